@@ -93,6 +93,9 @@ class FileBlob(Blob):
     def _read_some(self, view: memoryview, offset: int) -> int:
         return os.preadv(self._fd, [view[: 1 << 30]], offset)
 
+    def __reduce__(self) -> Any:
+        raise TypeError("An open file can't be pickled")
+
     def map(self) -> mmap.mmap | bytes:
         "The file, mapped read-only."
         # The advice stays at its default: MADV_RANDOM turns off read-ahead and is many times slower on a cold file.

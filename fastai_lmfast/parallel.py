@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../nbs/parallel.ipynb #b7850f2d
+import gc
 import multiprocessing
 import os
 import pickle
@@ -73,6 +74,7 @@ def _portable(error: BaseException) -> BaseException:
 def _serve(job: Job, pipe: Connection, inherited: list[Connection]) -> None:
     "A worker process's whole life."
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends us
+    gc.freeze()  # collecting the parent's objects would be slow, and would copy its pages
     for parents_end in inherited:
         parents_end.close()
     if torch := sys.modules.get("torch"):

@@ -65,13 +65,16 @@ class Preprocessor:
         except ImportError:
             return None
 
-    def encode(self, text: str) -> list[int]:
-        "The ids that `text` gets as an article."
+    def _tokens(self, text: str) -> list[str]:
         if not isinstance(text, str):
             raise TypeError(f"text must be a str, not {repr(text)[:60]}")
         with self._lock:
-            ids: list[int] = self._engine([text]).ids(self._index).tolist()
-        return ids
+            batch = self._engine([text])
+        return [batch.tokens[i] for i in batch.numbers.tolist()]
+
+    def encode(self, text: str) -> list[int]:
+        "The ids that `text` gets as an article. As in fastai, an unknown token is 0."
+        return [self._index.get(token, 0) for token in self._tokens(text)]
 
     def _encode_prompt(self, text: str) -> list[int]:
         "The ids of a text that is to be continued, and so has no end-of-text id."

@@ -20,6 +20,7 @@ from fastai_lmfast.text.engines import (
     Splitter,
     fastai1_engine,
     huggingface_engine,
+    huggingface_vocab,
     load_huggingface,
     plain_engine,
 )
@@ -224,6 +225,10 @@ class Recipe:
     def sentencepiece(self) -> Any:
         "The saved SentencePiece model."
         return import_extra("sentencepiece", "sentencepiece").SentencePieceProcessor(model_proto=self.files[SPM_FILE])
+
+    def own_vocab(self) -> list[str] | None:
+        "The vocabulary, if the tokenizer brings one."
+        return huggingface_vocab(load_huggingface(self.files[HF_FILE])) if HF_FILE in self.files else None
 
     def engine(self) -> Engine:
         "A new engine, or an error that says what is missing."

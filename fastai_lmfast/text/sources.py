@@ -11,7 +11,7 @@ import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -100,9 +100,9 @@ class Source:
 class Files(Source):
     "A list of files, each in the format that its ending gives."
 
-    def __init__(self, name: str, reading: Reading, paths: list[Path]) -> None:
+    def __init__(self, name: str, reading: Reading, paths: list[Path], otherwise: str = "text") -> None:
         super().__init__(name, reading)
-        self.paths, self.formats = paths, [TABLES.get(ending(path), "text") for path in paths]
+        self.paths, self.formats = paths, [TABLES.get(ending(path), otherwise) for path in paths]
         self._stats = [self._stat(path) for path in paths]
         self._total = sum(size for size, _ in self._stats) or 1
         self._before = 0
@@ -252,6 +252,29 @@ def _checked_item(item: Any) -> Any:
     raise TypeError(f"Each text must be a str, not the {type(item).__name__} {repr(item)[:60]}")
 
 # %% ../../nbs/text/sources.ipynb #e0c12e8b
+class Subset(Source):
+    "The articles of `whole` for which `mask` is true."
+
+    def __init__(self, whole: Source, mask: Any) -> None:
+        super().__init__(whole.name, whole.reading)
+        self._whole, self._mask = whole, mask
+
+    def _records(self) -> Records:
+        return ((origin, text) for origin, text, _ in compress(self._whole, self._mask))
+
+    def place(self, origin: int) -> str:
+        return self._whole.place(origin)
+
+    def share_read(self) -> float:
+        return self._whole.share_read()
+
+    def digest(self) -> str:
+        return self._whole.digest() + xxhash.xxh3_128_hexdigest(self._mask.tobytes())
+
+    def check_unchanged(self) -> None:
+        self._whole.check_unchanged()
+
+# %% ../../nbs/text/sources.ipynb #073c72c3
 def open_source(source: Any, reading: Reading) -> Source:
     "The `Source` for whatever a user passed."
     if isinstance(source, str | os.PathLike):
@@ -289,7 +312,7 @@ def _open_files(given: list[Any], reading: Reading) -> Files:
         raise ValueError(f"text_col={reading.columns!r} needs a table ({', '.join(TABLES)}), but {files.name} is text")
     return files
 
-# %% ../../nbs/text/sources.ipynb #84a1309a
+# %% ../../nbs/text/sources.ipynb #afc16e58
 def read_articles(
     source: Any,  # A path, a list of `Path`s, a DataFrame, or an iterable of texts
     *,

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/text/tokenized.ipynb #81067b43
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,11 +56,6 @@ class Tokenized(NamedTuple):
         renumbered = np.empty(len(strings), np.int32)
         renumbered[used] = np.arange(len(used))
         return cls(list(map(strings.__getitem__, used.tolist())), renumbered[numbers], lengths)
-
-    def ids(self, index: Mapping[str, int]) -> Array:
-        "The tokens' ids in a vocabulary. As in fastai, an unknown token is 0."
-        ids: Array = np.array([index.get(token, 0) for token in self.tokens], np.uint32)[self.numbers]
-        return ids
 
 
 Engine = Callable[[Sequence[str]], Tokenized]

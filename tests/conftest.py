@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["MPLBACKEND"] = "agg"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    "Each test works in its own folder, with its own cache."
+    for name in "SEED", "N_WORKERS", "PREFETCH":
+        monkeypatch.delenv(f"LMFAST_{name}", raising=False)
+    monkeypatch.setenv("LMFAST_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("LMFAST_PROGRESS", "0")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not os.environ.get("LMFAST_TEST_DATA"):
+        pytest.skip("needs real text: set LMFAST_TEST_DATA to the folder that CONTRIBUTING.md describes")
+    return Path(os.environ["LMFAST_TEST_DATA"])

@@ -1,0 +1,80 @@
+"""What the tests of both fastais share."""
+
+import os
+import random
+import subprocess
+import sys
+import textwrap
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+from hypothesis import strategies as st
+
+from fastai_lmfast import TokenStore
+
+TESTS = Path(__file__).parent
+GOLDEN = TESTS / "golden"
+WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "Bob", "NASA", "quickly", "and", ","]
+
+article_lengths = st.lists(st.sampled_from([0, 1, 1, 2, 3, 7, 20, 300]), min_size=1, max_size=25)
+
+
+def counting_articles(lengths):
+    "Articles in which every token is different, so that a token tells where it came from."
+    return [list(range(start, stop)) for start, stop in pairwise(accumulate(lengths, initial=0))]
+
+
+def counting_store(lengths, path=None):
+    return TokenStore.from_ids(counting_articles(lengths), path)
+
+
+def random_store(n=200, path=None, seed=0, longest=40):
+    rng = random.Random(seed)
+    articles = [[2] + [rng.randrange(3, 24) for _ in range(rng.randrange(3, longest))] for _ in range(n)]
+    return TokenStore.from_ids(articles, path, vocab=["xxunk", "xxpad", "xxbos", *"abcdefghijklmnopqrstu"])
+
+
+def sentences(n=120, seed=0):
+    rng = random.Random(seed)
+    return [" ".join(rng.choices(WORDS, k=rng.randrange(4, 25))) + f" {i}." for i in range(n)]
+
+
+def lists(batches):
+    return [[tensor.tolist() for tensor in batch] for batch in batches]
+
+
+def articles_of(store):
+    return [article.tolist() for article in store]
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def flip(path, at):
+    data = bytearray(Path(path).read_bytes())
+    data[at] ^= 1
+    Path(path).write_bytes(data)
+
+
+def start(code, *args, launcher=(), env=None, **options):
+    "Start `code` as a script in a new process, where the tests' helpers can be imported."
+    script = Path(f"script_{random.SystemRandom().getrandbits(32):x}.py")
+    script.write_text(textwrap.dedent(code))
+    env = {**os.environ, "PYTHONPATH": str(TESTS), **(env or {})}
+    command = [sys.executable, *launcher, str(script), *map(str, args)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env, **options)
+
+
+def finish(process, status=0):
+    try:
+        out, err = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == status, out[-2000:] + err[-6000:]
+    return out
+
+
+def run(code, *args, status=0, **options):
+    "Run `code` in a new process, and return what it printed."
+    return finish(start(code, *args, **options), status)

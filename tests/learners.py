@@ -1,0 +1,67 @@
+"""Tiny fastai 2 learners."""
+
+import fastai.text.all as fa
+import pandas as pd
+import torch
+from helpers import sentences
+
+TINY = {"emb_sz": 8, "n_hid": 12, "n_layers": 2}
+
+
+def frame(n=120, seed=0):
+    return pd.DataFrame({"text": sentences(n, seed), "label": ["odd" if i % 2 else "even" for i in range(n)]})
+
+
+def lm(dls, seed=0, **kwargs):
+    fa.set_seed(seed)
+    return fa.language_model_learner(dls, fa.AWD_LSTM, fa.awd_lstm_lm_config | TINY, **{"pretrained": False, **kwargs})
+
+
+def classifier(dls, seed=0, **kwargs):
+    fa.set_seed(seed)
+    return fa.text_classifier_learner(dls, fa.AWD_LSTM, config=fa.awd_lstm_clas_config | TINY, pretrained=False, **kwargs)
+
+
+def bigram(dls, **kwargs):
+    "The quickest model that there is."
+    n = len(dls.vocab)
+    return fa.Learner(dls, torch.nn.Embedding(n, n), loss_func=fa.CrossEntropyLossFlat(), **kwargs)
+
+
+def weights(model):
+    return {name: tensor.tolist() for name, tensor in getattr(model, "model", model).state_dict().items()}
+
+
+class Crash(BaseException):
+    "Like Ctrl-C, it gets past every handler."
+
+
+class CrashAt(fa.Callback):
+    "Dies before the training batch with this number, counted over all fits."
+
+    def __init__(self, step):
+        self.left = step
+
+    def before_batch(self):
+        if self.training:
+            self.left -= 1
+            if self.left == -1:
+                raise Crash
+
+
+class Watch(fa.Callback):
+    "Keeps the inputs of each epoch."
+
+    order = 200
+
+    def __init__(self):
+        self.trained, self.validated = [], []
+
+    def before_train(self):
+        self.trained.append([])
+
+    def before_validate(self):
+        self.validated.append([])
+
+    def before_batch(self):
+        (self.trained if self.training else self.validated)[-1].append(self.x.tolist())
