@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../nbs/report.ipynb #b108daf9
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,9 +16,12 @@ from contextlib import contextmanager
 from fastai_lmfast.settings import get_settings
 
 # %% ../nbs/report.ipynb #d66871d5
-def printable(text: str) -> str:
-    "`text` on one line, with control characters written as escapes."
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    "`text` on one line, with control characters, other than those to `keep`, written as escapes."
+    return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def counted(n: int, noun: str) -> str:

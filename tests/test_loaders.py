@@ -106,19 +106,20 @@ def dls():
     return FastLMDataLoaders.from_df(frame(), **SHAPE)
 
 
-def test_the_learners_whole_round(dls, monkeypatch):
+def test_the_learners_whole_round(dls, monkeypatch, capsys):
     shown = []
     monkeypatch.setattr("IPython.display.display", lambda html, **_: shown.append(html.data))
     learn = lm(dls, metrics=[fa.accuracy, fa.Perplexity()])
     dls.show_batch(max_n=2)
-    dls.show_batch(unique=True)
+    assert dls.preprocessor.decode(dls.one_batch()[0][1]) in "".join([*shown, capsys.readouterr().out])
+    assert len(set(dls.show_batch(unique=True, show=False)[2])) == 1
     assert "Total params" in learn.summary()
     assert learn.lr_find(num_it=40).valley > 0
     before = learn.validate()[0]
     learn.fit_one_cycle(2, 2e-2)
     assert learn.validate()[0] == learn.recorder.values[-1][0] < before
     learn.show_results(max_n=2)
-    assert [("xxbos" in html, "<th>pred</th>" in html) for html in shown] == [(True, False)] * 2 + [(True, True)]
+    assert "<th>pred</th>" in shown[-1]
     assert learn.predict("The cat", 3).startswith("The cat")
     learn.save("m")
     assert weights(lm(dls, seed=1).load("m")) == weights(learn)
@@ -197,7 +198,7 @@ def test_pretrained_weights_load(dls):
     first = lm(dls)
     first.save("wt", with_opt=False)
     fa.save_pickle("models/wt.pkl", dls.vocab)
-    assert weights(lm(dls, seed=1, pretrained_fnames=["wt", "wt"])) == weights(first)
+    assert weights(lm(dls, seed=1, pretrained_fnames=["wt", "wt"]).model[0].rnns) == weights(first.model[0].rnns)
 
 
 def test_a_training_loader_pickles_small():

@@ -49,9 +49,9 @@ def assert_same_store(store, texts, tokenize, **options):
     assert store.preprocessor.encode(texts[-1]) == store[-1].tolist()
 
 
-@pytest.mark.parametrize("lang", ["en", "de", "ru", "ar", "fr", "zh"])
+@pytest.mark.parametrize("lang", ["en", "de", "ru", "ar", "fr"])
 def test_hard_texts(lang):
-    assert isinstance(engine(lang), memo.MemoEngine) == (lang != "zh")
+    assert isinstance(engine(lang), memo.MemoEngine)
     assert_same_tokens(HARD, lang)
     for text in HARD:
         assert_same_tokens([text], lang)
@@ -102,7 +102,7 @@ def test_real_english(data, name, options):
     assert_same_store(build_store(data / name, min_freq=1, **options), texts, stock("en"), min_freq=1)
 
 
-@pytest.mark.parametrize("lang", ["de", "ru", "zh"])
+@pytest.mark.parametrize("lang", ["de", "ru", "en"])
 def test_real_text_in_other_languages(data, lang):
     texts = list(pd.read_csv(path := data / "xquad-de-ru-zh.csv").text)
     assert_same_store(build_store(path, lang=lang), texts, stock(lang))
@@ -177,6 +177,12 @@ def test_sentencepiece_is_trained_once_and_saved():
     assert TokenStore.open(store.path).preprocessor.encode(texts[0]) == store[0].tolist()
 
 
+@pytest.mark.parametrize("lang", ["zh", "qq"])
+def test_a_language_that_fastai_cannot_do(lang):
+    with pytest.raises(ValueError, match="SentencePieceTokenizer"):
+        build_store(["text"], lang=lang)
+
+
 def test_a_file_cannot_name_code_to_run():
     spec = dict(Recipe.of().spec)
     with pytest.raises(LMFastError, match="bind"):
@@ -187,7 +193,7 @@ def test_a_file_cannot_name_code_to_run():
 
 def test_long_words_pass_below_the_limit_and_are_placed_above_it():
     words = ["!?" * 10_000, "ACGT" * 20_000 + "x", "a:@" * 10_000, "字词" * 40_000, "a" + "\n" * 200_000 + "b"]
-    assert build_store(words).lengths.tolist() == [20_001, 2, 4, 2, 4]
+    assert build_store(words).lengths.tolist() == [20_001, 2, 2, 2, 4]
     Path("t.txt").write_text("fine\n\nalso " + "ab" * 60_000)
     with pytest.raises(SourceError, match=r"t.txt, line 3: an unbroken word of 120,000 characters"):
         build_store("t.txt", articles="line")

@@ -32,7 +32,7 @@ def _rule_names(rules: Any, major: int) -> list[str]:
 
 # %% ../../nbs/checkpoint/exports.ipynb #2ec4f081
 def _spacy_spec(tok: Stub) -> dict[str, Any]:
-    nlp = attributes(tok)["pipe"].args[0]
+    nlp = next(o for o in attributes(tok)["pipe"].args if isinstance(o, Stub) and o.module.startswith("spacy.lang."))
     spec = {"kind": "spacy", "lang": nlp.module.split(".")[2], "special_toks": as_list(attributes(tok)["special_toks"])}
     if (tokenizer := attributes(nlp)["tokenizer"]).module == "spacy.tokenizer":
         cases, *matchers = tokenizer.args[1:7]
@@ -48,7 +48,9 @@ def _fastai2_recipe(tokenizer: Stub) -> Recipe:
     elif _is(tok, 2, "BaseTokenizer"):
         spec = {"kind": "split", "split_char": attributes(tok)["split_char"]}
     elif _is(tok, 2, "SentencePieceTokenizer"):
-        spec, files = {"kind": "sentencepiece"}, {SPM_FILE: as_bytes(attributes(tok)["tok"].state)}
+        state = attributes(tok)["tok"].state  # the model's bytes, bare or in a dict, by sentencepiece's version
+        model = next(o for o in (as_dict(state).values() or [state]) if isinstance(o, bytes) or name_of(o) == "encode")
+        spec, files = {"kind": "sentencepiece"}, {SPM_FILE: as_bytes(model)}
     return Recipe({**spec, "fastai": 2, "rules": _rule_names(attributes(tokenizer)["rules"], 2)}, files)
 
 
@@ -69,7 +71,12 @@ def _recipe(found: dict[str, Stub]) -> Recipe | None:
         if "TokenizeProcessor" in found:
             return _fastai1_recipe(found["TokenizeProcessor"])
         return _fastai2_recipe(found["Tokenizer"]) if "Tokenizer" in found else None
-    except (LookupError, AttributeError, TypeError):  # laid out in a way that we don't know; `encode` asks for `bind`
+    except (
+        LookupError,
+        AttributeError,
+        TypeError,
+        StopIteration,
+    ):  # laid out in a way that we don't know; `encode` asks for `bind`
         return None
 
 

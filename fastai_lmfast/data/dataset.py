@@ -21,6 +21,7 @@ from fastai.text.core import Tokenizer
 from fastai.text.data import Numericalize, TensorText
 from fastai.torch_core import TitledStr
 
+from fastai_lmfast.report import printable
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.text.preprocessor import Preprocessor
@@ -88,7 +89,8 @@ class StoreDataset:
 
     def decode(self, o: Any, full: bool = True) -> tuple[Any, ...]:
         "Each tensor of a sample as text."
-        return tuple(TitledStr(self.preprocessor.decode(ids)) for ids in (o if isinstance(o, tuple | list) else [o]))
+        texts = map(self.preprocessor.decode, o if isinstance(o, tuple | list) else [o])
+        return tuple(TitledStr(printable(text, keep="\n\t")) for text in texts)  # fastai may print it
 
     def like(self, texts: Iterable[Any]) -> "StoreDataset":
         "A dataset in memory with the same vocabulary, from texts, paths, lists of tokens or ids."

@@ -92,12 +92,15 @@ class MemoEngine:
     "An `Engine` for `TokenizeWithRules(SpacyTokenizer(lang, special_toks))` with fastai's default rules."
 
     def __init__(self, lang: str, special_toks: Sequence[str]) -> None:
+        from fastai.text.core import replace_space
+
         self._arguments = lang, special_toks
         self._spacy = tuned(stock_spacy(*self._arguments))
         self.usable = has_affixes(self._spacy)
         pairs = sorted(_adjacent_tokens(self._spacy)) if self.usable else []
+        self.usable &= not any(token.isspace() for pair in pairs for token in pair)
+        pairs = [(replace_space(a), replace_space(b)) for a, b in pairs]
         self._edge_tokens = sorted(set(chain.from_iterable(pairs)))
-        self.usable &= not any(token.isspace() for token in self._edge_tokens)
         # Edge tokens are numbered first, so the last row and column stand for every other token.
         self._adjacent = np.zeros((len(self._edge_tokens) + 1,) * 2, bool)
         self._forget()
@@ -173,7 +176,7 @@ class MemoEngine:
             # Newlines keep the units apart; a gap's place is held by a letter, and filled in below.
             text = "\n".join("x" if unit.isspace() else unit for unit in new[start : start + 10_000])
             text = core.replace_maj(sparing_long_words(core.replace_all_caps)(text)).lower()
-            numbers.append(self._tokens.numbers([token.text for token in self._spacy(text + "\n")]))
+            numbers.append(self._tokens.numbers([core.replace_space(token.text) for token in self._spacy(text + "\n")]))
         flat = np.concatenate(numbers)
         is_break = flat == self._tokens["\n"]
         ends = np.flatnonzero(is_break) - np.arange(len(new))

@@ -21,7 +21,7 @@ from fastai_lmfast.text.tokenized import Engine
 
 # %% ../../nbs/text/preprocessor.ipynb #be0bf10a
 PREPROCESSOR_FILE = "preprocessor.json"
-_NO_TOKENIZER = {"kind": "own", "name": "not recorded, since the articles came as ids", "fastai": 0, "rules": []}
+_NO_TOKENIZER = {"kind": "none", "fastai": 0, "rules": []}
 
 
 def check_vocab(vocab: Any) -> list[str]:
@@ -108,7 +108,7 @@ class Preprocessor:
     def __repr__(self) -> str:
         spec = self._recipe.spec
         kind = " ".join(str(spec[key]) for key in ("kind", "lang") if key in spec)
-        return f"Preprocessor({len(self.vocab):,} tokens, {kind if spec != _NO_TOKENIZER else 'no tokenizer'})"
+        return f"Preprocessor({len(self.vocab):,} tokens, tokenizer: {kind})"
 
 # %% ../../nbs/text/preprocessor.ipynb #454b1593
 def preprocessor_files(preprocessor: Preprocessor) -> dict[str, bytes]:

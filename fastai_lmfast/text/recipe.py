@@ -14,6 +14,7 @@ from importlib import import_module
 from typing import Any
 
 from fastai_lmfast.errors import LMFastError, fastai_major, import_extra
+from fastai_lmfast.manifest import digest_of
 from fastai_lmfast.report import warn
 from fastai_lmfast.text.engines import (
     Rule,
@@ -153,11 +154,12 @@ class Recipe:
     def key(self) -> str:
         "A fingerprint of all that decides the tokens and the vocabulary."
         versions = [package_version(name) for name in ("fastai", "spacy")] if self.spec["fastai"] else []
-        changed_defaults = self.spec["fastai"] == 2 and [_fastai2_default("text_spec_tok", SPECIAL_TOKS), self._after()]
+        special_toks = _fastai2_default("text_spec_tok", SPECIAL_TOKS)  # these start the vocabulary
         if self.spec["fastai"] == 1:
-            changed_defaults = import_module(HOMES[1]).defaults.text_spec_tok
+            special_toks = import_module(HOMES[1]).defaults.text_spec_tok
         try:
-            return fingerprint([dict(self.spec), dict(self.files), self.tok, self.rules, versions, changed_defaults])
+            data = digest_of([self.spec, versions, special_toks])
+            return fingerprint([data, dict(self.files), self.tok, self.rules, self._after()])
         except Exception as e:
             warn(f"Can't tell whether tok and rules have changed ({e}), so the store is built afresh each time.")
             return os.urandom(16).hex()
@@ -189,9 +191,11 @@ class Recipe:
                 f"The text was tokenised by fastai {needed}, whose tokens differ from those of the installed fastai "
                 f"{fastai_major()}. Encode under fastai {needed}; vocab and decode work here."
             )
+        if spec["kind"] == "none":
+            raise LMFastError("This vocabulary came without a tokenizer. Give it one with preprocessor.bind(tok=...).")
         if spec["kind"] not in ("spacy", "split", "sentencepiece", "huggingface") and self.tok is None:
             raise LMFastError(
-                f"The text was tokenised with your own tokenizer ({spec.get('name', 'unknown')}), and code is never "
+                f"The text was tokenised with your own tokenizer ({spec.get('name')}), and code is never "
                 "saved. Put it back with preprocessor.bind(tok=...)."
             )
 

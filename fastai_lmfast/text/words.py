@@ -30,8 +30,11 @@ def stock_spacy(lang: str, special_toks: Sequence[str]) -> Any:
         raise ValueError(f"lang must be a language code such as 'en', not {lang!r}")
     try:
         return SpacyTokenizer(lang, list(special_toks)).pipe.__self__.tokenizer
-    except ImportError as e:
-        raise ValueError(f"spaCy can't tokenise lang={lang!r}: {e}") from e
+    except (ImportError, AttributeError) as e:  # no such language, or a segmenter, which takes no special tokens
+        raise ValueError(
+            f"fastai's SpacyTokenizer can't do lang={lang!r} ({str(e).splitlines()[0]}). "
+            "Use lang='xx' for any language with spaces, or tok=SentencePieceTokenizer()."
+        ) from e
 
 
 def has_affixes(tokenizer: Any) -> bool:

@@ -1,0 +1,1 @@
+"""The benchmarks. `make bench` runs them all and writes `nbs/benchmarks.md`."""

@@ -1,0 +1,40 @@
+"""Quality"""
+
+import statistics
+
+import fastai.text.all as fa
+
+from benchmarks import corpora
+from benchmarks.measure import table
+from benchmarks.training import small_lm
+from fastai_lmfast import FastLMDataLoaders, TokenPerplexity, build_store
+
+METHOD = """\
+The same small AWD-LSTM is trained for three one-cycle epochs at 32×72 on the 60 articles of WikiText-2's `valid.txt`,
+and scored on `test.txt` by perplexity over all tokens. A seed decides the initial weights, the dropout and the shuffle.
+All loaders get the same ids, and all models are scored on the same batches.
+"""
+SEEDS, SHAPE = (0, 1, 2), {"bs": 32, "seq_len": 72}
+
+
+def perplexity(train, test, loader, seed):
+    dls = FastLMDataLoaders.from_store(train, test, seed=seed, shuffle=loader != "Ours, unshuffled", **SHAPE)
+    learn = small_lm(dls, seed, metrics=TokenPerplexity())
+    if loader.startswith("Stock"):
+        dls.train = fa.LMDataLoader(list(dls.train_ds.items), shuffle=True, **SHAPE)
+    learn.fit_one_cycle(3, 2e-2, cbs=fa.Callback(before_validate=skip_validation))
+    return learn.validate()[1]
+
+
+def skip_validation(cb):
+    raise fa.CancelValidException
+
+
+def report():
+    train = build_store(corpora.real("wikitext-2/valid.txt"))
+    test = build_store(corpora.real("wikitext-2/test.txt"), vocab=train.vocab)
+    rows = []
+    for loader in "Stock `LMDataLoader`, shuffled", "Ours, shuffled", "Ours, unshuffled":
+        scores = [perplexity(train, test, loader, seed) for seed in SEEDS]
+        rows.append([loader, *map("{:.1f}".format, scores), f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}"])
+    return [METHOD, table(["Loader", *map("Seed {}".format, SEEDS), "Mean ± s.d."], *rows)]

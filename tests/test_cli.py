@@ -1,0 +1,86 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import flip, sentences
+
+from fastai_lmfast import Checkpoint, get_settings
+from fastai_lmfast.cli.main import main
+
+SMALL = ["--emb-sz", "16", "--n-hid", "16", "--n-layers", "1", "--words", "5"]
+
+
+@pytest.fixture
+def lmfast(capsys):
+    def call(*args, status=0):
+        assert main(list(map(str, args))) == status
+        return capsys.readouterr()[status != 0]
+
+    return call
+
+
+def perplexities(out):
+    return [float(row.split()[3]) for row in re.findall(r"[\r\n](\d+ +\d.*)", out)]
+
+
+def test_training_on_wikitext_lowers_perplexity(lmfast, data):
+    out = lmfast("train", data / "wikitext-2/valid.txt", "--epochs", 2, "--fraction", "0.2,0.4", *SMALL)
+    first, second = perplexities(out)
+    assert second < first
+    assert re.search(r"articles +60\n", out)
+
+
+def test_train_resume_generate_info_and_verify(lmfast):
+    arguments = "train", "--epochs", 2, "--fraction", 0.1, "--prompt", "A list", *SMALL
+    first, again = lmfast(*arguments), lmfast(*arguments)
+    assert "skipping fit 1" in again
+    assert perplexities(first) == perplexities(again) != []
+    (run,) = Path("lmfast-runs").iterdir()
+    lmfast("cache", "clear")
+    text = lmfast("generate", run, "A list", "--words", 5)
+    assert text.startswith("A list")
+    assert first.endswith(text)
+    assert re.search(r"finished +True", lmfast("info", run))
+    assert lmfast("verify", run).count("OK") == 2
+    assert "--no-resume" in lmfast(*arguments, "--lr", 0.5, "--out", run, status=1)
+    flip(Checkpoint.open(run).path / "weights.safetensors", -1)
+    assert "damaged" in lmfast("verify", run, status=1)
+
+
+def test_build_info_verify_and_cache(lmfast):
+    Path("t.csv").write_text("a,b\n" + "".join(f'"\x1b[2J {text}",x\n' for text in sentences(30)))
+    assert lmfast("build", "t.csv", "s", "--text-col", "a", "--min-freq", 1) == (out := lmfast("info", "s"))
+    assert all(word in out for word in ("articles        30", "lengths", "unknown tokens  0.00%", "xxbos \\x1b"))
+    assert "OK" in lmfast("verify", "s")
+    flip("s/tokens.bin", 0)
+    assert "tokens.bin does not match" in lmfast("verify", "s", status=1)
+    lmfast("build", "t.csv", "--text-col", 0, "--text-col", "b")
+    (mine := get_settings().cache_dir / "stores/mine").mkdir()
+    assert re.search(r"t\.csv\n1 store,", lmfast("cache", "list"))
+    assert "Removed 1 store" in lmfast("cache", "clear")
+    assert ("0 stores" in lmfast("cache"), mine.exists()) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["build", "t.csv"], "Its columns are 'a', 'b'. Choose with --text-col."),
+        (["build", "nowhere"], "There is no file or folder nowhere."),
+        (["train", "t.txt"], "--articles paragraph"),
+        (["info", "t.txt"], "Can't read"),
+        (["verify", "."], "it has no manifest.json"),
+        (["generate", "nowhere", "Hi"], "There is no checkpoint"),
+    ],
+)
+def test_an_error_is_one_line(lmfast, arguments, message):
+    Path("t.csv").write_text("a,b\n1,2\n")
+    Path("t.txt").write_text("One short text.")
+    (line,) = lmfast(*arguments, status=1).splitlines()
+    assert message in line
+
+
+def test_the_installed_command():
+    result = subprocess.run([Path(sys.executable).with_name("lmfast"), "info", "nowhere"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (1, "lmfast: error: There is no store or checkpoint at nowhere.\n")

@@ -1,0 +1,84 @@
+"""Two real processes under torchrun, on loopback."""
+
+import json
+import os
+import shutil
+import socket
+import time
+from pathlib import Path
+
+import fastai.text.all as fa
+import pytest
+from helpers import run, sentences
+from learners import Crash, CrashAt, Watch, lm, weights
+
+from fastai_lmfast import DataFraction, FastLMDataLoaders, SaveCheckpoint, Throughput, TokenLoss, build_store, use_settings
+
+
+def logged(text):
+    with open("tokenised", "a") as file:
+        file.write("x")
+    time.sleep(0.01)
+    return text
+
+
+def make(bs):
+    store = build_store(sentences(60), tok=fa.BaseTokenizer(), rules=[logged])
+    return lm(FastLMDataLoaders.from_store(store, bs=bs, seq_len=20), metrics=[TokenLoss(), fa.accuracy])
+
+
+def fit(learn, *cbs):
+    learn.fit_one_cycle(3, 2e-2, cbs=[DataFraction([1, 0.6, 1]), Throughput(), watch := Watch(), *cbs])
+    return {"trained": watch.trained, "weights": weights(learn), "metrics": list(learn.recorder.values[-1][1:4])}
+
+
+def in_each_rank():
+    import fastai.distributed  # noqa: F401
+
+    def attempt(learn, *cbs):
+        with learn.distrib_ctx(sync_bn=False, cpu=True):
+            return fit(learn, *cbs)
+
+    rank = int(os.environ["RANK"])
+    result = {"whole": attempt(learn := make(2))}
+    with learn.distrib_ctx(sync_bn=False, cpu=True):
+        result |= {"validate": list(learn.validate()), "targets": learn.get_preds()[1].tolist()}
+    with pytest.raises(Crash):
+        attempt(make(2), SaveCheckpoint("run", every=1), CrashAt(3))
+    if rank == 0:
+        shutil.copytree("run", "run-for-one")
+    result["resumed"] = attempt(make(2), SaveCheckpoint("run"))
+    with use_settings(cache_dir=f"node{rank}"):
+        result["own store"] = str(build_store(["a b"], tok=fa.BaseTokenizer()).path.parts[-3])
+    Path(f"rank{rank}.json").write_text(json.dumps(result))
+
+
+def stacked(first, second):
+    return [[a + b for a, b in zip(*epochs, strict=True)] for epochs in zip(first, second, strict=True)]
+
+
+def test_two_ranks_are_one_process_with_twice_the_rows():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = "-m torch.distributed.run --nnodes=1 --nproc-per-node=2 --master-addr=127.0.0.1 --local-addr=127.0.0.1"
+    script = "from test_distributed import in_each_rank; in_each_rank()"
+    out = run(script, launcher=[*launcher.split(), f"--master-port={port}"], env={"GLOO_SOCKET_IFNAME": "lo"})
+    first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
+    assert Path("tokenised").stat().st_size == 60
+    assert (first["own store"], second["own store"]) == ("node0", "node1")
+    assert out.count("SaveCheckpoint: resuming") == 1
+
+    alone = fit(make(4))["trained"]
+    assert any(len(epoch) % 2 for epoch in alone)
+    assert stacked(first["whole"]["trained"], second["whole"]["trained"]) == alone
+    assert first["whole"]["weights"] == second["whole"]["weights"] == first["resumed"]["weights"]
+    assert first["whole"]["metrics"] == second["whole"]["metrics"] == first["resumed"]["metrics"]
+
+    learn = make(4)
+    learn.model.load_state_dict({name: fa.tensor(t) for name, t in first["whole"]["weights"].items()})
+    assert first["whole"]["metrics"] == pytest.approx(list(learn.validate()), rel=1e-5)
+    assert first["validate"] == pytest.approx(first["whole"]["metrics"])
+    assert first["targets"] == learn.get_preds()[1].tolist()
+
+    assert fit(make(4), SaveCheckpoint("run-for-one"))["trained"] == [alone[0][3:], *alone[1:]]

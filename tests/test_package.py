@@ -1,0 +1,81 @@
+import ast
+from pathlib import Path
+
+import pytest
+from helpers import run
+
+import fastai_lmfast
+
+PACKAGE = Path(fastai_lmfast.__file__).parent
+ROWS = [
+    {"errors", "settings", "report", "files", "blobs", "manifest", "parallel"},
+    {"text"},
+    {"store"},
+    {"stream"},
+    {"checkpoint"},
+    {"data", "callback"},
+    {"v1"},
+    {"ray", "cli"},
+]
+ROW_OF = {part: i for i, row in enumerate(ROWS) for part in row}
+MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.relative_to(PACKAGE).parts[0].startswith("_")]
+
+
+def imported_parts(path):
+    package = path.relative_to(PACKAGE.parent).parts[:-1]
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if getattr(node, "level", 0) else ()
+            for alias in node.names:
+                parts = ".".join(filter(None, [*base, getattr(node, "module", None), alias.name])).split(".")
+                if parts[0] == "fastai_lmfast" and parts[1:]:
+                    yield parts[1]
+
+
+def test_each_part_imports_only_from_its_own_row_and_those_above():
+    found = {(path.relative_to(PACKAGE).parts[0].removesuffix(".py"), to) for path in MODULES for to in imported_parts(path)}
+    assert ("store", "text") in found
+    assert [(part, to) for part, to in found if ROW_OF[to] > ROW_OF[part]] == []
+    assert not found & {("v1", "data"), ("v1", "callback"), ("data", "callback")}
+
+
+def test_importing_is_light_and_patches_nothing():
+    script = """
+        import sys
+        import fastai_lmfast
+        assert not {"numpy", "torch", "fastai", "numba", "spacy"} & set(sys.modules)
+        import torch, fastai.text.all as fa
+        classes = fa.Learner, fa.DataLoaders, fa.TfmdDL, fa.Callback, fa.Recorder, torch.Tensor, torch.utils.data.DataLoader
+        def snapshot(): return [dict(vars(c)) for c in classes], list(fa.defaults.callbacks)
+        before = snapshot()
+        from fastai_lmfast import *
+        assert snapshot() == before and "fastai.distributed" not in sys.modules
+        print(FastLMDataLoaders.__name__)
+    """  # noqa: E501
+    assert run(script) == "FastLMDataLoaders\n"
+
+
+def test_type_checkers_and_programs_see_the_same_names():
+    tree = ast.parse((PACKAGE / "__init__.py").read_text())
+    typed = {a.name: n.module for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and n.level for a in n.names}
+    assert typed == {name: getattr(fastai_lmfast, name).__module__.partition(".")[2] for name in fastai_lmfast.__all__}
+
+
+def test_the_other_fastais_layer_says_so():
+    with pytest.raises(ImportError, match="needs fastai 1, but fastai 2 is installed"):
+        import fastai_lmfast.v1  # noqa: F401
+
+
+def test_a_missing_extra_names_its_install_command():
+    script = """
+        import sys
+        sys.modules.update(ray=None, pyarrow=None)
+        from fastai_lmfast import read_articles
+        open("t.parquet", "w").close()
+        for use in lambda: list(read_articles("t.parquet")), lambda: __import__("fastai_lmfast.ray"):
+            try:
+                use()
+            except ImportError as e:
+                print(e)
+    """
+    assert [line.split("`")[1] for line in run(script).splitlines()] == ['pip install "pyarrow"', 'pip install "ray[train]"']
