@@ -5,6 +5,7 @@ import time
 from collections import Counter
 
 import fastai.text.all as fa
+import numpy as np
 import pandas as pd
 
 from benchmarks import corpora
@@ -27,7 +28,8 @@ From a text file to a store on disk, with the default tokenizer, in a new proces
 paragraphs of WikiText-2 and the questions of GSM8K, over and over. In the *new words* text, 6% of each round's words get
 a random ending, so distinct words grow in step with the size, which is faster than in real text. Stock is
 `TokenizeWithRules(SpacyTokenizer())`, a `Counter`, `make_vocab` and a dict look-up, on texts already in memory; its
-tokens are compared with the store's in the same run. The Chinese text is XQuAD's, under the default language. Memory is
+tokens are compared with the store's in the same run. Our times for those texts are medians of three, taken before
+and after stock's; the others are single runs. The Chinese text is XQuAD's, under the default language. Memory is
 the peak growth of private memory, summed over the workers, in a run of its own.
 """
 
@@ -71,9 +73,12 @@ def report():
     lines = {"articles": "line"}
     texts = {"50 MB, new words": corpora.text(50), "50 MB, known words": corpora.text(50, 0), "Chinese": chinese()}
     new, known, zh = paths = list(map(str, texts.values()))
-    theirs = {path: apart(stock, path, cores=1) for path in paths}
-    one = {path: min(apart(ours, path, lines, cores=1) for _ in range(2)) for path in paths}
-    two = {path: min(apart(ours, path, lines, cores=2) for _ in range(2)) for path in paths}
+    theirs, one, two = {}, {}, {}
+    for path in paths:
+        runs = [[apart(ours, path, lines, cores=cores) for cores in (1, 2)] for _ in range(2)]
+        theirs[path] = apart(stock, path, cores=1)
+        runs.append([apart(ours, path, lines, cores=cores) for cores in (1, 2)])
+        one[path], two[path] = np.median(runs, 0)
     large = str(corpora.text(500))
     large_one, large_two = (apart(ours, large, lines, cores=cores)[0] for cores in (1, 2))
     sampled = apart(ours, large, {**lines, "sample": 0.01}, cores=1)[0]

@@ -80,23 +80,23 @@ def _serve(job: Job, pipe: Connection, inherited: list[Connection]) -> None:
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
-    def receive() -> None:  # always reading, so the parent never blocks on us while we block on it
+    def carry(take: Callable[[], bytes], give: Callable[[bytes], None]) -> None:
         with suppress(EOFError, OSError):
             while True:
-                inbox.put(pipe.recv_bytes())
-        os._exit(0)
+                give(take())
+        os._exit(0)  # the parent has gone
 
-    threading.Thread(target=receive, daemon=True).start()
+    # With a thread at each end of the pipe, neither the work nor the parent ever waits for the other to read.
+    for ends in (pipe.recv_bytes, inbox.put), (outbox.get, pipe.send_bytes):
+        threading.Thread(target=carry, args=ends, daemon=True).start()
+    sys.setswitchinterval(0.0005)  # they need the GIL for each piece of a large message
     while True:
         try:
-            reply = cloudpickle.dumps((job(pickle.loads(inbox.get())), None))
+            outbox.put(cloudpickle.dumps((job(pickle.loads(inbox.get())), None)))
         except Exception as e:
-            reply = cloudpickle.dumps((_portable(e), traceback.format_exc()))
-        try:
-            pipe.send_bytes(reply)
-        except OSError:
-            os._exit(0)
+            outbox.put(cloudpickle.dumps((_portable(e), traceback.format_exc())))
 
 # %% ../nbs/parallel.ipynb #f4c4e38f
 class _WorkerTraceback(Exception):

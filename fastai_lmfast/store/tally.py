@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/store/tally.ipynb #53f732c4
 import json
 from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -18,8 +19,8 @@ from fastai_lmfast.text.tokenized import Array, Tokenized
 
 # %% ../../nbs/store/tally.ipynb #26d69bf0
 def _hashes(tokens: Sequence[str]) -> Array:
-    digest = xxhash.xxh3_64_intdigest
-    return np.array([digest(token.encode("utf-8", "surrogatepass")) for token in tokens], np.uint64)
+    encoded = map(str.encode, tokens, repeat("utf-8"), repeat("surrogatepass"))
+    return np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, encoded)), np.uint64)
 
 
 class Counted(NamedTuple):

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/text/cutting.ipynb #e025f676
 import re
 from collections.abc import Callable, Iterable
-from itertools import chain
+from itertools import chain, compress
 from typing import IO
 
 from fastai_lmfast.errors import SourceError
@@ -32,7 +32,11 @@ def _whole(file: IO[str], where: object) -> Records:
 
 
 def _lines(file: IO[str], where: object) -> Records:
-    return ((number, line.rstrip("\n")) for number, line in enumerate(file, 1) if not line.isspace())
+    first = 1
+    while chunk := file.read(1 << 18):  # quicker than asking the file for each line
+        lines = (chunk + file.readline()).removesuffix("\n").split("\n")
+        yield from compress(enumerate(lines, first), map(str.strip, lines))
+        first += len(lines)
 
 
 def _paragraphs(file: IO[str], where: object) -> Records:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fastai_lmfast.text.tokenized import Array, Numbering, Tokenized
-from fastai_lmfast.text.words import has_affixes, sparing_long_words, stock_spacy, tuned
+from fastai_lmfast.text.words import has_affixes, plain_word, sparing_long_words, stock_spacy, token_texts, tuned
 
 # %% ../../nbs/text/memo.ipynb #a3b765cc
 _PIECE = 1 << 20  # characters of a long article that are worked on at once
@@ -52,6 +52,8 @@ _WORD_END = re.compile(r"(?<=\S)\s")
 
 
 def _units(text: str) -> list[str]:
+    if text.isprintable():  # no gaps
+        return text.split()
     parts = _GAP.split(text)
     units = parts[0].split()
     for i in range(1, len(parts), 2):
@@ -67,6 +69,15 @@ def _pieces(text: str) -> Iterator[str]:
         yield text[start : cut.start()]
         start = cut.start()
     yield text[start:]
+
+
+def _replaced(units: Array, ends: Array, which: list[int], new_units: Array, new_ends: Array) -> tuple[Array, Array]:
+    "Articles end to end, with others in place of those numbered `which`."
+    lengths, parts, done = np.diff(ends, prepend=0), [], 0
+    for i, article in zip(which, np.split(new_units, new_ends[:-1])):
+        parts += units[done : ends[i] - lengths[i]], article
+        done, lengths[i] = ends[i], len(article)
+    return np.concatenate([*parts, units[done:]]), lengths.cumsum()
 
 # %% ../../nbs/text/memo.ipynb #1548167d
 def _adjacent_tokens(tokenizer: Any) -> set[tuple[str, str]]:
@@ -97,6 +108,7 @@ class MemoEngine:
         self._arguments = lang, special_toks
         self._spacy = tuned(stock_spacy(*self._arguments))
         self.usable = has_affixes(self._spacy)
+        self._is_plain = re.compile(f"(?:xxmaj |xxup )?({plain_word(self._spacy)})").fullmatch
         pairs = sorted(_adjacent_tokens(self._spacy)) if self.usable else []
         self.usable &= not any(token.isspace() for pair in pairs for token in pair)
         pairs = [(replace_space(a), replace_space(b)) for a, b in pairs]
@@ -122,35 +134,43 @@ class MemoEngine:
             self._forget()
         try:
             texts = _replace_reps([core.fix_html(text) for text in texts], core.replace_rep)
-            articles = [self._cut(core.spec_add_spaces(text)) for text in texts]
-            for i in self._with_repeated_words(articles):
-                articles[i] = self._cut(core.spec_add_spaces(core.replace_wrep(texts[i])))
-            return self._expand(*self._join_neighbours(*self._end_to_end(articles)))
+            units, ends = self._cut(texts)
+            if suspects := self._with_repeated_words(units, ends):
+                units, ends = _replaced(
+                    units, ends, suspects, *self._cut([core.replace_wrep(texts[i]) for i in suspects])
+                )
+            return self._expand(*self._join_neighbours(units, ends))
         except BaseException:  # don't keep units that were numbered but not learnt
             self._forget()
             raise
 
-    def _cut(self, text: str) -> Array:
-        "The numbers of an article's units. `lowercase` strips the article and starts it with `xxbos`."
-        text = "xxbos " + text.strip()
-        if len(text) <= _PIECE:
-            return self._units.numbers(_units(text))
-        return np.concatenate([self._units.numbers(_units(piece)) for piece in _pieces(text)])
+    def _cut(self, texts: list[str]) -> tuple[Array, Array]:
+        "The numbers of the units of `texts`, all learnt, and where each article ends among them."
+        from fastai.text.core import spec_add_spaces
 
-    def _end_to_end(self, articles: list[Array]) -> tuple[Array, Array]:
-        "All the units, learnt, and where each article ends among them."
+        numbers, ends, done = [], [], 0
+        units: list[str] = []
+        for text in texts:
+            units.append("xxbos")  # `lowercase` starts an article with this, and strips it
+            text = (spec_add_spaces(text) if "/" in text or "#" in text or "\\" in text else text).strip()
+            for piece in _pieces(text) if len(text) > _PIECE else (text,):
+                units += _units(piece)
+                if len(units) > 2000:  # look them up while they are still in the processor's cache
+                    numbers.append(self._units.numbers(units))
+                    units, done = [], done + len(units)
+            ends.append(done + len(units))
+        numbers.append(self._units.numbers(units))
         self._learn()
-        return np.concatenate(articles), np.cumsum([len(article) for article in articles])
+        return np.concatenate(numbers), np.array(ends)
 
-    def _with_repeated_words(self, articles: list[Array]) -> set[int]:
+    def _with_repeated_words(self, units: Array, ends: Array) -> list[int]:
         "The articles that `replace_wrep` might change."
-        units, ends = self._end_to_end(articles)
         is_word = ~self._is_gap[units]
         words, strings = units[is_word], self._units.strings
         doubled = np.flatnonzero(words[:-2] == words[1:-1])
         triples = zip(doubled.tolist(), words[doubled].tolist(), words[doubled + 2].tolist())
         found = [i for i, a, b in triples if strings[b].startswith(strings[a]) and re.fullmatch(r"\w+", strings[a])]
-        return set(ends.searchsorted(np.flatnonzero(is_word)[found], "right").tolist()) if found else set()
+        return sorted(set(ends.searchsorted(np.flatnonzero(is_word)[found], "right").tolist())) if found else []
 
     def _join_neighbours(self, units: Array, ends: Array) -> tuple[Array, Array]:
         "Make one unit of each run that a special case could reach across."
@@ -164,25 +184,34 @@ class MemoEngine:
         self._learn()
         return units[~joined[:-1]], ends - np.flatnonzero(joined).searchsorted(ends)
 
-    def _learn(self) -> None:
-        "Run the remaining rules and spaCy on the units that are new."
+    def _tokenize(self, units: list[str]) -> Iterator[list[str]]:
+        "The tokens of each unit, by one call of each remaining rule and one of spaCy. Newlines keep the units apart."
         from fastai.text import core
 
+        text = "\n".join("x" if unit.isspace() else unit for unit in units)
+        lines = core.replace_maj(sparing_long_words(core.replace_all_caps)(text)).lower().split("\n")
+        cases, is_plain = self._spacy.rules, self._is_plain
+        skips = [(found := is_plain(line)) and found[1] not in cases for line in lines]
+        rest = "".join(f"{line}\n" for line, skip in zip(lines, skips) if not skip)
+        next_token = map(core.replace_space, token_texts(self._spacy, rest)).__next__
+        for unit, line, skip in zip(units, lines, skips):
+            tokens = line.split(" ") if skip else list(iter(next_token, "\n"))
+            yield [core.replace_space(core.rm_useless_spaces(unit))] if unit.isspace() else tokens
+
+    def _learn(self) -> None:
+        "Tokenise the units that are new."
         if not (new := self._units.strings[len(self._is_gap) :]):
             return
         is_gap = np.fromiter(map(str.isspace, new), bool, len(new))
-        numbers = []
+        numbers, counts = [], []
         for start in range(0, len(new), 10_000):
-            # Newlines keep the units apart; a gap's place is held by a letter, and filled in below.
-            text = "\n".join("x" if unit.isspace() else unit for unit in new[start : start + 10_000])
-            text = core.replace_maj(sparing_long_words(core.replace_all_caps)(text)).lower()
-            numbers.append(self._tokens.numbers([core.replace_space(token.text) for token in self._spacy(text + "\n")]))
-        flat = np.concatenate(numbers)
-        is_break = flat == self._tokens["\n"]
-        ends = np.flatnonzero(is_break) - np.arange(len(new))
-        flat, starts = flat[~is_break], np.concatenate([[0], ends[:-1]])
-        for i in np.flatnonzero(is_gap).tolist():
-            flat[starts[i]] = self._tokens[core.replace_space(core.rm_useless_spaces(new[i]))]
+            tokens: list[str] = []
+            for unit_tokens in self._tokenize(new[start : start + 10_000]):
+                tokens += unit_tokens
+                counts.append(len(unit_tokens))
+            numbers.append(self._tokens.numbers(tokens))
+        flat, ends = np.concatenate(numbers), np.cumsum(counts)
+        starts = ends - counts
         other = len(self._edge_tokens)
         self._head = np.append(self._head, np.minimum(flat[starts], other).astype(np.uint16))
         self._tail = np.append(self._tail, np.minimum(flat[ends - 1], other).astype(np.uint16))

@@ -28,7 +28,7 @@ from fastai_lmfast.text.engines import (
 from fastai_lmfast.text.fingerprint import fingerprint, package_version
 from fastai_lmfast.text.memo import MemoEngine
 from fastai_lmfast.text.tokenized import Engine
-from fastai_lmfast.text.words import spacy_digest, sparing_long_words, stock_spacy, tuned
+from fastai_lmfast.text.words import spacy_digest, sparing_long_words, stock_spacy, token_texts, tuned
 
 # %% ../../nbs/text/recipe.ipynb #02a47f4d
 SPECIAL_TOKS = ["xxunk", "xxpad", "xxbos", "xxeos", "xxfld", "xxrep", "xxwrep", "xxup", "xxmaj"]
@@ -217,7 +217,7 @@ class Recipe:
         spec = self.spec
         if spec["kind"] == "spacy":
             spacy = tuned(stock_spacy(spec["lang"], spec["special_toks"]))
-            return lambda texts: ([token.text for token in spacy(text)] for text in map(str, texts))
+            return lambda texts: (token_texts(spacy, text) for text in map(str, texts))
         if spec["kind"] == "split":
             return lambda texts: (text.split(spec["split_char"]) for text in texts)
         if spec["kind"] == "sentencepiece":

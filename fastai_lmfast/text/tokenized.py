@@ -6,7 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/text/tokenized.ipynb #81067b43
+import struct
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,20 +20,30 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-class Numbering(dict[str, int]):
-    "Gives each new string the next number. Looking up a known one runs no Python."
+class Numbering:
+    "Gives each new string the next number, without running any Python for it."
 
     def __init__(self) -> None:
-        self.strings: list[str] = []
+        self._index: dict[str, int] = defaultdict(count().__next__)
+        self._strings: list[str] = []
 
-    def __missing__(self, string: str) -> int:
-        self[string] = number = len(self.strings)
-        self.strings.append(string)
-        return number
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, string: str) -> int:
+        return self._index[string]
+
+    @property
+    def strings(self) -> list[str]:
+        "The string of each number."
+        self._strings += list(islice(reversed(self._index), len(self._index) - len(self._strings)))[::-1]
+        return self._strings
 
     def numbers(self, strings: Iterable[str]) -> Array:
         "The number of each of `strings`."
-        return np.fromiter(map(self.__getitem__, strings), np.int32)
+        strings = strings if isinstance(strings, list) else list(strings)
+        found = itemgetter(*strings)(self._index) if len(strings) > 1 else [self[string] for string in strings]
+        return np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)  # twice as fast as `np.fromiter`
 
 # %% ../../nbs/text/tokenized.ipynb #3fc8eeca
 class Tokenized(NamedTuple):

@@ -7,7 +7,10 @@ __all__ = []
 
 # %% ../../nbs/text/words.ipynb #542659a9
 import re
+import sys
 from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from importlib import import_module
 from typing import Any
 
 from fastai_lmfast.errors import SourceError
@@ -42,6 +45,56 @@ def has_affixes(tokenizer: Any) -> bool:
     return bool(type(tokenizer).__module__ == "spacy.tokenizer")
 
 # %% ../../nbs/text/words.ipynb #d889f126
+_ALPHABETS = "a-zß-öø-ÿāăąćčďēėęěğīįıľłńňōőœřśşšťūůűźżžșțά-ώа-яё-џ", "a-z"
+
+
+def _might_match(nodes: Any, codes: set[int]) -> bool:
+    "Whether a parsed pattern might match in a text that has only the characters `codes`."
+
+    def might(kind: str, value: Any) -> bool:
+        if kind == "LITERAL":
+            return value in codes
+        if kind == "RANGE":
+            return not codes.isdisjoint(range(value[0], min(value[1], max(codes)) + 1))
+        if kind == "CATEGORY":
+            return str(value) not in ("CATEGORY_DIGIT", "CATEGORY_SPACE")
+        if kind == "IN":
+            return any(might(str(kind), value) for kind, value in value)
+        if kind == "BRANCH":
+            return any(_might_match(branch, codes) for branch in value[1])
+        if kind == "ASSERT" or (kind == "SUBPATTERN" and not value[1]) or (kind.endswith("_REPEAT") and value[0]):
+            return _might_match(value[-1], codes)
+        return True
+
+    return all(might(str(kind), value) for kind, value in nodes)
+
+
+@cache
+def _plain_word(*patterns: re.Pattern[str]) -> str:
+    parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
+    parsed = [parser.parse(pattern.pattern, pattern.flags) for pattern in patterns]
+    for alphabet in _ALPHABETS if not any(pattern.flags & re.IGNORECASE for pattern in patterns) else ():
+        codes = set(map(ord, re.findall(f"[{alphabet}]", "".join(map(chr, range(0x500))))))
+        if not any(_might_match(nodes, codes) for nodes in parsed):
+            return f"[{alphabet}]{{1,100}}"
+    return "(?!)"
+
+
+def plain_word(tokenizer: Any) -> str:
+    "A pattern for words in which `tokenizer` finds no prefix, suffix or infix."
+    if not has_affixes(tokenizer):
+        return "(?!)"
+    matchers = tokenizer.prefix_search, tokenizer.suffix_search, tokenizer.infix_finditer
+    return _plain_word(*(getattr(matcher, "__wrapped__", matcher).__self__ for matcher in matchers))
+
+
+def token_texts(tokenizer: Any, text: str) -> list[str]:
+    "`[token.text for token in tokenizer(text)]`, without an object for each token."
+    lengths, spaces = tokenizer(text).to_array(["LENGTH", "SPACY"]).reshape(-1, 2).T
+    ends = (lengths + spaces).cumsum() - spaces
+    return [text[start:end] for start, end in zip((ends - lengths).tolist(), ends.tolist())]
+
+# %% ../../nbs/text/words.ipynb #d2a0f804
 _TAIL = 32  # longer than any suffix but a row of dots
 _LONG_WORD = re.compile(r"(?<!\S)(\S{200,})")
 
@@ -51,9 +104,17 @@ def tuned(tokenizer: Any) -> Any:
     tokenizer.vocab.lex_attr_getters = {}
     if not has_affixes(tokenizer):
         return tokenizer
-    search = tokenizer.suffix_search
+    search, finditer = tokenizer.suffix_search, tokenizer.infix_finditer
+    is_plain = re.compile(plain_word(tokenizer)).fullmatch
 
+    @wraps(finditer)
+    def infix_finditer(word: str) -> Any:
+        return () if is_plain(word) else finditer(word)
+
+    @wraps(search)
     def suffix_search(word: str) -> Any:
+        if is_plain(word):
+            return None
         if len(word) <= _TAIL:
             return search(word)
         if len(word) > MAX_WORD and not word.isspace():
@@ -61,7 +122,7 @@ def tuned(tokenizer: Any) -> Any:
         found = search(word, len(word) - _TAIL)
         return search(word) if found and found.start() == len(word) - _TAIL else found
 
-    tokenizer.suffix_search = suffix_search
+    tokenizer.suffix_search, tokenizer.infix_finditer = suffix_search, infix_finditer
     if tokenizer.url_match:
         url = tokenizer.url_match.__self__
         tokenizer.url_match = re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags).match
@@ -77,7 +138,7 @@ def sparing_long_words(replace_all_caps: Callable[[str], str]) -> Callable[[str]
 
     return rule
 
-# %% ../../nbs/text/words.ipynb #d2a0f804
+# %% ../../nbs/text/words.ipynb #f5015e8d
 _ORTH = 65  # spacy.symbols.ORTH, the key of a token's text in a special case
 
 
