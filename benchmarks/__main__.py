@@ -22,11 +22,13 @@ def title(name):
 
 def introduction():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    packages = ", ".join(f"{name} {version(name)}" for name in ("fastai", "torch", "numpy", "numba", "spacy", "litdata", "datasets"))
+    packages = ", ".join(
+        f"{name} {version(name)}" for name in ("fastai", "torch", "numpy", "numba", "spacy", "litdata", "datasets")
+    )
     return (
         "# Benchmarks\n\n`make bench` measures every figure here and writes this page; `make bench ONLY=loader` does one "
-        "section. Each ratio is taken beside its peer in one run. Nothing here ran on a GPU. The machine is a shared "
-        "virtual one whose speed drifts by up to a half from minute to minute, so read a ratio as rough.\n\n"
+        "section. Each ratio is taken beside its peer in one run. Nothing here ran on a GPU. "
+        "The machine is a shared virtual one, whose speed drifts by a half within minutes, so ratios are rough.\n\n"
         f"Hardware: {cpu[1] if cpu else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory, {platform.system()}. "
         f"Python {platform.python_version()}, {packages}.\n\n"

@@ -25,12 +25,12 @@ from fastai_lmfast import build_store, read_articles, set_settings
 
 METHOD = """\
 From a text file to a store on disk, with the default tokenizer, in a new process and after imports. The text is the
-paragraphs of WikiText-2 and the questions of GSM8K, over and over. In the *new words* text, 6% of each round's words get
-a random ending, so distinct words grow in step with the size, which is faster than in real text. Stock is
+paragraphs of WikiText-2 and the questions of GSM8K, over and over. In the *new words* text, 6% of each round's words
+get a random ending, so distinct words grow in step with the size, which is faster than in real text. Stock is
 `TokenizeWithRules(SpacyTokenizer())`, a `Counter`, `make_vocab` and a dict look-up, on texts already in memory; its
-tokens are compared with the store's in the same run. Our times for those texts are medians of three, taken before
-and after stock's; the others are single runs. The Chinese text is XQuAD's, under the default language. Memory is
-the peak growth of private memory, summed over the workers, in a run of its own.
+tokens are compared with the store's in the same run. Our times for those texts are medians of three, taken before and
+after stock's; the others are single runs. The Chinese text is XQuAD's, under the default language. Memory is the peak
+growth of private memory, summed over the workers, in a run of its own.
 """
 
 

@@ -20,9 +20,9 @@ from benchmarks.measure import (
 from fastai_lmfast import Checkpoint
 
 METHOD = """\
-Every checkpoint has a vocabulary of 30,000 tokens. The 25 GB one is 400 tensors of zeros, which are stored as holes; the
-1 GB one is 60 random matrices of 16.8 MB. Each figure comes from a new process, after its imports, with the files in the
-page cache, and a time is the median of five. Memory is the growth of the process's peak resident size. Loading
+Every checkpoint has a vocabulary of 30,000 tokens. The 25 GB one is 400 tensors of zeros, which are stored as holes;
+the 1 GB one is 60 random matrices of 16.8 MB. Each figure comes from a new process, after its imports, with the files
+in the page cache, and a time is the median of five. Memory is the growth of the process's peak resident size. Loading
 everything is `torch.load` of the same weights and vocabulary.
 """
 FOLDER, WIDTH = SCRATCH / "checkpoints", 2048
@@ -42,7 +42,7 @@ def learner():
     import fastai.text.all as fa
 
     model = fa.nn.Sequential(*(fa.nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(60)))
-    return fa.Learner(fa.DataLoaders(device="cpu"), model, fa.MSELossFlat(), path=FOLDER)
+    return fa.Learner(fa.DataLoaders(fa.DataLoader([]), device="cpu"), model, fa.MSELossFlat(), path=FOLDER)
 
 
 def write():
@@ -84,7 +84,10 @@ def report():
     whole, (grown, taken), (stock_grown, stock_taken) = apart(everything), apart(loading, True), apart(loading, False)
     shutil.rmtree(FOLDER)
     rows = [[f"Open and `get_preprocessor()`, {name}", duration(t), megabytes(m)] for name, (t, m) in opened.items()]
-    rows += [["Loading everything, 1 GB", duration(whole), ""], ["`load_into`, 1 GB", duration(taken), megabytes(grown)]]
+    rows += [
+        ["Loading everything, 1 GB", duration(whole), ""],
+        ["`load_into`, 1 GB", duration(taken), megabytes(grown)],
+    ]
     return [
         METHOD,
         table(["", "Time", "Memory"], *rows, ["`learn.load`, 1 GB", duration(stock_taken), megabytes(stock_grown)]),

@@ -66,7 +66,10 @@ def report():
 
     cases = {"Waits 10 ms": (waits, 4), "Computes in numpy": (in_numpy, 2), "Computes in Python": (in_python, 2)}
     wait, numpy, python = results = [
-        [timed(dl) for dl in (ours(f, collate_workers=0), ours(f, collate_workers=n), ours(f, num_workers=n), torchs(f, n))]
+        [
+            timed(dl)
+            for dl in (ours(f, collate_workers=0), ours(f, collate_workers=n), ours(f, num_workers=n), torchs(f, n))
+        ]
         for f, n in cases.values()
     ]
     rows = [[name, str(n), *map(duration, result)] for (name, (_, n)), result in zip(cases.items(), results)]
@@ -78,9 +81,14 @@ def report():
             at_least("Serial over 4 threads, waiting", wait[0] / wait[1], 3.5),
             at_least("Serial over 2 threads, numpy", numpy[0] / numpy[1], 1.6),
             at_least("Serial over 2 processes, Python", python[0] / python[2], 1.6),
-            at_most("Waiting for data behind the simulated step", waiting_share(ours(waits, collate_workers=2)), 0.02, percent),
+            at_most(
+                "Waiting for data behind the simulated step",
+                waiting_share(ours(waits, collate_workers=2)),
+                0.02,
+                percent,
+            ),
         ),
-        f"Behind the same step, the loop waits {percent(waiting_share(ours(waits, collate_workers=0)))} of the time with "
-        f"a serial `collate_fn`, and {percent(waiting_share(torchs(waits, 2)))} with torch's `DataLoader`. The training "
-        f"loader of 5 million articles pickles to {len(pickle.dumps(dls.train)):,} bytes.\n",
+        f"Behind the same step, the loop waits {percent(waiting_share(ours(waits, collate_workers=0)))} of the time "
+        f"with a serial `collate_fn`, and {percent(waiting_share(torchs(waits, 2)))} with torch's `DataLoader`. "
+        f"The training loader of 5 million articles pickles to {len(pickle.dumps(dls.train)):,} bytes.\n",
     ]

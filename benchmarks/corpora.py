@@ -37,7 +37,11 @@ def all_tokens(tokens):
 def text(megabytes, new_words=0.06):
     "Real paragraphs, one a line, over and over. In each round a share of the words get a random ending."
     if not (path := SCRATCH / f"text-{megabytes}-{new_words}.txt").exists():
-        lines = [line for name in ("valid", "test") for line in read_articles(real(f"wikitext-2/{name}.txt"), articles="line")]
+        lines = [
+            line
+            for name in ("valid", "test")
+            for line in read_articles(real(f"wikitext-2/{name}.txt"), articles="line")
+        ]
         lines += (" ".join(t.split()) for t in read_articles(real("gsm8k-test.jsonl"), text_col="question"))
         words, rng = " \n ".join(map(str.strip, lines)).split(" "), random.Random(0)
         changeable = [i for i, word in enumerate(words) if word.isalpha()]

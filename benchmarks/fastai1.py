@@ -18,9 +18,9 @@ from benchmarks.measure import (
 )
 
 METHOD = """\
-fastai 1.0.61 in its own environment, on the corpora above, through each `DataBunch`'s `train_dl` at 64×72. Stock's time a
-batch is over 500 batches and ours over whole epochs. Starting an epoch is `on_epoch_begin` and the first batch. Each
-figure is the median of three.
+fastai 1.0.61 in its own environment, on the corpora above, through each `DataBunch`'s `train_dl` at 64×72. Stock's
+time a batch is over 500 batches and ours over whole epochs. Starting an epoch is `on_epoch_begin` and the first
+batch. Each figure is the median of three.
 """
 
 
@@ -50,7 +50,9 @@ def report():
     stock, ours = results["5M"]
     return [
         METHOD,
-        table(["Corpus", "Stock, a batch", "Ours, a batch", "Stock, starting an epoch", "Ours, starting an epoch"], *rows),
+        table(
+            ["Corpus", "Stock, a batch", "Ours, a batch", "Stock, starting an epoch", "Ours, starting an epoch"], *rows
+        ),
         targets(
             at_least("Stock over ours a batch, worst corpus", min(s[0] / o[0] for s, o in results.values()), 25),
             at_least("Stock over ours to start an epoch of 5M", stock[1] / ours[1], 5),

@@ -25,10 +25,10 @@ from benchmarks.training import small_lm
 from fastai_lmfast import DataFraction, FastLMDataLoader, FastLMDataLoaders, TokenStore, build_store, use_settings
 
 METHOD = """\
-A loader epoch is shuffled 64×72 batches through `FastLMDataLoader` on 5 million articles, the shuffle included; figures
-are medians of five. A selection is timed on a newly opened store. Filtering reads each record, hashes it with XXH3 and
-keeps one in a hundred, and makes no batches. The fit is one epoch of a small AWD-LSTM on 3 MB of the *new words* text,
-with a tenth of the articles for validation, which stays whole.
+A loader epoch is shuffled 64×72 batches through `FastLMDataLoader` on 5 million articles, the shuffle included;
+figures are medians of five. A selection is timed on a newly opened store. Filtering reads each record, hashes it with
+XXH3 and keeps one in a hundred, and makes no batches. The fit is one epoch of a small AWD-LSTM on 3 MB of the *new
+words* text, with 2,000 tokens in its vocabulary and a tenth of the articles for validation, which stays whole.
 """
 
 
@@ -66,7 +66,9 @@ def report():
     full, small = (median_seconds(lambda: drain(loader)) for loader in loaders)  # noqa: B023 (called at once)
     first, repeat = map(statistics.median, zip(*(selections(store.path) for _ in range(5))))
     filtering = filter_by_hash(store)
-    dls = FastLMDataLoaders.from_store(build_store(corpora.text(3), articles="line"), valid_pct=0.1, bs=32)
+    dls = FastLMDataLoaders.from_store(
+        build_store(corpora.text(3), articles="line", max_vocab=2000), valid_pct=0.1, bs=32
+    )
     fit(dls, 0.02)  # torch warms up
     (phase, whole), (phase_10, whole_10) = fit(dls, 1), fit(dls, 0.1)
     rows = {"A full loader epoch": full, "A loader epoch at 1%": small, "The first selection of 1%": first}

@@ -16,7 +16,6 @@ from benchmarks.measure import (
     drain,
     duration,
     forget,
-    median_seconds,
     megabytes,
     peak_growth,
     per_batch,
@@ -28,12 +27,12 @@ from benchmarks.measure import (
 from fastai_lmfast import LMPreLoader, TokenStore
 
 METHOD = """\
-Time for one shuffled 64×72 batch, after the epoch's first. The corpora are random ids in 50 thousand, 500 thousand and 5
-million articles of about 50 tokens, and 28 thousand of about 3,600. Our figures and the limit's are medians of five
-whole epochs; a peer's is the median of three runs of up to 200 batches. No loader has worker processes. The limit is
-slicing one unshuffled uint16 array in memory into the same two int64 tensors. `from_df` must tokenise its corpus first,
-so it runs on the smallest only. litdata, `datasets` and the nanoGPT loop shuffle fixed blocks, not articles, and their
-rows don't go on from batch to batch.
+Time for one shuffled 64×72 batch, after the epoch's first. The corpora are random ids in 50 thousand, 500 thousand
+and 5 million articles of about 50 tokens, and 28 thousand of about 3,600. Our figures and the limit's are medians of
+nine whole epochs, taken in turn; a peer's is the median of three runs of up to 200 batches. No loader has worker
+processes. The limit is slicing one unshuffled uint16 array in memory into the same two int64 tensors. `from_df` must
+tokenise its corpus first, so it runs on the smallest only. litdata, `datasets` and the nanoGPT loop shuffle fixed
+blocks, not articles, and their rows don't go on from batch to batch.
 """
 
 
@@ -52,12 +51,19 @@ def ours(size):
     tokens, pre = corpora.all_tokens(store), LMPreLoader(store, shuffle=True)
     dls = FastLMDataLoaders.from_store(store, store[:1000])
     drain(pre)
-    return {
-        "The limit": per_batch(lambda: limit(tokens)),
-        "`LMPreLoader`": per_batch(lambda: pre),
-        "`FastLMDataLoaders`": per_batch(lambda: dls.train),
-        "epoch": median_seconds(lambda: drain(pre)) / median_seconds(lambda: drain(limit(tokens))),
+    loaders = {
+        "The limit": lambda: limit(tokens),
+        "`LMPreLoader`": lambda: pre,
+        "`FastLMDataLoaders`": lambda: dls.train,
     }
+    rounds = [
+        [
+            *(per_batch(make, repeats=1) for make in loaders.values()),
+            seconds(lambda: drain(pre)) / seconds(lambda: drain(limit(tokens))),
+        ]
+        for _ in range(9)
+    ]
+    return dict(zip([*loaders, "epoch"], np.median(rounds, 0)))
 
 
 def memory(size):
@@ -95,7 +101,9 @@ def chart(row, path):
     colors = ["#d9541e" if "LM" in name and "fastai" not in name else "#8a94a0" for name in names]
     bars = ax.barh([name.replace("`", "") for name in names], [row[name] * 1e6 for name in names], color=colors)
     ax.bar_label(bars, [duration(row[name]) for name in names], padding=3)
-    ax.set(xscale="log", xlim=(1, 8e6 * max(row.values())), xlabel="µs for a 64×72 batch, on 50,000 articles (log scale)")
+    ax.set(
+        xscale="log", xlim=(1, 8e6 * max(row.values())), xlabel="µs for a 64×72 batch, on 50,000 articles (log scale)"
+    )
     ax.spines[["top", "right"]].set_visible(False)
     ax.figure.savefig(path, dpi=110)
 
@@ -114,24 +122,36 @@ def report():
     def ratios(a, b):
         return [columns[size][a] / columns[size][b] for size in sizes]
 
+    over_limit = ratios("`LMPreLoader`", "The limit")
     colds = {size: apart(cold, size) for size in ("5M", "28k long")}
     return [
         METHOD,
         "![](images/batches.png)\n",
         table(["Loader", *sizes], *rows),
         targets(
-            at_most("`LMPreLoader` over the limit, worst corpus", max(ratios("`LMPreLoader`", "The limit")), 2),
+            at_most("`LMPreLoader` over the limit, worst corpus", max(over_limit), 2),
             at_most("A whole epoch of 5M, shuffle included, over the limit's", epoch["5M"], 3),
-            at_least("Stock on ready tensors over ours, worst corpus", min(ratios(peers.READY, "`FastLMDataLoaders`")), 100),
+            at_least(
+                "Stock on ready tensors over ours, worst corpus", min(ratios(peers.READY, "`FastLMDataLoaders`")), 100
+            ),
             at_least("`TextDataLoaders.from_df` over ours", small[peers.FROM_DF] / small["`FastLMDataLoaders`"], 1000),
             at_most("A batch of 5M over one of 50k", columns["5M"]["`LMPreLoader`"] / small["`LMPreLoader`"], 2),
             *(
-                at_most(f"Peak private memory: open, split, two epochs of {size}", apart(memory, size), 64e6 + 48 * n, megabytes)
+                at_most(
+                    f"Peak private memory: open, split, two epochs of {size}",
+                    apart(memory, size),
+                    64e6 + 48 * n,
+                    megabytes,
+                )
                 for size, (n, _) in corpora.SIZES.items()
             ),
             at_most("`import fastai_lmfast`", import_time(), 0.1, duration),
         ),
-        f"Against the limit, a shuffled batch costs {', '.join(map(times, ratios('`LMPreLoader`', 'The limit')))} on the four "
-        "corpora. With the store dropped from the page cache first (the disk is virtual, and its host may still cache):\n",
-        table(["Corpus", "Open to first batch", "Rest of the epoch"], *([s, *map(duration, c)] for s, c in colds.items())),
+        f"Against the limit, a shuffled batch costs {', '.join(map(times, over_limit))} on the four corpora. Short "
+        "articles in a store larger than the processor's cache cost the most, because each is a few reads from a "
+        "random place in main memory.\n",
+        "With the store dropped from the page cache first (the disk is virtual, and its host may still cache):\n",
+        table(
+            ["Corpus", "Open to first batch", "Rest of the epoch"], *([s, *map(duration, c)] for s, c in colds.items())
+        ),
     ]

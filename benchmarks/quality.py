@@ -11,8 +11,8 @@ from fastai_lmfast import FastLMDataLoaders, TokenPerplexity, build_store
 
 METHOD = """\
 The same small AWD-LSTM is trained for three one-cycle epochs at 32×72 on the 60 articles of WikiText-2's `valid.txt`,
-and scored on `test.txt` by perplexity over all tokens. A seed decides the initial weights, the dropout and the shuffle.
-All loaders get the same ids, and all models are scored on the same batches.
+and scored on `test.txt` by perplexity over all tokens. A seed decides the initial weights, the dropout and the
+shuffle. All loaders get the same ids, and all models are scored on the same batches.
 """
 SEEDS, SHAPE = (0, 1, 2), {"bs": 32, "seq_len": 72}
 
@@ -36,5 +36,7 @@ def report():
     rows = []
     for loader in "Stock `LMDataLoader`, shuffled", "Ours, shuffled", "Ours, unshuffled":
         scores = [perplexity(train, test, loader, seed) for seed in SEEDS]
-        rows.append([loader, *map("{:.1f}".format, scores), f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}"])
+        rows.append(
+            [loader, *map("{:.1f}".format, scores), f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}"]
+        )
     return [METHOD, table(["Loader", *map("Seed {}".format, SEEDS), "Mean ± s.d."], *rows)]

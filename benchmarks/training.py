@@ -12,9 +12,9 @@ from fastai_lmfast import FastLMDataLoaders, read_articles, use_settings
 
 METHOD = """\
 What a user waits for, with `from_df` on the *new words* text and each library's defaults, on all cores and after
-imports. The first batch is from 10 MB. An epoch is one `fit` on 2 MB at 64×72, with validation. The real model is a small
-AWD-LSTM (96 wide embeddings, two layers, 192 wide) on this CPU. The simulated one sleeps for 30 ms a batch, as a stand-in
-for a model on a GPU.
+imports. The first batch is from 10 MB. An epoch is one `fit` on 2 MB at 64×72, with validation. The real model is a
+small AWD-LSTM (96 wide embeddings, two layers, 192 wide) on this CPU. The simulated one sleeps for 30 ms a batch, as
+a stand-in for a model on a GPU.
 """
 
 
@@ -48,7 +48,12 @@ def measure(ours):
 
 def report():
     stock, ours = apart(measure, False), apart(measure, True)
-    names = "Raw text to first batch", "The same again", "An epoch, simulated 30 ms step", "An epoch, real model on this CPU"
+    names = (
+        "Raw text to first batch",
+        "The same again",
+        "An epoch, simulated 30 ms step",
+        "An epoch, real model on this CPU",
+    )
     rows = [[name, duration(a), duration(b), times(a / b)] for name, a, b in zip(names, stock, ours)]
     return [
         METHOD,

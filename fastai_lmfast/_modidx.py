@@ -1062,6 +1062,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'fastai_lmfast/text/delimited.py'),
                                               'fastai_lmfast.text.delimited._find_layout': ( 'text/delimited.html#_find_layout',
                                                                                              'fastai_lmfast/text/delimited.py'),
+                                              'fastai_lmfast.text.delimited._is_prose': ( 'text/delimited.html#_is_prose',
+                                                                                          'fastai_lmfast/text/delimited.py'),
                                               'fastai_lmfast.text.delimited._named_header': ( 'text/delimited.html#_named_header',
                                                                                               'fastai_lmfast/text/delimited.py'),
                                               'fastai_lmfast.text.delimited._parse': ( 'text/delimited.html#_parse',

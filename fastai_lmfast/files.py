@@ -112,7 +112,7 @@ def staged(parent: Path, error: type[LMFastError]) -> Iterator[Stage]:
         if stage is None or disk_is_full or STAGE_PREFIX in str(e.filename):
             way_out = "Free some space" if disk_is_full else "Check the folder's permissions"
             raise error(
-                f"Can't write in {parent}: {e.strerror or e}. What was there is unchanged. {way_out}, or write elsewhere."
+                f"Can't write in {parent}: {e.strerror or e}. Nothing was changed. {way_out}, or write elsewhere."
             ) from e
         raise
     finally:

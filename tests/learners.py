@@ -19,7 +19,9 @@ def lm(dls, seed=0, **kwargs):
 
 def classifier(dls, seed=0, **kwargs):
     fa.set_seed(seed)
-    return fa.text_classifier_learner(dls, fa.AWD_LSTM, config=fa.awd_lstm_clas_config | TINY, pretrained=False, **kwargs)
+    return fa.text_classifier_learner(
+        dls, fa.AWD_LSTM, config=fa.awd_lstm_clas_config | TINY, pretrained=False, **kwargs
+    )
 
 
 def bigram(dls, **kwargs):

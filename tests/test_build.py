@@ -99,7 +99,9 @@ def test_an_edit_to_a_helper_module_is_noticed_in_a_new_process():
     """
     paths = []
     for separator in "aac":
-        Path("own.py").write_text(f"STOP = {{'x', 'y', 'z'}}\ndef split(t): return [*t.split({separator!r}), min(STOP)]")
+        Path("own.py").write_text(
+            f"STOP = {{'x', 'y', 'z'}}\ndef split(t): return [*t.split({separator!r}), min(STOP)]"
+        )
         paths.append(run(script, env={"PYTHONDONTWRITEBYTECODE": "1"}))
     assert paths[0] == paths[1] != paths[2]
 

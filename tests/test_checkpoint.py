@@ -49,7 +49,9 @@ def test_our_files_and_the_safetensors_package_agree():
 
 @pytest.mark.parametrize("zipped", [True, False])
 def test_torchs_files_old_and_new(zipped):
-    torch.save(tensors := odd_tensors() | {"p": nn.Parameter(torch.ones(2))}, "w.pth", _use_new_zipfile_serialization=zipped)
+    torch.save(
+        tensors := odd_tensors() | {"p": nn.Parameter(torch.ones(2))}, "w.pth", _use_new_zipfile_serialization=zipped
+    )
     for source in "w.pth", Path("w.pth").read_bytes(), Checkpoint.open("w.pth").to_bytes():
         assert_same_tensors((checkpoint := Checkpoint.open(source)).weights, tensors)
         checkpoint.verify()

@@ -82,5 +82,7 @@ def test_an_error_is_one_line(lmfast, arguments, message):
 
 
 def test_the_installed_command():
-    result = subprocess.run([Path(sys.executable).with_name("lmfast"), "info", "nowhere"], capture_output=True, text=True)
+    result = subprocess.run(
+        [Path(sys.executable).with_name("lmfast"), "info", "nowhere"], capture_output=True, text=True
+    )
     assert (result.returncode, result.stderr) == (1, "lmfast: error: There is no store or checkpoint at nowhere.\n")

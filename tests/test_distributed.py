@@ -12,7 +12,15 @@ import pytest
 from helpers import run, sentences
 from learners import Crash, CrashAt, Watch, lm, weights
 
-from fastai_lmfast import DataFraction, FastLMDataLoaders, SaveCheckpoint, Throughput, TokenLoss, build_store, use_settings
+from fastai_lmfast import (
+    DataFraction,
+    FastLMDataLoaders,
+    SaveCheckpoint,
+    Throughput,
+    TokenLoss,
+    build_store,
+    use_settings,
+)
 
 
 def logged(text):

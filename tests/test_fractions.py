@@ -67,7 +67,8 @@ def test_a_saved_fraction_stands_alone():
     expected = articles_of(view), view.vocab
     view.save("part")
     shutil.rmtree("s")
-    assert (articles_of(part := TokenStore.open("part")), part.vocab) == expected
+    part = TokenStore.open("part")
+    assert (articles_of(part), part.vocab) == expected
     part.verify()
 
 

@@ -16,7 +16,9 @@ def test_batches_reach_the_gpu_without_waiting_for_it(options):
         batches = list(on_gpu)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert {(x.is_cuda, type(x).__name__, type(y).__name__) for x, y in batches} == {(True, "LMTensorText", "TensorText")}
+    assert {(x.is_cuda, type(x).__name__, type(y).__name__) for x, y in batches} == {
+        (True, "LMTensorText", "TensorText")
+    }
     assert lists(batches) == lists(on_cpu)
 
 

@@ -10,7 +10,7 @@ NAME = "distilbert/distilgpt2"
 
 @pytest.fixture(scope="module")
 def tok():
-    return AutoTokenizer.from_pretrained(NAME)
+    return AutoTokenizer.from_pretrained(NAME)  # downloads on the first run
 
 
 def test_ids_are_the_tokenizers_with_an_end_of_text(tok):

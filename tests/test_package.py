@@ -33,7 +33,9 @@ def imported_parts(path):
 
 
 def test_each_part_imports_only_from_its_own_row_and_those_above():
-    found = {(path.relative_to(PACKAGE).parts[0].removesuffix(".py"), to) for path in MODULES for to in imported_parts(path)}
+    found = {
+        (path.relative_to(PACKAGE).parts[0].removesuffix(".py"), to) for path in MODULES for to in imported_parts(path)
+    }
     assert ("store", "text") in found
     assert [(part, to) for part, to in found if ROW_OF[to] > ROW_OF[part]] == []
     assert not found & {("v1", "data"), ("v1", "callback"), ("data", "callback")}
@@ -78,4 +80,7 @@ def test_a_missing_extra_names_its_install_command():
             except ImportError as e:
                 print(e)
     """
-    assert [line.split("`")[1] for line in run(script).splitlines()] == ['pip install "pyarrow"', 'pip install "ray[train]"']
+    assert [line.split("`")[1] for line in run(script).splitlines()] == [
+        'pip install "pyarrow"',
+        'pip install "ray[train]"',
+    ]

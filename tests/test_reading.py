@@ -36,6 +36,7 @@ FORMS = {
     "T.TSV": table(delimiter="\t"),
     "quoted.csv": table(quoting=csv.QUOTE_ALL),
     "title.csv": "My texts, 2024\n\n" + table(delimiter=";"),
+    "comma-title.csv": "My texts, 2024\n\n" + table(),
     "padded-title.csv": "My texts,\n,\n" + table(),
     "hint.csv": "sep=;\n" + table(delimiter=";"),
     "names.csv": table(header=("ID", " Text ")),
@@ -95,7 +96,11 @@ def test_one_column_with_bare_commas(header, lines):
 
 def test_quotation_marks_in_a_file_without_quoting_are_text():
     with pytest.warns(UserWarning, match="quotation marks of 2 rows"):
-        assert read("t.tsv", 'id\ttext\n1\t"Hi," he said\n2\t"Open\n3\tA "b" c\n') == ['"Hi," he said', '"Open', 'A "b" c']
+        assert read("t.tsv", 'id\ttext\n1\t"Hi," he said\n2\t"Open\n3\tA "b" c\n') == [
+            '"Hi," he said',
+            '"Open',
+            'A "b" c',
+        ]
 
 
 def test_guesses_about_a_header_are_never_silent():

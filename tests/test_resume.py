@@ -21,7 +21,9 @@ def ours(**options):
 
 def stock(is_lm):
     fa.set_seed(0)
-    dls = fa.TextDataLoaders.from_df(frame(24), is_lm=is_lm, seed=0, bs=4, seq_len=20, num_workers=0, tok_tfm=fa.BaseTokenizer())
+    dls = fa.TextDataLoaders.from_df(
+        frame(24), is_lm=is_lm, seed=0, bs=4, seq_len=20, num_workers=0, tok_tfm=fa.BaseTokenizer()
+    )
     return (lm if is_lm else classifier)(dls)
 
 
@@ -32,7 +34,11 @@ def with_train_metrics():
 
 
 def trackers():
-    return [fa.SaveModelCallback(min_delta=0.2), fa.ReduceLROnPlateau(min_delta=9), fa.EarlyStoppingCallback(min_delta=9, patience=2)]
+    return [
+        fa.SaveModelCallback(min_delta=0.2),
+        fa.ReduceLROnPlateau(min_delta=9),
+        fa.EarlyStoppingCallback(min_delta=9, patience=2),
+    ]
 
 
 def one_cycle(learn, cbs):
@@ -43,7 +49,10 @@ SCRIPTS = {
     "one cycle": (ours, one_cycle),
     "fine_tune": (ours, lambda learn, cbs: learn.fine_tune(1, 2e-2, cbs=cbs)),
     "fractions": (ours, lambda learn, cbs: one_cycle(learn, [DataFraction([0.6, 0.8], resample=True), *cbs])),
-    "accumulation": (partial(ours, opt_func=fa.ranger), lambda learn, cbs: one_cycle(learn, [fa.GradientAccumulation(12), *cbs])),
+    "accumulation": (
+        partial(ours, opt_func=fa.ranger),
+        lambda learn, cbs: one_cycle(learn, [fa.GradientAccumulation(12), *cbs]),
+    ),
     "trackers": (ours, lambda learn, cbs: learn.fit(6, 2e-2, cbs=[*trackers(), *cbs])),
     "torch's optimizer": (with_train_metrics, one_cycle),
     "stock language model": (partial(stock, True), one_cycle),
@@ -54,7 +63,12 @@ SCRIPTS = {
 
 def outcome(learn):
     recorder = learn.recorder
-    return [weights(learn), list(map(list, recorder.values)), list(map(float, [*recorder.losses, *recorder.lrs])), recorder.iters]
+    return [
+        weights(learn),
+        list(map(list, recorder.values)),
+        list(map(float, [*recorder.losses, *recorder.lrs])),
+        recorder.iters,
+    ]
 
 
 def attempt(name, *cbs):
@@ -157,7 +171,7 @@ def test_a_damaged_newest_checkpoint_falls_back_on_the_one_before():
         (lambda learn: learn.freeze() or one_cycle(learn, []), "frozen groups"),
         (lambda learn: one_cycle(learn, DataFraction(0.5)), "data fraction"),
         (lambda learn: setattr(learn.dls.train, "bs", 2) or one_cycle(learn, []), r"\[4, 20\] then, \[2, 20\] now"),
-        (lambda learn: setattr(learn.dls, "train", learn.dls.train.new(random_store(9))) or one_cycle(learn, []), "the data"),
+        (lambda learn: setattr(learn.dls, "train", learn.dls.valid) or one_cycle(learn, []), "the data"),
     ],
 )  # fmt: skip
 def test_another_fit_is_refused_with_the_ways_out(fit, message):

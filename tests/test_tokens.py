@@ -63,7 +63,9 @@ PIECES += ["\\n", "<unk>", " @-@ ", "и", "др.", "т.ч.", "z.", "B.", "xxmaj"
 
 @pytest.mark.parametrize("lang", ["en", "de", "ru"])
 @settings(max_examples=300)
-@given(st.lists(st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=20).map("".join), min_size=1, max_size=4))
+@given(
+    st.lists(st.lists(st.sampled_from(PIECES) | st.text(max_size=2), max_size=20).map("".join), min_size=1, max_size=4)
+)
 def test_random_texts(lang, texts):
     assert_same_tokens(texts, lang)
 

@@ -23,6 +23,7 @@ from fastai_lmfast.store.schedule import Schedule, Window, store_usage, usage
 # %% ../../nbs/callback/fraction.ipynb #91e48330
 def _part(dl: Any, schedule: Schedule, at: Window) -> tuple[Any, str]:
     "A loader on a window of the data of `dl`, and what it holds in words."
+    part: Any
     if isinstance(dl, FastLMDataLoader):
         view = schedule.view(dl.dataset.store, at, dl.bs * rank_and_world()[1])
         part = dl if at.share == 1 else dl.new(view)
@@ -43,6 +44,8 @@ class DataFraction(FitCallback):
 
     order = 5  # before `DistributedTrainer` wraps a loader, and before schedulers and progress bars read it
     _stateattrs = "_latest", "_valid_part"
+    _latest: tuple[Window, tuple[Any, str]] | None
+    _valid_part: Any
 
     def __init__(
         self,
@@ -69,8 +72,7 @@ class DataFraction(FitCallback):
         schedule = self._schedule
         if self._in_validation:
             return
-        self._latest: tuple[Window, tuple[Any, str]] | None = None
-        self._valid_part = None
+        self._latest = self._valid_part = None
         if self._in_lr_find:
             self.learn.n_epoch = self.lr_finder.num_it // self._n_batches(schedule.first) + 1
         self._windows = [schedule.first] * self.n_epoch if self._in_lr_find else schedule.windows(self.n_epoch)

@@ -52,7 +52,7 @@ class LazyCheckpoint(Callback):
     def _detach(self) -> None:
         if self.learn is not None and self._deferred:
             self._deferred.unwatch()
-            vars(self.learn).pop("load_pretrained", None)
+            self.learn.__dict__.pop("load_pretrained", None)
 
     def before_fit(self) -> None:
         if self._deferred:

@@ -77,5 +77,5 @@ class Deferred:
             old, new = map(set, self._vocabs)
             notice(
                 "LazyCheckpoint: the checkpoint's vocabulary differs from the data's, so embeddings were matched by "
-                f"token: {len(old & new):,} kept, {len(new - old):,} new and set to the mean, {len(old - new):,} dropped."
+                f"token: {len(old & new):,} kept, {len(new - old):,} new (the mean), {len(old - new):,} dropped."
             )

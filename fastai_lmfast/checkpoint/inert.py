@@ -32,7 +32,7 @@ class Stub:
         stub.args, stub.items, stub.entries = args, [], {}
         return stub
 
-    def __call__(self, *args: Any) -> "Stub":
+    def __call__(self, *args: Any) -> Any:
         return Stub(self, *args)
 
     def __setstate__(self, state: Any) -> None:

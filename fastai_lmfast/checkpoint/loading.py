@@ -41,9 +41,9 @@ def _source(name: str, weights: Weights) -> str:
 def _indexed_by_token(model: Any, vocab_size: int) -> set[tuple[Any, ...]]:
     from torch import nn
 
-    layers = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.num_embeddings == vocab_size][:1]
-    layers += [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == vocab_size][-1:]
-    return {memory_of(parameter) for layer in layers for parameter in layer.parameters()}
+    first = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.num_embeddings == vocab_size][:1]
+    last = [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == vocab_size][-1:]
+    return {memory_of(parameter) for layer in (*first, *last) for parameter in layer.parameters()}
 
 
 def _matched(tensor: Any, rows: Sequence[int]) -> Any:
@@ -56,7 +56,7 @@ def _matched(tensor: Any, rows: Sequence[int]) -> Any:
 
 # %% ../../nbs/checkpoint/loading.ipynb #3dd74db6
 class Loading:
-    "A checked plan to copy `weights` into `model`. `vocabs` is the weights' vocabulary and the model's, if they differ."
+    "A checked plan to copy `weights` into `model`. `vocabs` is the old vocabulary and the new, if they differ."
 
     def __init__(
         self, weights: Weights, model: Any, strict: bool = True, vocabs: tuple[list[str], list[str]] | None = None

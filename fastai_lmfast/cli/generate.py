@@ -35,7 +35,7 @@ def _model(checkpoint: Checkpoint) -> Any:
     layers = [shape for name, shape in shapes.items() if re.fullmatch(r"0\.rnns\.\d+\.weight_hh_l0_raw", name)]
     if not (layers and "0.encoder.weight" in shapes and "1.decoder.weight" in shapes):
         raise CheckpointError(
-            f"{checkpoint.path} is not an AWD-LSTM language model. Load it into your own model with Checkpoint.load_into."
+            f"{checkpoint.path} is not an AWD-LSTM language model. Use Checkpoint.load_into with your own model."
         )
     vocab_size, emb_sz = shapes["0.encoder.weight"]
     config = {"emb_sz": emb_sz, "n_hid": shapes["0.rnns.0.weight_hh_l0_raw"][1], "n_layers": len(layers)}

@@ -89,7 +89,7 @@ class FastLMDataLoader(TfmdDL):
         check_arguments(kwargs)
         bs = check_int("bs", bs if kwargs.get("batch_size") is None else kwargs["batch_size"], 1)
         if isinstance(store, StoreDataset):  # may be empty, as in an export
-            store, split_idx = store.store, store.split_idx
+            split_idx, store = store.split_idx, store.store
         else:
             check_rows(check_store("store", store).n_tokens, bs)
             split_idx = None
@@ -219,6 +219,7 @@ class FastLMDataLoader(TfmdDL):
             is_table = hasattr(dataset, "columns")
             dataset = self.dataset.like(read_articles(dataset) if is_table else dataset)
             kwargs.setdefault("bs", max(1, min(self.bs, dataset.store.n_tokens - 1)))
+        kwargs = {name: value for name, value in kwargs.items() if value is not None or name not in ("bs", "seq_len")}
         arguments = {name: getattr(self, name) for name in (*_OWN, "after_batch", "device", "drop_last")}
         arguments |= {name: vars(self)[name] for name in ("before_iter", "after_iter") if name in vars(self)}
         arguments |= {"num_workers": self.fake_l.num_workers, "do_setup": False}
@@ -235,7 +236,7 @@ class FastLMDataLoader(TfmdDL):
         return _blank, (type(self),), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _settings=state.get("_settings") or get_settings())
+        self.__dict__.update(state, _settings=state.get("_settings") or get_settings())
 
     def __repr__(self) -> str:
         return f"FastLMDataLoader({len(self):,} batches of {self.bs}x{self.seq_len} from {self.dataset})"

@@ -51,7 +51,8 @@ def as_text(rows: Mapping[str, str]) -> str:
 def as_html(rows: Mapping[str, str]) -> str:
     "`rows` for a notebook. Inside `<code>`, dollar signs aren't taken for mathematics."
     cell = '<tr><th style="text-align:left">{}</th><td style="text-align:left"><code>{}</code></td></tr>'
-    return f"<table>{''.join(cell.format(html.escape(printable(name)), html.escape(printable(value))) for name, value in rows.items())}</table>"
+    cells = (cell.format(*(html.escape(printable(text)) for text in row)) for row in rows.items())
+    return f"<table>{''.join(cells)}</table>"
 
 # %% ../../nbs/store/summary.ipynb #eb6f07bc
 def plot_lengths(lengths: Array, ax: Any) -> Any:

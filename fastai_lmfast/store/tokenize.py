@@ -46,7 +46,7 @@ class Workers(NamedTuple):
     "Who tokenises."
 
     pool: Pool = processes
-    count: int | None = None  # None: the settings' `n_workers`
+    size: int | None = None  # None: the settings' `n_workers`
 
 # %% ../../nbs/store/tokenize.ipynb #44e391bf
 def _groups(source: Source) -> Iterator[tuple[list[int], list[str], list[int]]]:
@@ -132,7 +132,7 @@ def _tally(
             in_flight.append((batch_origins, keys, source.share_read()))
             yield batch
 
-    job, n_workers = Job(_Tokenize(recipe), settings), workers.count or settings.n_workers
+    job, n_workers = Job(_Tokenize(recipe), settings), workers.size or settings.n_workers
     with closing(ordered_map(job, texts(), n_workers, workers.pool)) as results:
         try:
             for counted in results:

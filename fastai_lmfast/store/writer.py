@@ -78,9 +78,8 @@ def _as_ids(article: Any, number: int) -> Array:
         ids = np.asarray(article if hasattr(article, "__len__") else list(article))
     except (TypeError, ValueError):
         ids = np.asarray(None)
-    if ids.ndim != 1 or (ids.dtype.kind not in "iuf" and len(ids)):
-        if ids.ndim != 1 or not all(type(i) is int for i in ids):  # Python's huge ints are out of range, not wrong
-            raise TypeError(f"Article {number:,} must be a flat sequence of whole numbers, not {repr(article)[:60]}")
+    if ids.ndim != 1 or not (ids.dtype.kind in "iuf" or all(type(i) is int for i in ids)):  # huge ints stay objects
+        raise TypeError(f"Article {number:,} must be a flat sequence of whole numbers, not {repr(article)[:60]}")
     return ids if len(ids) else np.zeros(0, np.int64)
 
 

@@ -41,7 +41,7 @@ class Rows(NamedTuple):
         return -(-self.length // self.seq_len)
 
 # %% ../../nbs/stream/plan.ipynb #421d7216
-_BLOCK_BYTES = 600_000  # small enough to stay in the processor's cache until it is handed out
+_BLOCK_BYTES = 1_200_000  # 16 batches of 64x72; larger blocks fall out of the processor's cache
 
 
 class Plan:

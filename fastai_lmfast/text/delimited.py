@@ -77,6 +77,11 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def _is_prose(cells: list[str]) -> bool:
+    "Whether a row may be one sentence, cut at its commas."
+    return all(cell.startswith(" ") for cell in cells[1:])
+
+
 def _sample(head: list[str], delimiter: str, quoting: int) -> list[_Row]:
     rows: list[_Row] = []
     try:
@@ -93,21 +98,22 @@ def _named_header(rows: list[_Row], names: set[str]) -> _Row | None:
     for number, cells in rows[:10]:
         if names <= set(map(loose, cells)) and (widest <= 1 or widest < _filled(cells)):
             return number, cells
-        widest = max(widest, _filled(cells))
+        widest = max(widest, 1 if _is_prose(cells) else _filled(cells))
     return None
 
 
 def _table_header(rows: list[_Row], delimiter: str) -> _Row | None:
     if not rows:
         return None
-    if len(rows[0][1]) > 1 and _filled(rows[0][1]) > 1:
+    if len(rows) > 2 and _is_prose(rows[0][1]) and rows[1][0] > rows[0][0] + 1:  # a title with commas, then a gap
+        rows = [(rows[0][0], [delimiter.join(rows[0][1])]), *rows[1:]]
+    if _filled(rows[0][1]) > 1:
         return rows[0]
     width, count = Counter(len(cells) for _, cells in rows).most_common(1)[0]
     for i, (number, cells) in enumerate(rows[:10]):
         if _filled(cells) > 1 or (i == 0 and len(cells) == width > 1 and not cells[0]):  # pandas' index has no name
-            is_prose = delimiter != "\t" and all(cell.startswith(" ") for cell in cells[1:])
             is_table = len(cells) == width and count >= 0.9 * (len(rows) - i)
-            return (number, cells) if is_table and not is_prose else None
+            return (number, cells) if is_table and not _is_prose(cells) else None
     return rows[0] if len(rows[0][1]) > 1 else None
 
 
@@ -137,7 +143,7 @@ def delimited_rows(
     for number, header in rows:
         if number >= header_line and _filled(header):
             break
-        if _filled(header) and not named:
+        if _filled(header) and (not named or delimiter == _NO_DELIMITER):  # it might be a row of text
             note("title", number)
     else:
         return

@@ -34,7 +34,8 @@ def _runs(text: str) -> Iterator[tuple[int, int]]:
 
 def _replace_reps(texts: list[str], rule: Any) -> list[str]:
     "`[rule(text) for text in texts]`, for `replace_rep`."
-    joined, parts, done = " ".join(texts), [], 0
+    parts: list[str] = []
+    joined, done = " ".join(texts), 0
     ends = np.cumsum([len(text) + 1 for text in texts]) - 1
     growth = np.zeros(len(texts), np.int64)
     for start, end in _runs(joined):
@@ -73,7 +74,8 @@ def _pieces(text: str) -> Iterator[str]:
 
 def _replaced(units: Array, ends: Array, which: list[int], new_units: Array, new_ends: Array) -> tuple[Array, Array]:
     "Articles end to end, with others in place of those numbered `which`."
-    lengths, parts, done = np.diff(ends, prepend=0), [], 0
+    parts: list[Array] = []
+    lengths, done = np.diff(ends, prepend=0), 0
     for i, article in zip(which, np.split(new_units, new_ends[:-1])):
         parts += units[done : ends[i] - lengths[i]], article
         done, lengths[i] = ends[i], len(article)

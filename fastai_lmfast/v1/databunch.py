@@ -192,7 +192,7 @@ class FastLMDataBunch(TextLMDataBunch):
         options = options if recipe.own_vocab() else replace(options, vocab=store.vocab)
         stores = [store, *(None if s is None else build(s, recipe, options).store for s in others)]
         stores[1] = store[:0] if stores[1] is None else stores[1]
-        lists = [None if s is None else label_list(s, path, bool(train.reading.mark_fields)) for s in stores]
+        lists: list[Any] = [None if s is None else label_list(s, path, bool(train.reading.mark_fields)) for s in stores]
         return cls.create(*lists, **kwargs, path=path)  # type: ignore[misc]
 
     @classmethod

@@ -37,7 +37,10 @@ def rows(preloader, bs):
 def test_unshuffled_batches_are_fastais(lengths, bs, bptt, backwards):
     assume(sum(lengths) > 0)
     items = fa.LMTextList(ragged(counting_articles(lengths)), processor=[])
-    texts, options = fa.LabelList(items, fa.LMLabelList([0] * len(lengths))), {"bs": bs, "bptt": bptt, "backwards": backwards}
+    texts, options = (
+        fa.LabelList(items, fa.LMLabelList([0] * len(lengths))),
+        {"bs": bs, "bptt": bptt, "backwards": backwards},
+    )
     expected, store = rows(fa.LanguageModelPreLoader(texts, **options), bs), counting_store(lengths)
     assert rows(LanguageModelPreLoader(texts, lengths, **options), bs) == expected
     assert rows(LanguageModelPreLoader(store, **options), bs) == expected
@@ -46,7 +49,10 @@ def test_unshuffled_batches_are_fastais(lengths, bs, bptt, backwards):
 
 def test_shuffled_epochs_differ_keep_rows_continuous_and_hold_every_token():
     store = counting_store([3, 0, 11, 7, 1] * 9)
-    data, preloader = FastLMDataBunch.from_store(store, store, **SHAPE), LanguageModelPreLoader(store, shuffle=True, **SHAPE)
+    data, preloader = (
+        FastLMDataBunch.from_store(store, store, **SHAPE),
+        LanguageModelPreLoader(store, shuffle=True, **SHAPE),
+    )
     epochs = []
     for _ in range(3):
         data.one_batch()
@@ -83,7 +89,10 @@ def test_from_df_and_from_databunch(options):
     ours, stock = (kind.from_df(".", frame(), frame(20, 1), **SHAPE, **options) for kind in BOTH)
     assert_same(ours, stock)
     assert ours.one_item("The CAT")[0].tolist() == stock.one_item("The CAT")[0].tolist()
-    assert_same(FastLMDataBunch.from_databunch(stock), fa.TextLMDataBunch.from_df(".", frame(), frame(20, 1), **SHAPE, **options))
+    assert_same(
+        FastLMDataBunch.from_databunch(stock),
+        fa.TextLMDataBunch.from_df(".", frame(), frame(20, 1), **SHAPE, **options),
+    )
 
 
 def test_from_ids_and_from_tokens():
@@ -106,7 +115,10 @@ def test_from_csv_and_from_folder():
         np.random.seed(0)
         ours, stock = map(make, BOTH)
         assert sorted(ours.vocab.itos) == sorted(stock.vocab.itos)
-        assert (texts_of(ours.train_ds), texts_of(ours.valid_ds)) == (texts_of(stock.train_ds), texts_of(stock.valid_ds))
+        assert (texts_of(ours.train_ds), texts_of(ours.valid_ds)) == (
+            texts_of(stock.train_ds),
+            texts_of(stock.valid_ds),
+        )
     with pytest.raises(TypeError, match="seq_len"):
         FastLMDataBunch.from_folder("texts", seq_len=3)
 
@@ -233,8 +245,11 @@ def test_the_other_fastais_layer_says_so():
             getattr(fastai_lmfast, name)
 
 
-@pytest.mark.parametrize("path", [*sorted(TESTS.glob("../nbs/v1/*.ipynb")), *TESTS.glob("../nbs/*/fastai1.ipynb")], ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", [*sorted(TESTS.glob("../nbs/v1/*.ipynb")), *TESTS.glob("../nbs/*/fastai1.ipynb")], ids=lambda p: p.stem
+)
 def test_the_notebooks_that_nbdev_test_cannot_run(path):
     cells = ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
-    assert "assert " in (code := "\n".join(cells))
+    code = "\n".join(cells)
+    assert "assert " in code
     exec(compile(code, path.name, "exec"), {"__name__": "__main__"})

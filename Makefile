@@ -1,0 +1,75 @@
+PYTHON ?= python3
+# fastai 1 needs spaCy 2 and numpy 1.23, which have wheels up to Python 3.11.
+PYTHON_V1 ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
+	$$p -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $$p && break; done)
+BIN := $(CURDIR)/.venv/bin
+V1 := $(CURDIR)/.venv-v1/bin
+
+.PHONY: demo test lint export check-export test-notebooks test-fastai2 test-fastai1 bench docs
+
+demo: .venv/.base
+	$(BIN)/lmfast train
+
+test: lint check-export test-notebooks test-fastai1 test-fastai2
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+export: .venv/.dev
+	$(BIN)/nbdev-export
+
+check-export: .venv/.dev
+	@copy=$$(mktemp -d) && trap 'rm -rf $$copy' EXIT && cp -R nbs fastai_lmfast pyproject.toml setup.cfg $$copy && \
+	find $$copy/fastai_lmfast -name '*.py' ! -name __init__.py -delete && (cd $$copy && $(BIN)/nbdev-export) && \
+	diff -r -x __pycache__ fastai_lmfast $$copy/fastai_lmfast || { echo 'The package differs from nbs/: run make export'; exit 1; }
+
+test-notebooks: .venv/.dev
+	@cache=$$(mktemp -d) && trap 'rm -rf $$cache' EXIT && \
+	LMFAST_CACHE_DIR=$$cache OMP_NUM_THREADS=1 $(BIN)/nbdev-test
+
+test-fastai2: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+# The variable is for fastai 1's own `load` and `load_learner`.
+test-fastai1: .venv-v1/.ready
+	TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 $(V1)/pytest -o addopts=-ra --disable-warnings tests/v1
+
+bench: .venv/.bench .venv-v1/.ready
+	$(BIN)/python -m benchmarks $(ONLY)
+
+# Needs Quarto on the PATH. The README's links are made to point at the notebooks, so that they work in a clone.
+docs: .venv/.dev
+	PATH="$(BIN):$$PATH" nbdev-readme
+	$(BIN)/python -c "import re, pathlib; p = pathlib.Path('README.md'); \
+	p.write_text(re.sub(r'\]\((?:\./)?(?!nbs/|http)([\w/]+\.(?:ipynb|md))', r'](nbs/\1', p.read_text()))"
+	PATH="$(BIN):$$PATH" nbdev-docs
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: setup.cfg | .venv/pyvenv.cfg
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+.venv/.dev: setup.cfg | .venv/pyvenv.cfg
+	$(BIN)/pip install -q -e '.[dev]'
+	@touch .venv/.base $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install -q -e '.[dev,bench]'
+	@touch $@
+
+# First an environment such as a user of fastai 1 has, then the tutorial's three commands, which must not change it.
+.venv-v1/.ready: setup.cfg
+	@test -n "$(PYTHON_V1)" || { echo 'fastai 1 needs Python 3.10 or 3.11: give one with PYTHON_V1=/path/to/python'; exit 1; }
+	$(PYTHON_V1) -m venv .venv-v1
+	$(V1)/pip install -q --only-binary :all: torch==2.13.0 numpy==1.23.5 spacy==2.3.9 'setuptools<81' fastprogress==1.0.3 \
+		pandas scipy matplotlib beautifulsoup4 pyyaml requests pillow packaging ipython pytest hypothesis psutil
+	$(V1)/pip install -q --no-deps fastai==1.0.61
+	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' > .venv-v1/keep.txt
+	$(V1)/pip install -q -c .venv-v1/keep.txt numba xxhash filelock platformdirs cloudpickle
+	$(V1)/pip install -q --no-deps -e .
+	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' | diff .venv-v1/keep.txt -
+	@touch $@

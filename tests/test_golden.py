@@ -1,0 +1,57 @@
+"""Files as each released format version wrote them. They never change; a new version adds its own."""
+
+import shutil
+
+import torch
+from helpers import GOLDEN, articles_of, lists
+
+from fastai_lmfast import Checkpoint, LMPreLoader, TokenStore
+
+
+def test_the_store_of_version_1():
+    store = TokenStore.open(GOLDEN / "store-1")
+    store.verify()
+    assert list(map(store.preprocessor.decode, store)) == [
+        "xxbos xxmaj the cat sat .",
+        "xxbos a dog ran !",
+        "xxbos xxmaj zoë saw the cat .",
+        "xxbos xxup the xxup end",
+    ]
+    assert store.preprocessor.encode("A dog ran!") == articles_of(store)[1]
+    assert store.fraction(0.5, seed=7).indices.tolist() == [0, 2, 3]
+    assert lists(LMPreLoader(store, 1, 30, shuffle=True, seed=7))[0][0] == [
+        [2, 8, 9, 10, 12, 11, 2, 13, 14, 15, 16, 2, 8, 17, 18, 9, 10, 11, 2, 7, 9, 7]
+    ]
+
+
+def test_the_checkpoint_of_version_1():
+    checkpoint = Checkpoint.open(GOLDEN / "checkpoint-1")
+    checkpoint.verify()
+    assert checkpoint.meta == {"note": "golden"}
+    assert checkpoint.get_preprocessor() == TokenStore.open(GOLDEN / "store-1").preprocessor
+    assert {name: (tensor.dtype, tensor.tolist()) for name, tensor in checkpoint.weights.items()} == {
+        "encoder": (torch.float32, [[0, 1, 2], [3, 4, 5]]),
+        "decoder": (torch.float32, [[0, 1, 2], [3, 4, 5]]),
+        "steps": (torch.int64, 7),
+    }
+
+
+def golden_fit(*cbs):
+    import fastai.text.all as fa
+    from learners import bigram
+
+    from fastai_lmfast import FastLMDataLoaders
+
+    store = TokenStore.open(GOLDEN / "store-1")
+    learn = bigram(FastLMDataLoaders.from_store(store, store, bs=2, seq_len=3, device="cpu"))
+    fa.nn.init.zeros_(learn.model.weight)
+    learn.fit_one_cycle(2, 0.1, cbs=list(cbs))
+    return learn.model.weight
+
+
+def test_the_run_of_version_1_resumes(capsys):
+    from fastai_lmfast import SaveCheckpoint
+
+    resumed = golden_fit(SaveCheckpoint(shutil.copytree(GOLDEN / "run-1", "run")))
+    assert "at epoch 1, batch 2" in capsys.readouterr().out
+    assert torch.allclose(resumed, golden_fit(), atol=1e-5)
