@@ -26,7 +26,7 @@ def introduction():
         f"{name} {version(name)}" for name in ("fastai", "torch", "numpy", "numba", "spacy", "litdata", "datasets")
     )
     return (
-        "# Benchmarks\n\n`make bench` measures every figure here and writes this page; `make bench ONLY=loader` does one "
+        "# Benchmarks\n\n`make bench` measures every figure here and writes this page; `ONLY=loader` does one "
         "section. Each ratio is taken beside its peer in one run. Nothing here ran on a GPU. "
         "The machine is a shared virtual one, whose speed drifts by a half within minutes, so ratios are rough.\n\n"
         f"Hardware: {cpu[1] if cpu else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastai_lmfast.blobs import Blob, BytesBlob, FileBlob
+from fastai_lmfast.blobs import Blob, FileBlob
 from fastai_lmfast.checkpoint.archives import read_zip
 from fastai_lmfast.checkpoint.exports import model_in, preprocessor_in
 from fastai_lmfast.checkpoint.safetensors_file import check_tensors, read_safetensors

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/cli/main.ipynb #a65f0a7e
+import io
 import math
 import sys
 import warnings
@@ -135,6 +136,8 @@ def _report(kind: str, message: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     "Run `lmfast`, and return its exit status."
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that can't show a character is no error
     args = make_parser().parse_args(argv)
     given = {name: getattr(args, name, None) for name in ("seed", "n_workers", "cache_dir")}
     try:
