@@ -41,10 +41,10 @@ bench: .venv/.bench .venv-v1/.ready
 
 # Needs Quarto on the PATH. The README's links are made to point at the notebooks, so that they work in a clone.
 docs: .venv/.dev
+	PATH="$(BIN):$$PATH" nbdev-docs
 	PATH="$(BIN):$$PATH" nbdev-readme
 	$(BIN)/python -c "import re, pathlib; p = pathlib.Path('README.md'); \
 	p.write_text(re.sub(r'\]\((?:\./)?(?!nbs/|http)([\w/]+\.(?:ipynb|md))', r'](nbs/\1', p.read_text()))"
-	PATH="$(BIN):$$PATH" nbdev-docs
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

@@ -6,7 +6,6 @@ format:
   html:
     theme: cosmo
     toc: true
-  commonmark: default
 
 website:
   title: fastai_lmfast

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import flip, sentences
+from helpers import GOLDEN, flip, sentences
 
 from fastai_lmfast import Checkpoint, get_settings
 from fastai_lmfast.cli.main import main
@@ -69,6 +69,9 @@ def test_build_info_verify_and_cache(lmfast):
         (["build", "t.csv"], "Its columns are 'a', 'b'. Choose with --text-col."),
         (["build", "nowhere"], "There is no file or folder nowhere."),
         (["train", "t.txt"], "--articles paragraph"),
+        (["train", GOLDEN / "store-1", "--sample", 0.5], "already a store, so --sample"),
+        (["build", GOLDEN / "store-1"], "holds no .txt"),
+        (["train", "--lr", 1e30, "--epochs", 1, "--fraction", 0.1, *SMALL], "lower --lr"),
         (["info", "t.txt"], "Can't read"),
         (["verify", "."], "it has no manifest.json"),
         (["generate", "nowhere", "Hi"], "There is no checkpoint"),

@@ -96,6 +96,12 @@ def test_another_vocabulary_is_matched_as_fastai_matches_it(trained, change, cap
     assert "matched by token" in capsys.readouterr().out
 
 
+def test_the_vocabulary_that_counts_is_the_one_at_loading(trained):
+    learn = lm(trained.dls, cbs=LazyCheckpoint("ck"))
+    learn.dls = FastLMDataLoaders.from_df(frame(), text_vocab=trained.dls.vocab[::-1], bs=4)
+    assert weights(learn) == weights(lm(learn.dls, cbs=LazyCheckpoint("ck"))) != weights(trained)
+
+
 def test_what_cannot_load_fails_at_once(trained):
     with pytest.raises(CheckpointError, match="nowhere"):
         LazyCheckpoint("nowhere")

@@ -146,6 +146,22 @@ def test_a_skipped_fit_leaves_its_own_weights_and_only_a_few_checkpoints_stay():
     assert Checkpoint.open("run").get_preprocessor().vocab == ours().dls.vocab
 
 
+def test_a_callback_that_validates_inside_the_fit_does_not_confuse_the_run():
+    def look(cb):
+        if not cb.learn.lock.locked():
+            cb.learn.validate()
+
+    def fit(*cbs):
+        (learn := ours()).fit(3, cbs=[fa.Callback(after_epoch=look), *cbs])
+        return weights(learn), len(learn.dls.train)
+
+    expected, n_batches = fit()
+    with pytest.raises(Crash):
+        fit(SaveCheckpoint("run"), CrashAt(2 * n_batches + 1))
+    assert fit(SaveCheckpoint("run"))[0] == expected
+    assert (Checkpoint.open("run").meta["epoch"], Checkpoint.open("run").meta["finished"]) == (3, True)
+
+
 def test_a_fit_that_was_cancelled_goes_on():
     def time_is_up(cb):
         if cb.train_iter == 3:
@@ -169,6 +185,7 @@ def test_a_damaged_newest_checkpoint_falls_back_on_the_one_before():
         (lambda learn: learn.fit_one_cycle(3, 2e-2), "length in epochs: 2 then, 3 now"),
         (lambda learn: learn.fit_one_cycle(2, 1e-2), "learning rates"),
         (lambda learn: learn.freeze() or one_cycle(learn, []), "frozen groups"),
+        (lambda learn: setattr(learn, "opt_func", fa.RMSProp) or one_cycle(learn, []), "optimizer"),
         (lambda learn: one_cycle(learn, DataFraction(0.5)), "data fraction"),
         (lambda learn: setattr(learn.dls.train, "bs", 2) or one_cycle(learn, []), r"\[4, 20\] then, \[2, 20\] now"),
         (lambda learn: setattr(learn.dls, "train", learn.dls.valid) or one_cycle(learn, []), "the data"),

@@ -185,6 +185,15 @@ def test_a_language_that_fastai_cannot_do(lang):
         build_store(["text"], lang=lang)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"tok": str.split}, "many texts"), ({"tok": iter}, "gave the str"), ({"rules": [print]}, "must return a str")],
+)
+def test_a_tokenizer_or_rule_of_the_wrong_shape(options, message):
+    with pytest.raises(TypeError, match=message):
+        build_store(["a b"], **options)
+
+
 def test_a_file_cannot_name_code_to_run():
     spec = dict(Recipe.of().spec)
     with pytest.raises(LMFastError, match="bind"):

@@ -43,7 +43,7 @@ class LazyCheckpoint(Callback):
 
     def _attach(self, learn: Any) -> None:
         if self._checkpoint and (not self._deferred or self._deferred.model is not unwrapped(learn.model)):
-            self._deferred = Deferred(self._checkpoint, learn.model, text_vocab(learn.dls))
+            self._deferred = Deferred(self._checkpoint, learn.model, lambda: text_vocab(learn.dls))
         if self._deferred and self._deferred.pending:
             self._deferred.watch()
             if hasattr(type(learn), "load_pretrained"):

@@ -112,7 +112,8 @@ class SaveCheckpoint(FitCallback):
         self._rows: list[list[Any]] = []
         self._saved: dict[str, Any] | None = None
         self._muted: list[Any] = []
-        self._start, self._skipped = (0, 0), False
+        self._start, self._skipped, self._cancelled = (0, 0), False, False
+        self._epoch = 0  # our own, since a callback that predicts resets the Learner's
         self._preprocessor = preprocessor_of(self.dls.train_ds)
         if self._resume and (elsewhere := relay.get()):
             elsewhere.restore(self._run)
@@ -177,7 +178,8 @@ class SaveCheckpoint(FitCallback):
     def before_epoch(self) -> None:
         if not self._in_real_fit:
             return
-        if self.epoch < self._start[0]:
+        self._epoch = self.epoch
+        if self._epoch < self._start[0]:
             raise CancelEpochException()
         if self._saved:  # in the middle of this epoch
             restore_data_order(self.learn, self._saved)
@@ -190,29 +192,31 @@ class SaveCheckpoint(FitCallback):
 
     def after_batch(self) -> None:
         if self.training and self._every and self._in_real_fit and self.train_iter % self._every == 0:
-            self._save(self.epoch, self.iter + 1, self._order)
+            self._save(self._epoch, self.iter + 1, self._order)
 
     def after_epoch(self) -> None:
         if not self._in_real_fit:
             return
-        if self.epoch < self._start[0]:
-            if self.epoch + 1 == self._start[0]:
+        if self._epoch < self._start[0]:
+            if self._epoch + 1 == self._start[0]:
                 self._arrive()
             return
         self._rows.append(list(self.recorder.log))
-        if self.epoch + 1 < self.n_epoch:  # the last epoch is saved after the fit
-            self._save(self.epoch + 1, 0, data_order(self.learn))
+        if self._epoch + 1 < self.n_epoch:  # the last epoch is saved after the fit
+            self._save(self._epoch + 1, 0, data_order(self.learn))
+
+    def after_cancel_fit(self) -> None:
+        self._cancelled = True
 
     def after_fit(self) -> None:
         if not self._in_real_fit:
             return
         self._interrupted = False
-        stoppers = [cb for cb in self.cbs if isinstance(cb, EarlyStoppingCallback)]
-        n_done = len(self.recorder.values)
-        if not self._skipped and (n_done >= self.n_epoch or any(cb.wait and cb.wait >= cb.patience for cb in stoppers)):
-            if len(self._rows) < n_done:  # the callback that ended the fit came before this one
+        stopped_early = any(cb.wait >= max(cb.patience, 1) for cb in self.cbs if isinstance(cb, EarlyStoppingCallback))
+        if not self._skipped and (stopped_early or not self._cancelled):
+            if self._cancelled:  # before this callback heard that the epoch had ended
                 self._rows.append(list(self.recorder.log))
-            self._save(n_done, 0, data_order(self.learn), finished=True)
+            self._save(len(self._rows), 0, data_order(self.learn), finished=True)
 
     def _save(self, epoch: int, batch: int, order: dict[str, Any], finished: bool = False) -> None:
         state = {**capture(self.learn, order), "rows": self._rows}

@@ -40,12 +40,19 @@ def _learning_rates(learn: Any) -> list[list[float]]:
     return [[float(f"{rate:.5g}") for rate in np.atleast_1d(rates)] for rates in points]
 
 
+def _step_names(opt: Any) -> list[str]:
+    "fastai's optimizers are all one class, and differ in their steps."
+    return [getattr(step, "__name__", type(step).__name__) for step in getattr(opt, "cbs", [])]
+
+
 def signature(learn: Any) -> dict[str, Any]:
     "The fit that `learn` is starting, as JSON."
     train, world_size = real_loader(learn.dls.train), rank_and_world()[1]
     order = [train.shuffle, train.backwards, train.seed] if isinstance(train, FastLMDataLoader) else world_size
     fractions = [cb._schedule for cb in learn.cbs if isinstance(cb, DataFraction)]
     fit = {
+        "model (weights in each group)": [sum(p.numel() for p in group) for group in learn.opt.param_lists],
+        "optimizer": [type(getattr(learn.opt, "opt", learn.opt)).__name__, *_step_names(learn.opt)],
         "data": [_data(real_loader(dl)) for dl in learn.dls.loaders[:2]],
         "data order (shuffle, backwards, seed)": order,
         "data fraction": [[s.shares, s.seed, s.resample, float(s.valid.share)] for s in fractions],
@@ -61,7 +68,7 @@ def signature(learn: Any) -> dict[str, Any]:
 
 def differences(recorded: Mapping[str, Any], fit: Mapping[str, Any]) -> list[str]:
     "How `fit` differs from `recorded`, in words."
-    changed = [name for name in fit if recorded.get(name) != fit[name]]
+    changed = [name for name in fit if name in recorded and recorded[name] != fit[name]]
     return [
         "the data (its text, tokens or split)"
         if name == "data"

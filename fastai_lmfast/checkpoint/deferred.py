@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/checkpoint/deferred.ipynb #0c042082
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -23,14 +23,17 @@ def _loading(checkpoint: Checkpoint, model: Any, vocabs: Any) -> Loading:
 
 # %% ../../nbs/checkpoint/deferred.ipynb #92504abd
 class Deferred:
-    "Checks now that `checkpoint` fits `model`, whose data has `vocab`, and loads it when it is needed."
+    "Checks now that `checkpoint` fits `model`, and loads it when it is needed, for the vocabulary of that time."
 
-    def __init__(self, checkpoint: Checkpoint, model: Any, vocab: list[str] | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: Any, get_vocab: Callable[[], list[str] | None]) -> None:
         self.model, self.pending = unwrapped(model), True
-        saved = checkpoint.get_preprocessor()
-        self._vocabs = (saved.vocab, vocab) if saved and vocab and saved.vocab != vocab else None
-        self._loading = _loading(checkpoint, self.model, self._vocabs)
+        self._checkpoint, self._get_vocab = checkpoint, get_vocab
         self._shadowed: list[tuple[Any, str, Any]] = []
+        _loading(checkpoint, self.model, self._differing_vocabs())
+
+    def _differing_vocabs(self) -> tuple[list[str], list[str]] | None:
+        saved, vocab = self._checkpoint.get_preprocessor(), self._get_vocab()
+        return (saved.vocab, list(vocab)) if saved and vocab and saved.vocab != list(vocab) else None
 
     def watch(self) -> None:
         "Load at the model's first use."
@@ -70,11 +73,10 @@ class Deferred:
         if not self.pending:
             return
         with self.unwatched():
-            self._loading.run()
+            _loading(self._checkpoint, self.model, vocabs := self._differing_vocabs()).run()
             self.pending = False
-        del self._loading  # closes the files
-        if self._vocabs:
-            old, new = map(set, self._vocabs)
+        if vocabs:
+            old, new = map(set, vocabs)
             notice(
                 "LazyCheckpoint: the checkpoint's vocabulary differs from the data's, so embeddings were matched by "
                 f"token: {len(old & new):,} kept, {len(new - old):,} new (the mean), {len(old - new):,} dropped."

@@ -42,10 +42,15 @@ def _describe(opened: TokenStore | Checkpoint) -> None:
     print(as_text({kind: str(opened.path), **opened._summary()}))
 
 
-def _build(source: Any, path: str | None, args: Namespace) -> TokenStore:
+def _build_options(args: Namespace) -> dict[str, Any]:
+    "The arguments of `build_store` that the flags have changed."
     columns = args.text_col and [int(c) if c.isascii() and c.isdigit() else c for c in args.text_col]
-    names = "articles", "encoding", "lang", "min_freq", "max_vocab", "sample"
-    return build_store(source, path, text_col=columns, **{name: getattr(args, name) for name in names})
+    given, defaults = {**vars(args), "text_col": columns}, build_store.__kwdefaults__ or {}
+    return {name: given[name] for name, default in defaults.items() if given.get(name, default) != default}
+
+
+def _build(source: Any, path: str | None, args: Namespace) -> TokenStore:
+    return build_store(source, path, **_build_options(args))
 
 
 def _print_generated(checkpoint: Checkpoint, args: Namespace) -> None:
@@ -56,6 +61,8 @@ def _print_generated(checkpoint: Checkpoint, args: Namespace) -> None:
 
 # %% ../../nbs/cli/commands.ipynb #ef94c84b
 def build(args: Namespace) -> None:
+    if args.out and args.path:
+        raise ValueError(f"The store's folder is given twice, as {args.path} and as --out {args.out}.")
     _describe(_build(args.source, args.out or args.path, args))
 
 
@@ -79,9 +86,12 @@ def train(args: Namespace) -> None:
         from pydoc_data.topics import topics
 
         store = _build(list(dict.fromkeys(topics.values())), None, args)
+    elif not (Path(args.source) / TOKENS).exists():
+        store = _build(args.source, None, args)
+    elif options := _build_options(args):
+        raise ValueError(f"{args.source} is already a store, so --{min(options).replace('_', '-')} can't change it.")
     else:
-        is_store = (Path(args.source) / TOKENS).exists()
-        store = TokenStore.open(args.source) if is_store else _build(args.source, None, args)
+        store = TokenStore.open(args.source)
     _describe(store)
     from fastai_lmfast.cli.train import run_folder, train
 

@@ -54,8 +54,11 @@ def generate(checkpoint: Checkpoint, prompt: str, n_words: int, temperature: flo
     ids, new = preprocessor._encode_prompt(prompt) or [0], []
     with torch.no_grad():
         for _ in range(n_words):
-            scores = model(torch.tensor([ids]))[0][0, -1] / temperature
+            scores = model(torch.tensor([ids]))[0][0, -1].double()
+            if not scores.isfinite().all():
+                raise CheckpointError(f"The model in {checkpoint.path} has diverged. Train it with a lower --lr.")
             scores[unwanted] = -torch.inf
+            scores = (scores - scores.max()) / temperature
             ids = torch.multinomial(scores.softmax(0), 1, generator=generator).tolist()
             new += ids
     if not preprocessor._recipe.spec["fastai"]:

@@ -228,6 +228,10 @@ class FastLMDataLoaders(DataLoaders):
         **kwargs: Any,  # `from_store`'s arguments, where they should differ from those of `dls`
     ) -> "FastLMDataLoaders":
         "The same articles, split, vocabulary and batch shape as `dls`, from a store."
+        if "valid_pct" in kwargs:
+            raise TypeError("from_dls keeps the split of dls, so it takes no valid_pct")
+        if "batch_size" in kwargs:
+            kwargs["bs"] = kwargs.pop("batch_size")
         loaders = list(getattr(dls, "loaders", [dls]))
         if wrong := [dl for dl in loaders if not isinstance(dl, LMDataLoader)]:
             raise TypeError(f"dls must hold LMDataLoaders, as is_lm=True gives, not a {type(wrong[0]).__name__}")

@@ -12,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import IO
+from typing import IO, Any
 
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.text.columns import Column, Rows, choose_columns, loose
@@ -38,11 +38,15 @@ _NO_DELIMITER = "\udfff"  # half a surrogate pair, which no decoded file holds
 _Row = tuple[int, list[str]]
 
 # %% ../../nbs/text/delimited.ipynb #51cb4a95
-def _parse(lines: Iterable[str], delimiter: str, quoting: int, where: object, note: Note) -> Iterator[_Row]:
-    "Each row that isn't a blank line, with the number of its first line."
+def _parse(
+    lines: Iterable[str], delimiter: str, quoting: int, where: object, note: Note, spaced: bool = False
+) -> Iterator[_Row]:
+    "Each row that isn't a blank line, with the number of its first line. `spaced`: a space follows each delimiter."
     if csv.field_size_limit() < MAX_ARTICLE:  # the module has one limit for the whole process
         csv.field_size_limit(MAX_ARTICLE)
     lines, number = iter(lines), 1
+    quoting = csv.QUOTE_NONE if quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL  # the other kinds make numbers
+    options: dict[str, Any] = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced, "strict": True}
     taken: list[str] = []
     put_back: deque[str] = deque()
 
@@ -53,7 +57,7 @@ def _parse(lines: Iterable[str], delimiter: str, quoting: int, where: object, no
 
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, quoting=3 if quoting == 3 else 0, strict=True):
+            for cells in csv.reader(feed(), **options):
                 if len(cells) > 1 or (cells and cells[0].strip()) or '"' in taken[0]:
                     yield number, cells
                 number += len(taken)
@@ -137,7 +141,8 @@ def delimited_rows(
     if head and (declared := re.fullmatch(r"sep=(.)\n", head[0])):  # Excel's own hint
         head[0], delimiters = "\n", dialect.delimiter or declared[1]
     delimiter, header_line, named = _find_layout(head, delimiters, dialect.quoting, wanted)
-    rows = _parse(chain(head, file), delimiter, dialect.quoting, where, note)
+    spaced = dialect.header is not None and header_line > 0 and _is_prose(head[header_line - 1].split(delimiter))
+    rows = _parse(chain(head, file), delimiter, dialect.quoting, where, note, spaced and delimiter != _NO_DELIMITER)
     if dialect.header != "infer":
         rows, header_line = islice(rows, int(dialect.header or 0), None), 0
     for number, header in rows:
@@ -157,7 +162,7 @@ def delimited_rows(
             if _filled(cells[width:]):
                 raise SourceError(
                     f"{where}, line {number:,} has {len(cells)} cells, but the header has {width}. "
-                    f"Put quotation marks around text that holds {delimiter!r}."
+                    f"Put quotation marks around text that holds {delimiter!r}, and double any inside it."
                 )
             cells += [""] * (width - len(cells))
         yield number, [cells[i] for i in positions]

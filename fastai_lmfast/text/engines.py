@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/text/engines.ipynb #15d3a72c
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,26 @@ Splitter = Callable[[Iterable[str]], Iterable[Iterable[str]]]  # what fastai 2 c
 
 
 def _ruled(texts: Iterable[str], rules: Sequence[Rule]) -> Iterator[str]:
-    return (reduce(lambda text, rule: rule(text), rules, text) for text in texts)
+    for text in texts:
+        for rule in rules:
+            if not isinstance(text := rule(text), str):
+                raise TypeError(f"The rule {getattr(rule, '__name__', rule)} must return a str, not {repr(text)[:60]}")
+        yield text
+
+
+def _split(tok: Splitter, texts: Iterable[str]) -> Iterator[Iterable[str]]:
+    contract = (
+        "tok must take many texts and give a list of tokens for each, as in `lambda texts: map(str.split, texts)`"
+    )
+    try:
+        for tokens in tok(texts):
+            if isinstance(tokens, str):
+                raise TypeError(f"{contract}, but gave the str {tokens[:60]!r}")
+            yield tokens
+    except (AttributeError, TypeError) as e:
+        if "'generator'" in str(e):  # it took the texts for one text
+            raise TypeError(f"{contract} ({e})") from e
+        raise
 
 
 def plain_engine(tok: Splitter, rules: Sequence[Rule]) -> Engine:
@@ -30,7 +48,7 @@ def plain_engine(tok: Splitter, rules: Sequence[Rule]) -> Engine:
     def engine(texts: Sequence[str]) -> Tokenized:
         from fastai.text.core import defaults
 
-        batch = Tokenized.from_lists(tok(_ruled(texts, rules)))
+        batch = Tokenized.from_lists(_split(tok, _ruled(texts, rules)))
         if len(batch.lengths) != len(texts):
             raise ValueError(
                 f"tok must give a list of tokens for each text, but gave {len(batch.lengths)} for {len(texts)}"

@@ -38,6 +38,8 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 def files_in(folder: Path, prefer_tables: bool | None) -> list[Path]:
     "The `.txt` files or the tables below `folder`, sorted. `None` takes text files only."
     found = [(path, ending(path)) for path in _walk(folder)]
+    ours = {path.parent for path, _ in found if path.name in ("offsets.bin", "weights.safetensors")}
+    found = [(path, end) for path, end in found if not (path.parent in ours and end == ".json")]  # stores, checkpoints
     texts = [path for path, end in found if end == ".txt"]
     tables = [path for path, end in found if end in TABLES and prefer_tables is not None]
     if not (texts or tables):

@@ -217,7 +217,7 @@ class Recipe:
         spec = self.spec
         if spec["kind"] == "spacy":
             spacy = tuned(stock_spacy(spec["lang"], spec["special_toks"]))
-            return lambda texts: (token_texts(spacy, text) for text in map(str, texts))
+            return lambda texts: (token_texts(spacy, text) for text in texts)
         if spec["kind"] == "split":
             return lambda texts: (text.split(spec["split_char"]) for text in texts)
         if spec["kind"] == "sentencepiece":

@@ -6,7 +6,6 @@
 __all__ = ['read_articles']
 
 # %% ../../nbs/text/sources.ipynb #44eb3ac4
-import codecs
 import os
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -43,7 +42,7 @@ class Reading:
         if self.articles not in CUTTERS:
             raise ValueError(f"articles must be one of {', '.join(map(repr, CUTTERS))}, not {self.articles!r}")
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "text".encode(self.encoding or "utf-8")
         except LookupError:
             raise ValueError(f"encoding must be one that Python knows, not {self.encoding!r}") from None
 

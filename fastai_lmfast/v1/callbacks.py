@@ -12,7 +12,7 @@ require_fastai(1)
 
 # %% ../../nbs/v1/callbacks.ipynb #585b4fda
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice, repeat
+from itertools import accumulate, chain, islice, pairwise, repeat
 from typing import Any
 
 from fastai.basic_train import LearnerCallback
@@ -38,6 +38,18 @@ class _Repeated:
 
     def __iter__(self) -> Iterator[Any]:
         return islice(chain.from_iterable(repeat(self._loader)), self._length)
+
+
+def _shorten_schedules(learn: Any, planned: int, real: int) -> None:
+    "Fit the schedules that were laid out for `planned` steps into `real` ones."
+    cycle, general = getattr(learn, "one_cycle_scheduler", None), getattr(learn, "general_scheduler", None)
+    schedules = [getattr(cycle, name, []) for name in ("lr_scheds", "mom_scheds")]
+    if general and sum(phase.length for phase in general.phases) == planned:  # as from `fit_fc`
+        schedules += [[phase.scheds[name] for phase in general.phases] for name in general.phases[0].scheds]
+    for phases in schedules:
+        ends = [end * real // planned for end in accumulate((phase.n_iter for phase in phases), initial=0)]
+        for phase, (start, end) in zip(phases, pairwise(ends)):
+            phase.n_iter = max(1, end - start)
 
 
 def _preloader(loader: Any) -> LanguageModelPreLoader:
@@ -88,11 +100,7 @@ class DataFraction(LearnerCallback):
         if schedule.valid.share < 1 and len(valid.store):
             self._valid_part = self._view(valid, schedule.valid)
             schedule.announce("validation runs", schedule.valid, store_usage(self._valid_part, valid.store))
-        if (cycle := getattr(self.learn, "one_cycle_scheduler", None)) and hasattr(cycle, "lr_scheds"):
-            n_steps = sum(sizes[at][0] for at in self._windows) * cycle.tot_epochs // n_epochs
-            rising = int(n_steps * cycle.pct_start)
-            for phases in cycle.lr_scheds, cycle.mom_scheds:
-                phases[0].n_iter, phases[1].n_iter = max(1, rising), max(1, n_steps - rising)
+        _shorten_schedules(self.learn, self._n_batches * n_epochs, sum(sizes[at][0] for at in self._windows))
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         data, train = self.learn.data, _preloader(self._whole)
@@ -117,8 +125,9 @@ class LazyCheckpoint(LearnerCallback):
     ) -> None:
         self._deferred = None
         if source is not None:  # None: in an export, which has the weights themselves
-            vocab = getattr(getattr(learn.data, "vocab", None), "itos", None)
-            self._deferred = Deferred(Checkpoint.open(source), learn.model, None if vocab is None else list(vocab))
+            self._deferred = Deferred(
+                Checkpoint.open(source), learn.model, lambda: getattr(getattr(learn.data, "vocab", None), "itos", None)
+            )
             self._deferred.watch()
         super().__init__(learn)
         # fastai would make this callback again, and so load again, for each fit.

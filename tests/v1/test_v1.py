@@ -210,6 +210,8 @@ def test_data_fraction():
     steps, lrs = learn.recorder.nb_batches, learn.recorder.lrs
     assert [round(n / whole[0], 1) for n in steps] == [0.1, 0.3, 1]
     assert (abs(np.argmax(lrs) - sum(steps) / 4) <= 1, lrs[-1] < max(lrs) / 1000) == (True, True)
+    learn.fit_fc(2, 1e-3, callbacks=[DataFraction(learn, 0.2)])
+    assert learn.recorder.lrs[-1] < 1e-4
     with pytest.raises(KeyboardInterrupt):
         learn.fit(1, callbacks=[DataFraction(learn, 0.1, valid=0.5), Interrupt()])
     with pytest.raises(ValueError, match="2 values"):
