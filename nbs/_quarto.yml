@@ -6,6 +6,9 @@ format:
   html:
     theme: cosmo
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 1050px
 
 website:
   title: fastai_lmfast

@@ -8,9 +8,10 @@ import textwrap
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+import pytest
 from hypothesis import strategies as st
 
-from fastai_lmfast import TokenStore
+from fastai_lmfast import Checkpoint, LMFastError, TokenStore
 
 TESTS = Path(__file__).parent
 GOLDEN = TESTS / "golden"
@@ -45,6 +46,20 @@ def lists(batches):
 
 def articles_of(store):
     return [article.tolist() for article in store]
+
+
+def assert_the_other_fastais_checkpoint_loads(fa, other):
+    "`fa` is this fastai's text module, and `other` the major version that wrote the checkpoint."
+    checkpoint = Checkpoint.open(GOLDEN / f"awd-lstm-fastai{other}")
+    preprocessor, config = checkpoint.get_preprocessor(), {"emb_sz": 2, "n_hid": 3, "n_layers": 2}
+    model = fa.get_language_model(fa.AWD_LSTM, len(preprocessor.vocab), fa.awd_lstm_lm_config | config).eval()
+    checkpoint.load_into(model)
+    model.reset()
+    scores = model(fa.torch.tensor([[2, 9, 10]]))[0][0, -1].tolist()
+    assert max(abs(a - b) for a, b in zip(scores, checkpoint.meta["scores after 2 9 10"], strict=True)) < 1e-7
+    assert preprocessor.decode([2]) == "xxbos"
+    with pytest.raises(LMFastError, match=f"tokenised by fastai {other}"):
+        preprocessor.encode("The cat")
 
 
 def files_of(folder):

@@ -3,7 +3,7 @@
 import shutil
 
 import torch
-from helpers import GOLDEN, articles_of, lists
+from helpers import GOLDEN, articles_of, assert_the_other_fastais_checkpoint_loads, lists
 
 from fastai_lmfast import Checkpoint, LMPreLoader, TokenStore
 
@@ -34,6 +34,17 @@ def test_the_checkpoint_of_version_1():
         "decoder": (torch.float32, [[0, 1, 2], [3, 4, 5]]),
         "steps": (torch.int64, 7),
     }
+
+
+def test_what_fastai_1_wrote():
+    import fastai.text.all as fa
+
+    from fastai_lmfast import FastLMDataLoaders
+
+    assert_the_other_fastais_checkpoint_loads(fa, 1)
+    store = TokenStore.open(GOLDEN / "store-1-fastai1")
+    dls = FastLMDataLoaders.from_store(store, store, bs=1)
+    assert store.preprocessor.decode(dls.valid.one_batch()[0][0]) == "xxbos xxmaj the cat sat . xxbos a dog ran"
 
 
 def golden_fit(*cbs):

@@ -10,7 +10,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TESTS, article_lengths, counting_articles, counting_store, lists, random_store, run, sentences
+from helpers import (
+    GOLDEN,
+    TESTS,
+    article_lengths,
+    assert_the_other_fastais_checkpoint_loads,
+    counting_articles,
+    counting_store,
+    lists,
+    random_store,
+    run,
+    sentences,
+)
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
@@ -239,6 +250,15 @@ def test_lazy_checkpoint(bunch, use):
     trained = weights(learn.model)
     learn.fit(1, 0.0, wd=0)
     assert weights(learn.model) == trained != weights(source.model)
+
+
+def test_what_fastai_2_wrote():
+    assert_the_other_fastais_checkpoint_loads(fa, 2)
+    store = fastai_lmfast.TokenStore.open(GOLDEN / "store-1")
+    data = FastLMDataBunch.from_store(store, store, bs=1, bptt=4)
+    assert data.vocab.textify(next(iter(data.valid_dl))[0][0]) == "xxbos xxmaj the cat"
+    with pytest.raises(fastai_lmfast.LMFastError, match="tokenised by fastai 2"):
+        lm(data).predict("The")
 
 
 def test_the_other_fastais_layer_says_so():
