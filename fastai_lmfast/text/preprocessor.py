@@ -13,6 +13,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from fastai_lmfast.blobs import Blob
 from fastai_lmfast.manifest import Format
 from fastai_lmfast.text.engines import load_huggingface
@@ -32,6 +34,8 @@ def check_vocab(vocab: Any) -> list[str]:
     tokens = list(vocab)
     if not tokens:
         raise ValueError("vocab must hold at least one token, not []")
+    if set(map(type, tokens)) == {str}:  # as nearly always, and quicker to see
+        return tokens
     if wrong := [token for token in tokens if not isinstance(token, str)]:
         raise TypeError(f"vocab must hold strings, not {repr(wrong[0])[:60]}")
     return list(map(str, tokens))
@@ -130,10 +134,9 @@ def read_preprocessor(
     if PREPROCESSOR_FILE not in blobs:
         return None
     try:
-        names = [name for name in (PREPROCESSOR_FILE, SPM_FILE, HF_FILE) if name in blobs]
-        for name in names:
-            kind.check(where, manifest, name, blobs[name].digest())
-        files = {name: blobs[name].read() for name in names}
+        files = {name: blobs[name].read() for name in (PREPROCESSOR_FILE, SPM_FILE, HF_FILE) if name in blobs}
+        for name, data in files.items():
+            kind.check(where, manifest, name, xxhash.xxh3_64_hexdigest(data))
         body = json.loads(files.pop(PREPROCESSOR_FILE))
         return Preprocessor(body["vocab"], Recipe(dict(body["tokenizer"]), files))
     except (ValueError, KeyError, TypeError, EOFError) as e:
