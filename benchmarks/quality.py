@@ -33,10 +33,16 @@ def skip_validation(cb):
 def report():
     train = build_store(corpora.real("wikitext-2/valid.txt"))
     test = build_store(corpora.real("wikitext-2/test.txt"), vocab=train.vocab)
-    rows = []
+    rows, means, spread = [], [], 0
     for loader in "Stock `LMDataLoader`, shuffled", "Ours, shuffled", "Ours, unshuffled":
         scores = [perplexity(train, test, loader, seed) for seed in SEEDS]
+        means, spread = [*means, statistics.mean(scores)], max(spread, max(scores) - min(scores))
         rows.append(
             [loader, *map("{:.1f}".format, scores), f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}"]
         )
-    return [METHOD, table(["Loader", *map("Seed {}".format, SEEDS), "Mean ± s.d."], *rows)]
+    return [
+        METHOD,
+        table(["Loader", *map("Seed {}".format, SEEDS), "Mean ± s.d."], *rows),
+        f"Against stock's mean, ours is {means[1] - means[0]:+.1f} shuffled and {means[2] - means[0]:+.1f} unshuffled; "
+        f"lower is better. The seeds of one loader differ by up to {spread:.1f}.\n",
+    ]

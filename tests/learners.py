@@ -30,6 +30,13 @@ def bigram(dls, **kwargs):
     return fa.Learner(dls, torch.nn.Embedding(n, n), loss_func=fa.CrossEntropyLossFlat(), **kwargs)
 
 
+def with_special_case():
+    "A customised spaCy tokenizer."
+    tok = fa.SpacyTokenizer()
+    tok.pipe.__self__.tokenizer.add_special_case("cat", [{"ORTH": "c"}, {"ORTH": "at"}])
+    return tok
+
+
 def weights(model):
     return {name: tensor.tolist() for name, tensor in getattr(model, "model", model).state_dict().items()}
 

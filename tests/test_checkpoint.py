@@ -10,7 +10,7 @@ import fastai.text.all as fa
 import pytest
 import torch
 from helpers import files_of, flip, random_store, run, sentences
-from learners import classifier, frame, lm, weights
+from learners import classifier, frame, lm, weights, with_special_case
 from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 
@@ -127,12 +127,6 @@ def test_fastais_pth_files(learn):
     learn.save_encoder("encoder")
     Checkpoint.open("models/encoder.pth").load_into((other := lm(learn.dls, seed=1)).model[0])
     assert weights(other.model[0]) == weights(learn.model[0])
-
-
-def with_special_case():
-    tok = fa.SpacyTokenizer()
-    tok.pipe.__self__.tokenizer.add_special_case("cat", [{"ORTH": "c"}, {"ORTH": "at"}])
-    return tok
 
 
 @pytest.mark.parametrize(

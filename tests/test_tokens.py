@@ -12,6 +12,7 @@ import pytest
 from helpers import TESTS, articles_of, sentences
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from learners import with_special_case
 
 from fastai_lmfast import LMFastError, SourceError, TokenStore, build_store, read_articles
 from fastai_lmfast.text import memo
@@ -128,12 +129,6 @@ def shout(text):
 
 def by_letter(texts):
     return map(list, texts)
-
-
-def with_special_case():
-    tok = fa.SpacyTokenizer()
-    tok.pipe.__self__.tokenizer.add_special_case("quickly", [{"ORTH": "quick"}, {"ORTH": "ly"}])
-    return tok
 
 
 @pytest.mark.parametrize(

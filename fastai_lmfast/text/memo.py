@@ -98,7 +98,7 @@ def _adjacent_tokens(tokenizer: Any) -> set[tuple[str, str]]:
     return {(x, y) for a, b in pairs for x in {a, *as_last.get(a, ())} for y in {b, *as_first.get(b, ())}}
 
 # %% ../../nbs/text/memo.ipynb #be96008d
-MEMO_CAP = 400_000  # units; about 150 MB with spaCy's share
+MEMO_CAP = 400_000  # units; bounds the memory of a worker
 
 
 class MemoEngine:

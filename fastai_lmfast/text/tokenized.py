@@ -43,7 +43,7 @@ class Numbering:
         "The number of each of `strings`."
         strings = strings if isinstance(strings, list) else list(strings)
         found = itemgetter(*strings)(self._index) if len(strings) > 1 else [self[string] for string in strings]
-        return np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)  # twice as fast as `np.fromiter`
+        return np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)  # faster than `np.fromiter`
 
 # %% ../../nbs/text/tokenized.ipynb #3fc8eeca
 class Tokenized(NamedTuple):
