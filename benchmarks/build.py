@@ -6,7 +6,6 @@ from collections import Counter
 
 import fastai.text.all as fa
 import numpy as np
-import pandas as pd
 
 from benchmarks import corpora
 from benchmarks.measure import (
@@ -29,8 +28,9 @@ paragraphs of WikiText-2 and the questions of GSM8K, over and over. In the *new 
 get a random ending, so distinct words grow in step with the size, which is faster than in real text. Stock is
 `TokenizeWithRules(SpacyTokenizer())`, a `Counter`, `make_vocab` and a dict look-up, on texts already in memory; its
 tokens are compared with the store's in the same run. Our times for those texts are medians of three, taken before and
-after stock's; the others are single runs. The Chinese text is XQuAD's, under the default language. Memory is the peak
-growth of private memory, summed over the workers, in a run of its own.
+after stock's; the others are single runs. The Chinese text is XQuAD's, under the default language, and for 5 MB it
+comes again with each line's characters shuffled; it has almost no spaces, so nothing repeats that we could remember.
+Memory is the peak growth of private memory, summed over the workers, in a run of its own.
 """
 
 
@@ -63,16 +63,11 @@ def stock(path):
     return taken
 
 
-def chinese():
-    frame = pd.read_csv(corpora.real("xquad-de-ru-zh.csv"))
-    (path := SCRATCH / "chinese.txt").write_text("\n".join(frame.text[frame.lang == "zh"]))
-    return path
-
-
 def report():
     lines = {"articles": "line"}
-    texts = {"50 MB, new words": corpora.text(50), "50 MB, known words": corpora.text(50, 0), "Chinese": chinese()}
-    new, known, zh = paths = list(map(str, texts.values()))
+    texts = {"50 MB, new words": corpora.text(50), "50 MB, known words": corpora.text(50, 0)}
+    texts |= {"Chinese, 165 kB": corpora.chinese(1), "Chinese, 5 MB": corpora.chinese(30)}
+    new, known, *zh = paths = list(map(str, texts.values()))
     theirs, one, two = {}, {}, {}
     for path in paths:
         runs = [[apart(ours, path, lines, cores=cores) for cores in (1, 2)] for _ in range(2)]
@@ -93,7 +88,7 @@ def report():
             at_least("Stock over ours, new words (the aim is 10×)", theirs[new] / one[new][0], 6),
             at_least("Stock over ours, known words", theirs[known] / one[known][0], 20),
             at_least("One core over two, new words", one[new][0] / two[new][0], 1.6),
-            at_least("Stock over ours, Chinese", theirs[zh] / one[zh][0], 0.5),
+            at_least("Stock over ours, Chinese, the worse size", min(theirs[p] / one[p][0] for p in zh), 0.5),
             at_most("A second call on the unchanged 50 MB", one[new][1], 1, duration),
             at_most("500 MB over 50 MB, two cores", large_two / two[new][0], 11),
             at_most("Memory for 500 MB, two cores", apart(memory, large, lines, cores=2), 1e9, megabytes),

@@ -1,5 +1,6 @@
 """The data of the benchmarks, made once and kept in the scratch folder."""
 
+import csv
 import os
 import random
 import string
@@ -53,4 +54,14 @@ def text(megabytes, new_words=0.06):
                 data = (" ".join(changed).replace(" \n ", "\n") + "\n").encode()
                 file.write(data[: data.find(b"\n", room) + 1 or None])
         path.with_suffix(".part").rename(path)
+    return path
+
+
+def chinese(rounds):
+    "Real Chinese paragraphs, one a line. Each round after the first has every line's characters shuffled."
+    with real("xquad-de-ru-zh.csv").open(encoding="utf-8", newline="") as file:
+        lines = [line for row in csv.DictReader(file) if row["lang"] == "zh" for line in row["text"].split("\n")]
+    rng = random.Random(0)
+    lines += ["".join(rng.sample(line, len(line))) for line in lines * (rounds - 1)]
+    (path := SCRATCH / f"chinese-{rounds}.txt").write_text("\n".join(lines), encoding="utf-8")
     return path

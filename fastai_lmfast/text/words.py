@@ -100,7 +100,7 @@ _LONG_WORD = re.compile(r"(?<!\S)(\S{200,})")
 
 
 def tuned(tokenizer: Any) -> Any:
-    "`tokenizer`, changed in place to give the same tokens sooner."
+    "A tokenizer to use in place of this one, which gives the same tokens sooner."
     tokenizer.vocab.lex_attr_getters = {}
     if not has_affixes(tokenizer):
         return tokenizer
@@ -122,11 +122,17 @@ def tuned(tokenizer: Any) -> Any:
         found = search(word, len(word) - _TAIL)
         return search(word) if found and found.start() == len(word) - _TAIL else found
 
-    tokenizer.suffix_search, tokenizer.infix_finditer = suffix_search, infix_finditer
-    if tokenizer.url_match:
-        url = tokenizer.url_match.__self__
-        tokenizer.url_match = re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags).match
-    return tokenizer
+    url = tokenizer.url_match and tokenizer.url_match.__self__
+    return type(tokenizer)(  # a new one, because setting any of these loads all the special cases again
+        tokenizer.vocab,
+        rules=tokenizer.rules,
+        prefix_search=tokenizer.prefix_search,
+        suffix_search=suffix_search,
+        infix_finditer=infix_finditer,
+        token_match=tokenizer.token_match,
+        url_match=url and re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags).match,
+        faster_heuristics=tokenizer.faster_heuristics,
+    )
 
 
 def sparing_long_words(replace_all_caps: Callable[[str], str]) -> Callable[[str], str]:
