@@ -66,6 +66,14 @@ def ours(size):
     return dict(zip([*loaders, "epoch"], np.median(rounds, 0)))
 
 
+def growth():
+    "A batch of 50k, of 5M and of 5M unshuffled, in turn in one process, so that the machine's drift cancels."
+    cases = ("50k", True), ("5M", True), ("5M", False)
+    loaders = [LMPreLoader(corpora.store(size), shuffle=shuffle) for size, shuffle in cases]
+    drain(loaders[1])
+    return np.median([[per_batch(pre.__iter__, repeats=3) for pre in loaders] for _ in range(9)], 0).tolist()
+
+
 def memory(size):
     drain(LMPreLoader(TokenStore.from_ids([range(5000)]), shuffle=True))
 
@@ -123,6 +131,7 @@ def report():
         return [columns[size][a] / columns[size][b] for size in sizes]
 
     over_limit = ratios("`LMPreLoader`", "The limit")
+    of_50k, of_5m, in_order = apart(growth)
     colds = {size: apart(cold, size) for size in ("5M", "28k long")}
     return [
         METHOD,
@@ -135,7 +144,7 @@ def report():
                 "Stock on ready tensors over ours, worst corpus", min(ratios(peers.READY, "`FastLMDataLoaders`")), 100
             ),
             at_least("`TextDataLoaders.from_df` over ours", small[peers.FROM_DF] / small["`FastLMDataLoaders`"], 1000),
-            at_most("A batch of 5M over one of 50k", columns["5M"]["`LMPreLoader`"] / small["`LMPreLoader`"], 2),
+            at_most("A batch of 5M over one of 50k, taken in turn", of_5m / of_50k, 2),
             *(
                 at_most(
                     f"Peak private memory: open, split, two epochs of {size}",
@@ -149,7 +158,8 @@ def report():
         ),
         f"Against the limit, a shuffled batch costs {', '.join(map(times, over_limit))} on the four corpora. Short "
         "articles in a store larger than the processor's cache cost the most, because each is a few reads from a "
-        "random place in main memory.\n",
+        f"random place in main memory. Taken in turn, a batch is {duration(of_50k)} on 50k, {duration(of_5m)} on 5M, "
+        f"and {duration(in_order)} on 5M unshuffled, where the same code reads in order.\n",
         "With the store dropped from the page cache first (the disk is virtual, and its host may still cache):\n",
         table(
             ["Corpus", "Open to first batch", "Rest of the epoch"], *([s, *map(duration, c)] for s, c in colds.items())

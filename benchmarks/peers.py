@@ -76,8 +76,9 @@ def litdata(size):
 
 def datasets(size):
     import pyarrow as pa
-    from datasets import Dataset, load_from_disk
+    from datasets import Dataset, disable_progress_bars, load_from_disk
 
+    disable_progress_bars()
     column = pa.FixedSizeListArray.from_arrays(blocks(size).astype(np.int32).ravel(), SEQ_LEN + 1)
     Dataset(pa.table({"ids": column})).save_to_disk(SCRATCH / "datasets")
     dataset = load_from_disk(SCRATCH / "datasets").with_format("torch")
