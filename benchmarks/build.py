@@ -94,5 +94,6 @@ def report():
             at_most("Memory for 500 MB, two cores", apart(memory, large, lines, cores=2), 1e9, megabytes),
             at_least("The whole 500 MB over `sample=0.01`, one core", large_one / sampled, 8),
         ),
-        f"One article of 50 MB takes {megabytes(apart(memory, new, {}))} of memory.\n",
+        f"One article of 50 MB takes {megabytes(apart(memory, new, {}))} of memory. "
+        "A very small text takes longer than stock, because our tokenizer costs more to set up.\n",
     ]
