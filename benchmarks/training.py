@@ -4,6 +4,7 @@ import tempfile
 import time
 
 import fastai.text.all as fa
+import numpy as np
 import pandas as pd
 
 from benchmarks import corpora
@@ -11,10 +12,11 @@ from benchmarks.measure import SCRATCH, apart, duration, seconds, table, times
 from fastai_lmfast import FastLMDataLoaders, read_articles, use_settings
 
 METHOD = """\
-What a user waits for, with `from_df` on the *new words* text and each library's defaults, on all cores and after
-imports. The first batch is from 10 MB. An epoch is one `fit` on 2 MB at 64×72, with validation. The real model is a
-small AWD-LSTM (96 wide embeddings, two layers, 192 wide) on this CPU. The simulated one sleeps for 30 ms a batch, as
-a stand-in for a model on a GPU.
+What a user waits for, with `from_df` and each library's defaults, on all cores and after imports. The text is the
+*new words* text of [Building a store](#building-a-store). The first batch is from 10 MB. An epoch is one `fit` on 2 MB
+at 64×72, with validation. The real model is a small AWD-LSTM (96 wide embeddings, two layers, 192 wide) on this CPU.
+The simulated one sleeps for 30 ms a batch, as a stand-in for a model on a GPU. Figures are medians of three runs,
+taken in turn.
 """
 
 
@@ -47,7 +49,7 @@ def measure(ours):
 
 
 def report():
-    stock, ours = apart(measure, False), apart(measure, True)
+    stock, ours = np.median([[apart(measure, False), apart(measure, True)] for _ in range(3)], 0)
     names = (
         "Raw text to first batch",
         "The same again",
