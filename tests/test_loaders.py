@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import fastai.text.all as fa
+import pandas as pd
 import pytest
 import torch
 from helpers import counting_store, lists, random_store, run, sentences
@@ -137,6 +138,15 @@ def test_get_preds(dls):
     assert len(losses) == 4 * len(dls.valid)
     assert lm(dls).get_preds(dl=dls.test_dl(["The cat sat on the mat"], bs=1))[1].shape == (1, 7)
     assert lm(dls).get_preds(ds_idx=0)[1].shape[0] == 4
+
+
+def test_a_test_loader_on_a_frame(dls):
+    texts = sentences(5)
+    table, expected = pd.DataFrame({"label": "x", "body": texts}), lists(dls.test_dl(texts))
+    with pytest.raises(SourceError, match="text_col="):
+        dls.test_dl(table)
+    assert lists(dls.test_dl(table, text_col="body")) == expected
+    assert lists(dls.test_dl(table.rename(columns={"body": "text"}))) == expected
 
 
 def test_looking_changes_nothing(dls):

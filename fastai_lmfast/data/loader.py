@@ -212,12 +212,13 @@ class FastLMDataLoader(TfmdDL):
         return super().show_batch(b, *args, **kwargs)
 
     def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> "FastLMDataLoader":
-        "A copy at epoch 0, with other arguments or on a store, a dataset or a list of texts."
+        "A copy at epoch 0, with other arguments or on a store, a dataset, texts, or a DataFrame's `text_col`."
         if isinstance(dataset, TokenStore):
             dataset = StoreDataset(dataset, split_idx=self.dataset.split_idx)
         elif dataset is not None and not isinstance(dataset, StoreDataset):
-            is_table = hasattr(dataset, "columns")
-            dataset = self.dataset.like(read_articles(dataset) if is_table else dataset)
+            if hasattr(dataset, "columns"):
+                dataset = read_articles(dataset, text_col=kwargs.pop("text_col", None))
+            dataset = self.dataset.like(dataset)
             kwargs.setdefault("bs", max(1, min(self.bs, dataset.store.n_tokens - 1)))
         kwargs = {name: value for name, value in kwargs.items() if value is not None or name not in ("bs", "seq_len")}
         arguments = {name: getattr(self, name) for name in (*_OWN, "after_batch", "device", "drop_last")}
