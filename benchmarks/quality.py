@@ -33,13 +33,13 @@ def skip_validation(cb):
 def report():
     train = build_store(corpora.real("wikitext-2/valid.txt"))
     test = build_store(corpora.real("wikitext-2/test.txt"), vocab=train.vocab)
-    rows, means, spread = [], [], 0
-    for loader in "Stock `LMDataLoader`, shuffled", "Ours, shuffled", "Ours, unshuffled":
-        scores = [perplexity(train, test, loader, seed) for seed in SEEDS]
-        means, spread = [*means, statistics.mean(scores)], max(spread, max(scores) - min(scores))
-        rows.append(
-            [loader, *map("{:.1f}".format, scores), f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}"]
-        )
+    loaders = "Stock `LMDataLoader`, shuffled", "Ours, shuffled", "Ours, unshuffled"
+    results = [[perplexity(train, test, loader, seed) for seed in SEEDS] for loader in loaders]
+    means, spread = list(map(statistics.mean, results)), max(max(scores) - min(scores) for scores in results)
+    rows = [
+        [loader, *map("{:.1f}".format, scores), f"{mean:.1f} ± {statistics.stdev(scores):.1f}"]
+        for loader, scores, mean in zip(loaders, results, means)
+    ]
     return [
         METHOD,
         table(["Loader", *map("Seed {}".format, SEEDS), "Mean ± s.d."], *rows),

@@ -1348,6 +1348,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'fastai_lmfast/text/words.py'),
                                           'fastai_lmfast.text.words.has_affixes': ( 'text/words.html#has_affixes',
                                                                                     'fastai_lmfast/text/words.py'),
+                                          'fastai_lmfast.text.words.matchers_of': ( 'text/words.html#matchers_of',
+                                                                                    'fastai_lmfast/text/words.py'),
                                           'fastai_lmfast.text.words.plain_word': ( 'text/words.html#plain_word',
                                                                                    'fastai_lmfast/text/words.py'),
                                           'fastai_lmfast.text.words.spacy_digest': ( 'text/words.html#spacy_digest',

@@ -2,10 +2,12 @@
 
 import shutil
 
+import fastai.text.all as fa
 import torch
 from helpers import GOLDEN, articles_of, assert_the_other_fastais_checkpoint_loads, lists
+from learners import bigram
 
-from fastai_lmfast import Checkpoint, LMPreLoader, TokenStore
+from fastai_lmfast import Checkpoint, FastLMDataLoaders, LMPreLoader, SaveCheckpoint, TokenStore
 
 
 def test_the_store_of_version_1():
@@ -37,10 +39,6 @@ def test_the_checkpoint_of_version_1():
 
 
 def test_what_fastai_1_wrote():
-    import fastai.text.all as fa
-
-    from fastai_lmfast import FastLMDataLoaders
-
     assert_the_other_fastais_checkpoint_loads(fa, 1)
     store = TokenStore.open(GOLDEN / "store-1-fastai1")
     dls = FastLMDataLoaders.from_store(store, store, bs=1)
@@ -48,11 +46,6 @@ def test_what_fastai_1_wrote():
 
 
 def golden_fit(*cbs):
-    import fastai.text.all as fa
-    from learners import bigram
-
-    from fastai_lmfast import FastLMDataLoaders
-
     store = TokenStore.open(GOLDEN / "store-1")
     learn = bigram(FastLMDataLoaders.from_store(store, store, bs=2, seq_len=3, device="cpu"))
     fa.nn.init.zeros_(learn.model.weight)
@@ -61,8 +54,6 @@ def golden_fit(*cbs):
 
 
 def test_the_run_of_version_1_resumes(capsys):
-    from fastai_lmfast import SaveCheckpoint
-
     resumed = golden_fit(SaveCheckpoint(shutil.copytree(GOLDEN / "run-1", "run")))
     assert "at epoch 1, batch 2" in capsys.readouterr().out
     assert torch.allclose(resumed, golden_fit(), atol=1e-5)

@@ -141,8 +141,9 @@ def delimited_rows(
     if head and (declared := re.fullmatch(r"sep=(.)\n", head[0])):  # Excel's own hint
         head[0], delimiters = "\n", dialect.delimiter or declared[1]
     delimiter, header_line, named = _find_layout(head, delimiters, dialect.quoting, wanted)
-    spaced = dialect.header is not None and header_line > 0 and _is_prose(head[header_line - 1].split(delimiter))
-    rows = _parse(chain(head, file), delimiter, dialect.quoting, where, note, spaced and delimiter != _NO_DELIMITER)
+    has_wide_header = dialect.header is not None and header_line > 0 and delimiter != _NO_DELIMITER
+    spaced = has_wide_header and _is_prose(head[header_line - 1].split(delimiter))
+    rows = _parse(chain(head, file), delimiter, dialect.quoting, where, note, spaced)
     if dialect.header != "infer":
         rows, header_line = islice(rows, int(dialect.header or 0), None), 0
     for number, header in rows:

@@ -14,7 +14,15 @@ from typing import Any
 import numpy as np
 
 from fastai_lmfast.text.tokenized import Array, Numbering, Tokenized
-from fastai_lmfast.text.words import has_affixes, plain_word, sparing_long_words, stock_spacy, token_texts, tuned
+from fastai_lmfast.text.words import (
+    has_affixes,
+    matchers_of,
+    plain_word,
+    sparing_long_words,
+    stock_spacy,
+    token_texts,
+    tuned,
+)
 
 # %% ../../nbs/text/memo.ipynb #a3b765cc
 _PIECE = 1 << 20  # characters of a long article that are worked on at once
@@ -84,8 +92,7 @@ def _replaced(units: Array, ends: Array, which: list[int], new_units: Array, new
 # %% ../../nbs/text/memo.ipynb #1548167d
 def _adjacent_tokens(tokenizer: Any) -> set[tuple[str, str]]:
     "Pairs of tokens that must not be tokenised apart."
-    names = "prefix_search", "suffix_search", "infix_finditer", "token_match", "url_match"
-    plain = type(tokenizer)(tokenizer.vocab, rules={}, **{name: getattr(tokenizer, name) for name in names})
+    plain = type(tokenizer)(tokenizer.vocab, rules={}, **matchers_of(tokenizer))
     pairs: set[tuple[str, str]] = set()
     as_last: dict[str, set[str]] = {}
     as_first: dict[str, set[str]] = {}

@@ -44,6 +44,12 @@ def has_affixes(tokenizer: Any) -> bool:
     "Whether this is spaCy's usual tokenizer, and not a segmenter such as the Chinese one."
     return bool(type(tokenizer).__module__ == "spacy.tokenizer")
 
+
+def matchers_of(tokenizer: Any) -> dict[str, Any]:
+    "The matching functions of spaCy's usual tokenizer, by the names that its constructor takes."
+    names = "prefix_search", "suffix_search", "infix_finditer", "token_match", "url_match"
+    return {name: getattr(tokenizer, name) for name in names}
+
 # %% ../../nbs/text/words.ipynb #d889f126
 _ALPHABETS = "a-zß-öø-ÿāăąćčďēėęěğīįıľłńňōőœřśşšťūůűźżžșțά-ώа-яё-џ", "a-z"
 
@@ -122,17 +128,12 @@ def tuned(tokenizer: Any) -> Any:
         found = search(word, len(word) - _TAIL)
         return search(word) if found and found.start() == len(word) - _TAIL else found
 
-    url = tokenizer.url_match and tokenizer.url_match.__self__
-    return type(tokenizer)(  # a new one, because setting any of these loads all the special cases again
-        tokenizer.vocab,
-        rules=tokenizer.rules,
-        prefix_search=tokenizer.prefix_search,
-        suffix_search=suffix_search,
-        infix_finditer=infix_finditer,
-        token_match=tokenizer.token_match,
-        url_match=url and re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags).match,
-        faster_heuristics=tokenizer.faster_heuristics,
-    )
+    matchers = matchers_of(tokenizer) | {"suffix_search": suffix_search, "infix_finditer": infix_finditer}
+    if tokenizer.url_match:
+        url = tokenizer.url_match.__self__
+        matchers["url_match"] = re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags).match
+    # A new one, because setting a matcher on the old one loads all its special cases again.
+    return type(tokenizer)(tokenizer.vocab, tokenizer.rules, faster_heuristics=tokenizer.faster_heuristics, **matchers)
 
 
 def sparing_long_words(replace_all_caps: Callable[[str], str]) -> Callable[[str], str]:
@@ -158,6 +159,5 @@ def spacy_digest(tokenizer: Any) -> str:
     "`tables_digest` of a live tokenizer."
     if not has_affixes(tokenizer):
         return f"{type(tokenizer).__name__} {getattr(tokenizer, 'segmenter', '')}"
-    names = "prefix_search", "suffix_search", "infix_finditer", "token_match", "url_match"
-    matchers = [getattr(tokenizer, name) for name in names]
+    matchers = matchers_of(tokenizer).values()
     return tables_digest(tokenizer.rules, [m and getattr(getattr(m, "__self__", m), "pattern", "?") for m in matchers])
