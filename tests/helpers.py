@@ -1,7 +1,12 @@
 """What the tests of both fastais share."""
 
+import inspect
+import json
 import os
+import pickle
+import pkgutil
 import random
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -60,6 +65,35 @@ def assert_the_other_fastais_checkpoint_loads(fa, other):
     assert preprocessor.decode([2]) == "xxbos"
     with pytest.raises(LMFastError, match=f"tokenised by fastai {other}"):
         preprocessor.encode("The cat")
+
+
+def released_pickles(fastai):
+    "Put the golden pickles here, beside the stores that they name, and return what they should give."
+    for store in "store-1", "store-1-fastai1":
+        shutil.copytree(GOLDEN / store, store)
+    shutil.copytree(GOLDEN / "pickles-1", ".", dirs_exist_ok=True)
+    return json.loads(Path(f"expected-fastai{fastai}.json").read_text())
+
+
+def unpickled(name):
+    return pickle.loads(Path(name).read_bytes())
+
+
+def assert_released_names_still_bind(listing):
+    "A parameter is listed as `name=default`, after `:` if it is keyword-only, or as `*args` or `**kwargs`."
+    for path, released in json.loads((GOLDEN / listing).read_text()).items():
+        found = pkgutil.resolve_name(path)
+        if released is None:
+            continue
+        signature = inspect.signature(found)
+        named = [p.partition("=") for p in released if not p.startswith("*")]
+        positional = [name for name, _, _ in named if not name.startswith(":")]
+        assert list(signature.parameters)[: len(positional)] == positional, path
+        signature.bind_partial(*positional)
+        signature.bind(**{name.lstrip(":"): None for name, _, default in named if not default})
+        for name, _, default in named:
+            if default and default != "<factory>":
+                assert repr(signature.parameters[name.lstrip(":")].default) == default, (path, name)
 
 
 def files_of(folder):

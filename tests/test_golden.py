@@ -1,13 +1,23 @@
 """Files as each released format version wrote them. They never change; a new version adds its own."""
 
+import json
 import shutil
 
 import fastai.text.all as fa
 import torch
-from helpers import GOLDEN, articles_of, assert_the_other_fastais_checkpoint_loads, lists
+from helpers import (
+    GOLDEN,
+    articles_of,
+    assert_released_names_still_bind,
+    assert_the_other_fastais_checkpoint_loads,
+    lists,
+    released_pickles,
+    unpickled,
+)
 from learners import bigram
 
 from fastai_lmfast import Checkpoint, FastLMDataLoaders, LMPreLoader, SaveCheckpoint, TokenStore
+from fastai_lmfast.cli.main import make_parser
 
 
 def test_the_store_of_version_1():
@@ -57,3 +67,37 @@ def test_the_run_of_version_1_resumes(capsys):
     resumed = golden_fit(SaveCheckpoint(shutil.copytree(GOLDEN / "run-1", "run")))
     assert "at epoch 1, batch 2" in capsys.readouterr().out
     assert torch.allclose(resumed, golden_fit(), atol=1e-5)
+
+
+def test_a_released_export_predicts_and_trains_on():
+    expected = released_pickles(2)
+    learn = fa.load_learner("export-fastai2.pkl")
+    scores = learn.get_preds(dl=[(torch.tensor([[2, 9, 10]]),)])[0][0, -1]
+    assert torch.allclose(scores, torch.tensor(expected["scores"]))
+    assert learn.predict("The cat", 2, no_bar=True).startswith("The cat")
+    assert Checkpoint.open("export-fastai2.pkl").get_preprocessor() == TokenStore.open("store-1").preprocessor
+    learn.dls = unpickled("loaders.pkl")
+    learn.remove_cb(SaveCheckpoint).fit(1)  # its run folder is on the machine that wrote it
+    assert learn.recorder.metric_names[-3:-1] == ["tokens_per_s", "data_wait"]
+
+
+def test_released_pickles_of_views_and_loaders_give_the_same_batches():
+    expected = released_pickles(2)
+    assert articles_of(unpickled("view.pkl")) == expected["view"]
+    assert lists(unpickled("loader.pkl")) == expected["loader"]
+    assert lists(unpickled("preloader.pkl")) == expected["preloader"]
+    assert lists(unpickled("loaders.pkl").valid) == expected["loaders"]
+
+
+def test_every_released_name_argument_and_default_still_binds():
+    assert_released_names_still_bind("names-0.1.json")
+
+
+def test_every_released_flag_still_binds():
+    positionals = {"train": [], "generate": ["run", "The"], "cache": []}
+    for command, flags in json.loads((GOLDEN / "flags-0.1.json").read_text()).items():
+        start = [command, *positionals.get(command, ["path"])]
+        for flag, (name, default) in flags.items():
+            value = [] if default is False else ["line" if flag == "--articles" else "1"]
+            make_parser().parse_args([*start, flag, *value])
+            assert getattr(make_parser().parse_args(start), name) == ([1] if name == "fraction" else default)

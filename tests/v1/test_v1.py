@@ -14,13 +14,16 @@ from helpers import (
     GOLDEN,
     TESTS,
     article_lengths,
+    assert_released_names_still_bind,
     assert_the_other_fastais_checkpoint_loads,
     counting_articles,
     counting_store,
     lists,
     random_store,
+    released_pickles,
     run,
     sentences,
+    unpickled,
 )
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -275,3 +278,17 @@ def test_the_notebooks_that_nbdev_test_cannot_run(path):
     code = "\n".join(cells)
     assert "assert " in code
     exec(compile(code, path.name, "exec"), {"__name__": "__main__"})
+
+
+def test_what_the_first_release_pickled_still_loads():
+    expected = released_pickles(1)
+    learn = fa.load_learner(".", "export-fastai1.pkl")
+    learn.model.eval().reset()
+    assert learn.model(torch.tensor([[2, 9, 10]]))[0][0, -1].tolist() == pytest.approx(expected["scores"], abs=1e-6)
+    assert learn.predict("The cat", 2).startswith("The cat")
+    assert lists(fa.load_data(".", "data-fastai1.pkl", bs=2, bptt=3).valid_dl) == expected["valid"]
+    assert lists(unpickled("loader-fastai1.pkl")) == expected["valid"]
+
+
+def test_every_released_name_argument_and_default_still_binds():
+    assert_released_names_still_bind("names-0.1-fastai1.json")
