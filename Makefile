@@ -5,12 +5,12 @@ PYTHON_V1 ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 BIN := $(CURDIR)/.venv/bin
 V1 := $(CURDIR)/.venv-v1/bin
 
-.PHONY: demo test lint export check-export test-notebooks test-fastai2 test-fastai1 bench docs
+.PHONY: demo test lint export check-export test-notebooks test-fastai2 test-fastai27 test-fastai1 bench docs
 
 demo: .venv/.base
 	$(BIN)/lmfast train
 
-test: lint check-export test-notebooks test-fastai1 test-fastai2
+test: lint check-export test-notebooks test-fastai1 test-fastai27 test-fastai2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -31,6 +31,10 @@ test-notebooks: .venv/.dev
 
 test-fastai2: .venv/.dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# fastai 2.7 and its fastcore go in front of the main environment, which saves installing a second torch.
+test-fastai27: .venv-27/.ready
+	PYTHONPATH=$(CURDIR)/.venv-27 EXPECTED_FASTAI=2.7 $(BIN)/pytest tests/test_whole_job.py
 
 # The variable is for fastai 1's own `load` and `load_learner`.
 test-fastai1: .venv-v1/.ready
@@ -61,6 +65,10 @@ docs: .venv/.dev
 	$(BIN)/pip install -q -e '.[dev,bench]'
 	@touch $@
 
+.venv-27/.ready: .venv/.dev
+	$(BIN)/pip install -q --upgrade --no-deps --target .venv-27 fastai==2.7.19 'fastcore<1.8' fastprogress==1.0.3
+	@touch $@
+
 # First an environment such as a user of fastai 1 has, then the tutorial's three commands, which must not change it.
 .venv-v1/.ready: setup.cfg
 	@test -n "$(PYTHON_V1)" || { echo 'fastai 1 needs Python 3.10 or 3.11: give one with PYTHON_V1=/path/to/python'; exit 1; }
@@ -69,7 +77,7 @@ docs: .venv/.dev
 		pandas scipy matplotlib beautifulsoup4 pyyaml requests pillow packaging ipython pytest hypothesis psutil
 	$(V1)/pip install -q --no-deps fastai==1.0.61
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' > .venv-v1/keep.txt
-	$(V1)/pip install -q -c .venv-v1/keep.txt numba xxhash filelock platformdirs cloudpickle
+	$(V1)/pip install -q -c .venv-v1/keep.txt cloudpickle loky numba platformdirs psutil typing_extensions xxhash
 	$(V1)/pip install -q --no-deps -e .
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' | diff .venv-v1/keep.txt -
 	@touch $@

@@ -29,6 +29,10 @@ class StoreError(LMFastError):
 class CheckpointError(LMFastError):
     "A checkpoint can't be written, opened, loaded or resumed."
 
+# %% ../nbs/errors.ipynb #59eda890
+class NewerCheckpoint(CheckpointError):
+    "A later release wrote this checkpoint, so it isn't damaged and mustn't be passed over."
+
 # %% ../nbs/errors.ipynb #a9acba3f
 def check_int(name: str, value: Any, least: int | None = 0) -> int:
     "`value` as an `int` of at least `least`."

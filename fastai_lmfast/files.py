@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/files.ipynb #0986676c
+# %% ../nbs/files.ipynb #aa920823
 import ctypes
 import errno
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -17,8 +18,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastai_lmfast.errors import LMFastError
+from fastai_lmfast.locks import LockHeld, locked
 
-# %% ../nbs/files.ipynb #3bf8e6ab
+# %% ../nbs/files.ipynb #403491c5
 StrPath = str | os.PathLike[str]
 STAGE_PREFIX = ".lmfast-stage-"
 
@@ -27,6 +29,9 @@ def as_path(path: StrPath, name: str = "path") -> Path:
     "`path` made absolute, with `~` and links followed."
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a str or a Path, not {type(path).__name__}")
+    # `Path` drops one of a URL's two slashes.
+    if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)) and not os.path.exists(path):
+        raise ValueError(f"{name} must be on a local disk or a mounted one, not the URL {os.fspath(path)!r}")
     return Path(path).expanduser().resolve()
 
 
@@ -81,30 +86,28 @@ class Stage:
                 old.rename(self.scratch.parent / old.name)
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-# %% ../nbs/files.ipynb #0926decf
+# %% ../nbs/files.ipynb #08f4d58e
 def sweep(parent: Path) -> None:
     "Remove the stages that dead writers left in `parent`."
-    from filelock import FileLock
-
     for scratch in parent.glob(f"{STAGE_PREFIX}*"):
-        with suppress(OSError):  # a held lock raises a `TimeoutError`, which is one
+        with suppress(OSError, LockHeld):
             if (scratch / "locked").exists():
-                with FileLock(scratch / "lock", timeout=0):
-                    Stage(scratch).discard()
+                with locked(scratch / "lock") as has_lock:
+                    if has_lock:
+                        Stage(scratch).discard()
 
 
 @contextmanager
 def staged(parent: Path, error: type[LMFastError]) -> Iterator[Stage]:
     "A stage in `parent`, removed when the block ends. Trouble with the disk is raised as `error`."
-    from filelock import FileLock
-
     stage = None
     try:
         parent.mkdir(parents=True, exist_ok=True)
         sweep(parent)
         stage = Stage(Path(tempfile.mkdtemp(prefix=STAGE_PREFIX, dir=parent)))
-        with FileLock(stage.scratch / "lock"):
-            (stage.scratch / "locked").touch()
+        with locked(stage.scratch / "lock") as has_lock:
+            if has_lock:  # without one, nobody can tell that this writer has died, and the stage is never swept
+                (stage.scratch / "locked").touch()
             stage.folder.mkdir()
             yield stage
     except OSError as e:

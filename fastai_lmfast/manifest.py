@@ -29,7 +29,7 @@ def digest_of(value: Any) -> str:
     "The XXH3-64 of `value` as canonical JSON, in hex."
     return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
-# %% ../nbs/manifest.ipynb #8b359792
+# %% ../nbs/manifest.ipynb #2f5c1f64
 @dataclass(frozen=True)
 class Format:
     "One kind of folder."
@@ -38,6 +38,7 @@ class Format:
     version: int
     error: type[LMFastError]
     way_out: str
+    too_new: type[LMFastError] | None = None  # raised instead of `error` for a later version
 
     @property
     def name(self) -> str:
@@ -70,7 +71,7 @@ class Format:
             )
         version = manifest.get("version")
         if isinstance(version, int) and version > self.version:
-            raise self.error(
+            raise (self.too_new or self.error)(
                 f"The {self.kind} {where} has format version {version}, newer than the {self.version} that this "
                 "release reads. Upgrade fastai_lmfast."
             )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/parallel.ipynb #b7850f2d
+# %% ../nbs/parallel.ipynb #8596a3c9
 import gc
 import multiprocessing
 import os
@@ -19,6 +19,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from importlib import import_module
 from itertools import count, islice
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -98,7 +99,7 @@ def _serve(job: Job, pipe: Connection, inherited: list[Connection]) -> None:
         except Exception as e:
             outbox.put(cloudpickle.dumps((_portable(e), traceback.format_exc())))
 
-# %% ../nbs/parallel.ipynb #f4c4e38f
+# %% ../nbs/parallel.ipynb #af29c382
 class _WorkerTraceback(Exception):
     "Shows a worker's traceback above the error that it raised."
 
@@ -106,7 +107,7 @@ class _WorkerTraceback(Exception):
 class _Worker:
     def __init__(self, job: Job, siblings: list["_Worker"]) -> None:
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        context: Any = multiprocessing.get_context(method)
+        context = import_module("loky.backend.context").get_context("fork" if method == "fork" else "loky")
         self.pipe, workers_end = context.Pipe()
         inherited = [self.pipe, *(w.pipe for w in siblings)] if method == "fork" else []
         self.process = context.Process(target=_serve, args=(job, workers_end, inherited), daemon=True)
@@ -125,8 +126,8 @@ class _Worker:
         except (EOFError, OSError):
             self.process.join(5)
             raise LMFastError(
-                f"A worker process died with exit code {self.process.exitcode}. It may have run out of memory, or a "
-                'script may lack `if __name__ == "__main__":`. With no workers (n_workers=0) the work runs here.'
+                f"A worker process died with exit code {self.process.exitcode}. It may have run out of memory. "
+                "With no workers (n_workers=0) the work runs here."
             ) from None
         value, trace = pickle.loads(reply)
         if trace:

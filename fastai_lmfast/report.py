@@ -15,7 +15,7 @@ from contextlib import contextmanager
 
 from fastai_lmfast.settings import get_settings
 
-# %% ../nbs/report.ipynb #d66871d5
+# %% ../nbs/report.ipynb #7f8b98e6
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -26,15 +26,15 @@ def printable(text: str, keep: str = "") -> str:
 
 def counted(n: int, noun: str) -> str:
     "`n` and `noun`, in the plural where it takes one."
-    return f"{n:,} {noun}{'' if n == 1 else 's'}"
+    return f"{n:,} {noun}{'' if n == 1 else 'es' if noun.endswith('ch') else 's'}"
 
-# %% ../nbs/report.ipynb #173c9d89
-def warn(message: str) -> None:
+# %% ../nbs/report.ipynb #fa3c7bba
+def warn(message: str, category: type[UserWarning] = UserWarning) -> None:
     "Issue a `UserWarning` from the first frame outside this package."
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fastai_lmfast", "contextlib")):
         level, frame = level + 1, frame.f_back
-    warnings.warn(printable(message), stacklevel=level)
+    warnings.warn(printable(message), category, stacklevel=level)
 
 
 def _is_first_process() -> bool:

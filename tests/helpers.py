@@ -6,6 +6,7 @@ import os
 import pickle
 import pkgutil
 import random
+import re
 import shutil
 import subprocess
 import sys
@@ -93,7 +94,8 @@ def assert_released_names_still_bind(listing):
         signature.bind(**{name.lstrip(":"): None for name, _, default in named if not default})
         for name, _, default in named:
             if default and default != "<factory>":
-                assert repr(signature.parameters[name.lstrip(":")].default) == default, (path, name)
+                now = repr(signature.parameters[name.lstrip(":")].default)
+                assert re.sub(" at 0x[0-9a-f]+", "", now) == default, (path, name)
 
 
 def files_of(folder):

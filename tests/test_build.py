@@ -11,7 +11,7 @@ import psutil
 import pytest
 import xxhash
 from fastai.text.core import BaseTokenizer
-from helpers import articles_of, files_of, finish, run, sentences, start
+from helpers import articles_of, files_of, finish, flip, run, sentences, start
 
 from fastai_lmfast import LMFastError, SourceError, build_store, get_settings, use_settings
 
@@ -241,3 +241,53 @@ def test_a_cached_build_imports_neither_torch_nor_spacy():
     path = build_store("t.txt").path
     assert run(script) == f"{path} set()\n"
     assert path.is_relative_to(get_settings().cache_dir)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_script_needs_no_main_guard(method):
+    script = f"""
+        import multiprocessing, os
+        from helpers import sentences
+        from fastai_lmfast import build_store, set_settings
+        multiprocessing.set_start_method("{method}")
+        set_settings(n_workers=2)
+        store = build_store(sentences(3000), tok=lambda texts: ([str(os.getpid())] for _ in texts), rules=[])
+        print(sum(token.isdigit() for token in store.vocab), str(os.getpid()) in store.vocab)
+    """
+    assert run(script) == "2 False\n"
+
+
+def test_a_child_does_not_wait_for_its_parents_lock():
+    script = """
+        import os, subprocess, sys
+        from fastai_lmfast import build_store
+
+        def rule(text):
+            if not os.path.exists("started"):
+                open("started", "w").close()
+                subprocess.run([sys.executable, sys.argv[0]], check=True, timeout=100)
+            return text
+
+        print(len(build_store(["a b"], tok=lambda texts: map(str.split, texts), rules=[rule])))
+    """
+    assert run(script) == "1\n1\n"
+
+
+def test_a_copy_checks_what_it_reads():
+    flip((store := quick(["a b"], "s")).path / "tokens.bin", 0)
+    with pytest.raises(LMFastError, match="does not match its checksum"):
+        store.save("copy")
+    assert not Path("copy").exists()
+
+
+def test_a_broken_spacy_is_not_blamed_on_the_language():
+    script = """
+        import sys
+        from fastai_lmfast import build_store
+        sys.modules["thinc"] = None
+        try:
+            build_store(["a b"])
+        except ImportError as e:
+            print(e)
+    """
+    assert "thinc" in run(script)

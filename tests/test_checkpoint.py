@@ -6,6 +6,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import cloudpickle
 import fastai.text.all as fa
 import pytest
 import torch
@@ -251,3 +252,64 @@ def test_a_kill_or_a_full_disk_during_a_save_leaves_the_earlier_checkpoint():
     """
     assert "Free some space" in run(script, status=-9)
     assert files_of("ck") == before
+
+
+def test_an_export_in_torchs_old_format(learn):
+    learn.dls = learn.dls.new_empty()
+    torch.save(learn, "old.pkl", pickle_module=cloudpickle, _use_new_zipfile_serialization=False)
+    assert_same_tensors(Checkpoint.open("old.pkl").weights, learn.model.state_dict())
+    assert Checkpoint.open("old.pkl").get_preprocessor().vocab == learn.dls.vocab
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
+def test_a_wrappers_prefix_is_ignored(learn, prefix):
+    state = {prefix + name: tensor for name, tensor in learn.model.state_dict().items()}
+    torch.save(state, "w.pth")
+    for source in "w.pth", {"state_dict": state}:
+        Checkpoint.open(source).load_into((other := lm(learn.dls, seed=1)).model)
+        assert weights(other) == weights(learn)
+    with pytest.raises(CheckpointError, match="no tensor's name matches"):
+        Checkpoint.open("w.pth").load_into(nn.Linear(1, 1), strict=False)
+
+
+def test_untied_weights_of_any_file_are_refused_by_a_tied_model(learn):
+    state = {name: tensor.clone() for name, tensor in learn.model.state_dict().items()}
+    torch.save(state, "equal.pth")
+    Checkpoint.open("equal.pth").load_into(learn.model)
+    state["1.decoder.weight"] += 1
+    torch.save(state, "untied.pth")
+    for source in "untied.pth", state:
+        with pytest.raises(CheckpointError, match="tied in the model and differ"):
+            Checkpoint.open(source).load_into(learn.model)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_flagged_and_unknown_tensors(zipped):
+    z = torch.tensor([1 + 2j, 3 - 4j])
+    tensors = {"z": z, "conj": z.conj(), "neg": z.conj().imag}
+    odd = {"wide": z.to(torch.complex128), "sparse": torch.eye(2).to_sparse()}
+    torch.save(tensors | odd, "w.pth", _use_new_zipfile_serialization=zipped)
+    for saved in Checkpoint.save("ck", tensors).weights, Checkpoint.open("w.pth").weights:
+        assert {name: saved[name].tolist() for name in tensors} == {name: t.tolist() for name, t in tensors.items()}
+    for name in odd:
+        with pytest.raises(CheckpointError, match=f"'{name}'.*can't be read"):
+            saved[name]
+
+
+class WithExtra(nn.Linear):
+    extra = None
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
+@pytest.mark.parametrize("extra", [{"seen": (1, 2), "name": "a"}, torch.tensor(3)])
+def test_a_modules_extra_state(extra):
+    (model := nn.Sequential(WithExtra(1, 1)))[0].extra = extra
+    torch.save(model.state_dict(), "w.pth")
+    for source in "w.pth", model.state_dict(), Checkpoint.save("ck", model), Checkpoint.open("w.pth").to_bytes():
+        Checkpoint.open(source).load_into(other := nn.Sequential(WithExtra(1, 1)))
+        assert other[0].extra == extra

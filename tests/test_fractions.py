@@ -189,3 +189,23 @@ def test_token_metrics_do_not_move_with_the_batchs_shape(dls):
     for seq_len in 7, 100, 409:
         _, loss, perplexity = learn.validate(dl=dls.valid.new(seq_len=seq_len))
         assert (loss, perplexity) == pytest.approx((expected, math.exp(expected)), rel=1e-5)
+
+
+def test_the_fits_fraction_wins_over_the_learners(dls, capsys):
+    bigram(dls).fit(1, cbs=[DataFraction(0.5), alone := Watch()])
+    capsys.readouterr()
+    dls.train.set_epoch(0)
+    bigram(dls, cbs=DataFraction(0.1)).fit(1, cbs=[DataFraction(0.5), both := Watch()])
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "DataFraction" in line)
+    assert ("50%" in line, both.trained) == (True, alone.trained)
+
+
+def test_a_stock_loaders_own_arguments_are_kept():
+    def seen(kind, **own):
+        data = fa.Datasets(range(100), [lambda i: fa.tensor([float(i)])] * 2, splits=[range(100), []])
+        dls = fa.DataLoaders(kind(data, bs=5, shuffle=True, num_workers=0, **own), fa.TfmdDL(data, num_workers=0))
+        fa.Learner(dls, fa.nn.Linear(1, 1), fa.MSELossFlat()).fit(1, cbs=[DataFraction(0.5), watch := Watch()])
+        return [row[0] for batch in watch.trained[0] for row in batch]
+
+    assert {n % 2 for n in seen(fa.WeightedDL, wgts=[0, 1] * 50)} == {1}
+    assert len(seen(fa.PartialDL, partial_n=10)) == 10

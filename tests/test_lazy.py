@@ -1,7 +1,11 @@
+import gc
+import inspect
+import os
 import pickle
 import warnings
 
 import fastai.text.all as fa
+import psutil
 import pytest
 import torch
 from learners import classifier, frame, lm, weights
@@ -107,3 +111,12 @@ def test_what_cannot_load_fails_at_once(trained):
         LazyCheckpoint("nowhere")
     with pytest.raises(CheckpointError, match="does not fit"):
         lm(FastLMDataLoaders.from_df(frame(), min_freq=1, bs=4), cbs=LazyCheckpoint(trained.save("m")))
+
+
+def test_a_waiting_model_shows_its_own_signature_and_a_loaded_one_holds_no_file(trained):
+    learn = lm(trained.dls, cbs=LazyCheckpoint("ck"))
+    assert inspect.signature(learn.model[0].forward) == inspect.signature(trained.model[0].forward)
+    assert [file for file in psutil.Process().open_files() if f"{os.getcwd()}/ck/" in file.path]
+    learn.validate()
+    gc.collect()
+    assert not [file for file in psutil.Process().open_files() if f"{os.getcwd()}/ck/" in file.path]

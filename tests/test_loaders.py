@@ -216,3 +216,10 @@ def test_a_training_loader_pickles_small():
     dls.vocab, dls.one_batch()
     assert len(pickled := pickle.dumps(dls.train)) < 4000
     assert lists(pickle.loads(pickled)) == lists(dls.train)
+
+
+def test_a_sample_and_a_batch_that_is_a_dict_show_as_text(dls, capsys):
+    fa.show_at(dls.train_ds, 0)
+    assert capsys.readouterr().out.startswith("xxbos ")
+    as_dict = dls.train.new(collate_fn=lambda batch: {"input_ids": batch[0], "labels": batch[1]})
+    assert as_dict.show_batch(show=False)[2] == dls.show_batch(show=False)[2]

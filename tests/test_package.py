@@ -8,11 +8,12 @@ import fastai_lmfast
 
 PACKAGE = Path(fastai_lmfast.__file__).parent
 ROWS = [
-    {"errors", "settings", "report", "files", "blobs", "manifest", "parallel"},
+    {"errors", "advice", "settings", "report", "locks", "files", "blobs", "manifest", "parallel"},
     {"text"},
     {"store"},
     {"stream"},
     {"checkpoint"},
+    {"fit"},
     {"data", "callback"},
     {"v1"},
     {"ray", "cli"},

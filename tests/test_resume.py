@@ -11,7 +11,15 @@ import torch
 from helpers import flip, random_store, run
 from learners import Crash, CrashAt, Watch, classifier, frame, lm, weights
 
-from fastai_lmfast import Checkpoint, CheckpointError, DataFraction, FastLMDataLoaders, SaveCheckpoint, Throughput
+from fastai_lmfast import (
+    Checkpoint,
+    CheckpointError,
+    DataFraction,
+    FastLMDataLoaders,
+    LazyCheckpoint,
+    SaveCheckpoint,
+    Throughput,
+)
 
 
 def ours(**options):
@@ -45,7 +53,35 @@ def one_cycle(learn, cbs):
     learn.fit_one_cycle(2, 2e-2, cbs=cbs)
 
 
+class MasterWeights(fa.Callback):
+    "Steps its own copy of the weights, as `NonNativeMixedPrecision` does on a GPU."
+
+    order = -60
+
+    def before_fit(self):
+        self.masters = [p.detach().clone() for p in self.model.parameters()]
+
+    def before_step(self):
+        for p, master in zip(self.model.parameters(), self.masters):
+            p.data.copy_(master)
+
+    def after_step(self):
+        self.masters = [p.detach().clone() for p in self.model.parameters()]
+
+
+class Graph(fa.ShowGraphCallback):
+    def after_epoch(self):
+        assert len(self.nb_batches) == len(self.recorder.values)  # or it couldn't plot one against the other
+
+
+def lookahead(groups, lr):
+    return fa.Lookahead(fa.OptimWrapper(groups, torch.optim.Adam, lr=lr), k=2)
+
+
 SCRIPTS = {
+    "copied weights": (ours, lambda learn, cbs: one_cycle(learn, [MasterWeights(), Graph(), *cbs])),
+    "start_epoch": (ours, lambda learn, cbs: learn.fit_one_cycle(4, 2e-2, start_epoch=2, cbs=cbs)),
+    "lookahead": (partial(ours, opt_func=lookahead), one_cycle),
     "one cycle": (ours, one_cycle),
     "fine_tune": (ours, lambda learn, cbs: learn.fine_tune(1, 2e-2, cbs=cbs)),
     "fractions": (ours, lambda learn, cbs: one_cycle(learn, [DataFraction([0.6, 0.8], resample=True), *cbs])),
@@ -179,22 +215,43 @@ def test_a_damaged_newest_checkpoint_falls_back_on_the_one_before():
         assert attempt("one cycle", SaveCheckpoint("moved")) == attempt("one cycle")
 
 
+def with_attribute(name, value, learn):
+    setattr(learn, name, value)
+    one_cycle(learn, [])
+
+
 @pytest.mark.parametrize(
     ("fit", "message"),
     [
-        (lambda learn: learn.fit_one_cycle(3, 2e-2), "length in epochs: 2 then, 3 now"),
-        (lambda learn: learn.fit_one_cycle(2, 1e-2), "learning rates"),
+        (lambda learn: learn.fit_one_cycle(3, 2e-2), "length in epochs 2 -> 3"),
+        (lambda learn: learn.fit_one_cycle(2, 1e-2), "lr 0.02 -> 0.01"),
+        (lambda learn: learn.fit_one_cycle(2, 2e-2, div=5), "learning rates"),
+        (lambda learn: learn.fit_one_cycle(2, 2e-2, wd=0.3), "wd 0.01 -> 0.3"),
+        (lambda learn: learn.fit_one_cycle(2, 2e-2, moms=(0.9, 0.9, 0.9)), r"mom \[0.8, 0.7.* -> 0.9"),
+        (
+            lambda learn: setattr(learn, "opt_func", partial(fa.Adam, eps=1e-7)) or one_cycle(learn, []),
+            "eps 1e-05 -> 1e-07",
+        ),
+        (lambda learn: setattr(learn.model[0].input_dp, "p", 0.5) or one_cycle(learn, []), "dropout"),
+        (
+            lambda learn: setattr(learn, "loss_func", fa.CrossEntropyLossFlat(ignore_index=1)) or one_cycle(learn, []),
+            "loss.*ignore_index=1",
+        ),
+        (lambda learn: setattr(learn.rnn_regularizer, "alpha", 0.5) or one_cycle(learn, []), "alpha=0.5"),
+        (lambda learn: one_cycle(learn, fa.GradientAccumulation(8)), "gradient accumulation none -> .*n_acc=8"),
+        (lambda learn: one_cycle(learn, fa.GradientClip(0.1)), "gradient clipping"),
+        (lambda learn: one_cycle(learn, LazyCheckpoint(ours().model.state_dict())), "starting checkpoint"),
         (lambda learn: learn.freeze() or one_cycle(learn, []), "frozen groups"),
         (lambda learn: setattr(learn, "opt_func", fa.RMSProp) or one_cycle(learn, []), "optimizer"),
         (lambda learn: one_cycle(learn, DataFraction(0.5)), "data fraction"),
-        (lambda learn: setattr(learn.dls.train, "bs", 2) or one_cycle(learn, []), r"\[4, 20\] then, \[2, 20\] now"),
+        (lambda learn: setattr(learn.dls.train, "bs", 2) or one_cycle(learn, []), r"\[4, 20\] -> \[2, 20\]"),
         (lambda learn: setattr(learn.dls, "train", learn.dls.valid) or one_cycle(learn, []), "the data"),
     ],
-)  # fmt: skip
+)
 def test_another_fit_is_refused_with_the_ways_out(fit, message):
     attempt("one cycle", SaveCheckpoint("run", every=1), CrashAt(2))
     before = sorted(os.listdir("run"))
-    with pytest.raises(CheckpointError, match=f"{message}.*another folder.*resume=False"):
+    with pytest.raises(CheckpointError, match=f"{message}.*another folder.*resume=False.*deletes"):
         fit(ours(cbs=SaveCheckpoint("run")))
     assert sorted(os.listdir("run")) == before
     fit(ours(cbs=SaveCheckpoint("run", resume=False)))

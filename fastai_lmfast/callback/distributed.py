@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/distributed.ipynb #bb3f1ef7
+# %% ../../nbs/callback/distributed.ipynb #80f78e60
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +18,7 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.torch_core import defaults
 
-from fastai_lmfast.data.loader import rank_and_world
+from fastai_lmfast.fit.group import rank_and_world
 
 # %% ../../nbs/callback/distributed.ipynb #75c99a2b
 class EnsureDistributed(Callback):

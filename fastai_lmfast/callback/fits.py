@@ -10,40 +10,33 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/fits.ipynb #6a152e0f
+# %% ../../nbs/callback/fits.ipynb #4f994fb5
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from fastai.callback.core import Callback
-from fastcore.foundation import L
 
-# %% ../../nbs/callback/fits.ipynb #318e3a55
+from fastai_lmfast.data.control import Control, control_of
+
+# %% ../../nbs/callback/fits.ipynb #eac7e59e
 class FitCallback(Callback):
     "A callback that knows which kind of fit it is in."
 
     _only_train_loop = remove_on_fetch = True
 
     @property
-    def _in_validation(self) -> bool:
+    def in_validation(self) -> bool:
         return bool(self.learn.lock.locked())
 
     @property
-    def _in_lr_find(self) -> bool:
+    def in_lr_find(self) -> bool:
         return hasattr(self.learn, "lr_finder")
 
     @property
-    def _in_real_fit(self) -> bool:
-        return not (self._in_validation or self._in_lr_find)
+    def in_real_fit(self) -> bool:
+        return not (self.in_validation or self.in_lr_find)
 
-# %% ../../nbs/callback/fits.ipynb #3ce9a4ec
-def text_vocab(dls: Any) -> list[str] | None:
-    "The tokens of the data, if it has any."
-    vocab = getattr(dls, "vocab", None)
-    if isinstance(vocab, L) and vocab and not isinstance(vocab[0], str):
-        vocab = vocab[0]
-    return list(vocab) if isinstance(vocab, list | L) and all(isinstance(token, str) for token in vocab) else None
-
-# %% ../../nbs/callback/fits.ipynb #c18f24c1
+# %% ../../nbs/callback/fits.ipynb #7ce2c4d8
 class StandIn:
     "Takes the place of `learn.dl`, and gives the training loop `iterate(dl)`."
 
@@ -67,3 +60,8 @@ def real_loader(dl: Any) -> Any:
     while isinstance(dl, StandIn):
         dl = dl._dl
     return dl.dl if type(dl).__name__ == "DistributedDL" else dl
+
+
+def control(dl: Any) -> Control:
+    "The control of the loader behind any wrappers."
+    return control_of(real_loader(dl))

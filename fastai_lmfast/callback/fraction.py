@@ -10,41 +10,23 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/fraction.ipynb #3faab46b
+# %% ../../nbs/callback/fraction.ipynb #cc5cff01
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from fastai_lmfast.callback.fits import FitCallback, real_loader
-from fastai_lmfast.data.loader import FastLMDataLoader, rank_and_world
-from fastai_lmfast.data.stock import item_lengths, loader_on_items, shuffle_like
-from fastai_lmfast.store.schedule import Schedule, Window, store_usage, usage
+from fastai_lmfast.callback.fits import FitCallback, control, real_loader
+from fastai_lmfast.data.control import Part
+from fastai_lmfast.fit.group import rank_and_world
+from fastai_lmfast.fit.schedule import Schedule, Window
 
-# %% ../../nbs/callback/fraction.ipynb #91e48330
-def _part(dl: Any, schedule: Schedule, at: Window) -> tuple[Any, str]:
-    "A loader on a window of the data of `dl`, and what it holds in words."
-    part: Any
-    if isinstance(dl, FastLMDataLoader):
-        view = schedule.view(dl.dataset.store, at, dl.bs * rank_and_world()[1])
-        part = dl if at.share == 1 else dl.new(view)
-        part._cursor = dl._cursor
-        return part, store_usage(view, dl.dataset.store)
-    positions = schedule.items(len(dl.dataset), at).tolist()
-    used = usage(len(positions), len(dl.dataset), "articles")
-    part = dl if at.share == 1 else loader_on_items(dl, positions) if positions else []
-    if not len(part):
-        raise schedule.too_small(at, used)
-    if lengths := item_lengths(dl):
-        used += f", {usage(sum(item_lengths(part)), sum(lengths), 'tokens')}"
-    return part, used
-
-# %% ../../nbs/callback/fraction.ipynb #390de988
+# %% ../../nbs/callback/fraction.ipynb #2dbe378f
 class DataFraction(FitCallback):
     "Train on a seeded fraction of the data. With one seed, smaller fractions lie inside larger ones."
 
     order = 5  # before `DistributedTrainer` wraps a loader, and before schedulers and progress bars read it
     _stateattrs = "_latest", "_valid_part"
-    _latest: tuple[Window, tuple[Any, str]] | None
+    _latest: tuple[Window, Part] | None
     _valid_part: Any
 
     def __init__(
@@ -57,41 +39,47 @@ class DataFraction(FitCallback):
     ) -> None:
         self._schedule = Schedule(fraction, seed, resample, valid)
 
-    def _train_part(self, at: Window) -> tuple[Any, str]:
+    def __call__(self, event_name: str) -> Any:
+        return super().__call__(event_name) if deciding_fraction(self.learn) is self else None
+
+    def identity(self) -> list[Any]:
+        schedule = self._schedule
+        return [schedule.shares, schedule.seed, schedule.resample, float(schedule.valid.share)]
+
+    def _train_part(self, at: Window) -> Part:
         if self._latest is None or self._latest[0] != at:
-            self._latest = at, _part(real_loader(self.dls.train), self._schedule, at)
+            self._latest = at, control(self.dls.train).part(self._schedule, at)
         return self._latest[1]
 
     def _n_batches(self, at: Window) -> int:
-        part = self._train_part(at)[0]
-        gets_wrapped = hasattr(self.learn, "distributed_trainer") and not isinstance(part, FastLMDataLoader)
+        part = self._train_part(at).loader
+        gets_wrapped = hasattr(self.learn, "distributed_trainer") and not control(part).shares_out
         return -(-len(part) // rank_and_world()[1]) if gets_wrapped else len(part)
 
     def before_fit(self) -> None:
         "Choose every epoch's data, so that any error comes before training does."
         schedule = self._schedule
-        if self._in_validation:
+        if self.in_validation:
             return
         self._latest = self._valid_part = None
-        if self._in_lr_find:
+        if self.in_lr_find:  # which has counted its epochs by the whole loader
             self.learn.n_epoch = self.lr_finder.num_it // self._n_batches(schedule.first) + 1
-        self._windows = [schedule.first] * self.n_epoch if self._in_lr_find else schedule.windows(self.n_epoch)
-        sizes = {at: (self._n_batches(at), self._train_part(at)[1]) for at in dict.fromkeys(self._windows)}
+        self._windows = [schedule.first] * self.n_epoch if self.in_lr_find else schedule.windows(self.n_epoch)
+        sizes = {at: (self._n_batches(at), self._train_part(at).in_words) for at in dict.fromkeys(self._windows)}
         self._steps_before = list(accumulate((sizes[at][0] for at in self._windows), initial=0))
-        if self._in_real_fit:
+        if self.in_real_fit:
             schedule.announce_epochs(self._windows, {at: used for at, (_, used) in sizes.items()})
             if schedule.valid.share < 1 and len(self.dls.valid):
-                self._valid_part, used = _part(real_loader(self.dls.valid), schedule, schedule.valid)
+                self._valid_part, used = control(self.dls.valid).part(schedule, schedule.valid)
                 schedule.announce("validation runs", schedule.valid, used)
 
     def _set_progress(self, batches_done: int) -> None:
+        # fastai would give each epoch an equal share of a schedule.
         self.learn.pct_train = (self._steps_before[self.epoch] + batches_done) / self._steps_before[-1]
 
     def before_train(self) -> None:
-        whole = real_loader(self.dls.train)
-        self.learn.dl = part = self._train_part(self._windows[self.epoch])[0]
-        if part is not whole and not isinstance(part, FastLMDataLoader):
-            shuffle_like(part, whole)
+        self.learn.dl = self._train_part(self._windows[self.epoch]).loader
+        control(self.dls.train).lead(self.dl)
         self._set_progress(0)
 
     def after_batch(self) -> None:
@@ -100,9 +88,16 @@ class DataFraction(FitCallback):
 
     def before_validate(self) -> None:
         whole, valid = real_loader(self.dl), self._schedule.valid
-        if valid.share < 1 and not self._in_lr_find and len(whole) and whole is real_loader(self.dls.valid):
-            self.learn.dl = _part(whole, self._schedule, valid)[0] if self._in_validation else self._valid_part
+        if valid.share < 1 and not self.in_lr_find and len(whole) and whole is real_loader(self.dls.valid):
+            self.learn.dl = (
+                control(whole).part(self._schedule, valid).loader if self.in_validation else self._valid_part
+            )
 
     def after_fit(self) -> None:
-        if not self._in_validation:
+        if not self.in_validation:
             self._latest = self._valid_part = None
+
+# %% ../../nbs/callback/fraction.ipynb #2e316427
+def deciding_fraction(learn: Any) -> DataFraction | None:
+    "The `DataFraction` that was added last, if there is one."
+    return next((cb for cb in reversed(learn.cbs.items) if isinstance(cb, DataFraction)), None)

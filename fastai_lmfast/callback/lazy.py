@@ -10,28 +10,35 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/lazy.ipynb #82cc9622
+# %% ../../nbs/callback/lazy.ipynb #b8a483d7
+from pathlib import Path
 from typing import Any
 
 from fastai.callback.core import Callback
 
-from fastai_lmfast.callback.fits import text_vocab
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.deferred import Deferred
-from fastai_lmfast.checkpoint.loading import unwrapped
+from fastai_lmfast.checkpoint.names import unwrapped
+from fastai_lmfast.data.stock import text_vocab
+from fastai_lmfast.fit.deferred import Deferred
 from fastai_lmfast.report import notice
 
-# %% ../../nbs/callback/lazy.ipynb #832b8663
+# %% ../../nbs/callback/lazy.ipynb #7a0e1ed9
 class LazyCheckpoint(Callback):
     "Load a checkpoint before the Learner's first fit, validation, prediction, save or export."
 
     order = -100  # before anything copies or wraps the model
+    _source: Any = None  # what can open the checkpoint again, for another Learner
+    _folder: Path | None = None
 
     def __init__(
         self,
         source: Any,  # Whatever `Checkpoint.open` takes
+        *,
+        strict: bool = True,  # Refuse missing and unexpected names; matching no tensor at all is always refused
     ) -> None:
         self._checkpoint: Checkpoint | None = Checkpoint.open(source)
+        self._source, self._strict = self._checkpoint.path or source, strict
+        self._folder = self._checkpoint.path and self._checkpoint.path.parent
         self._deferred: Deferred | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -42,8 +49,10 @@ class LazyCheckpoint(Callback):
         object.__setattr__(self, name, value)
 
     def _attach(self, learn: Any) -> None:
-        if self._checkpoint and (not self._deferred or self._deferred.model is not unwrapped(learn.model)):
-            self._deferred = Deferred(self._checkpoint, learn.model, lambda: text_vocab(learn.dls))
+        if self._source is not None and (not self._deferred or self._deferred.model is not unwrapped(learn.model)):
+            checkpoint = self._checkpoint or Checkpoint.open(self._source)
+            self._deferred = Deferred(checkpoint, learn.model, lambda: text_vocab(learn.dls), self._strict)
+            self._checkpoint = None
         if self._deferred and self._deferred.pending:
             self._deferred.watch()
             if hasattr(type(learn), "load_pretrained"):
@@ -58,18 +67,23 @@ class LazyCheckpoint(Callback):
         if self._deferred:
             self._deferred.load()
 
+    def start_of(self, run: Path) -> str | None:
+        # A digest of the weights that this gives to a fit in the folder `run`. A run's own checkpoint is no start.
+        self.before_fit()
+        return self._deferred.digest if self._deferred and self._folder != run else None
+
     def __getstate__(self) -> dict[str, Any]:
         return {"learn": self.learn, "_checkpoint": None, "_deferred": None}  # an export has the weights themselves
 
-# %% ../../nbs/callback/lazy.ipynb #4cf96777
+# %% ../../nbs/callback/lazy.ipynb #bedcf121
 class _BeneathCheckpoint:
-    "A Learner's `load_pretrained`, which leaves a pending checkpoint pending."
+    "A Learner's `load_pretrained`, which `language_model_learner` calls after it has added its callbacks."
 
     def __init__(self, learn: Any, deferred: Deferred | None) -> None:
         self._learn, self._deferred = learn, deferred
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._learn, None)
+        return getattr, (self._learn, "load_pretrained")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         load = type(self._learn).load_pretrained

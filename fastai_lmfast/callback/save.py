@@ -10,229 +10,186 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/save.ipynb #430665e9
-from collections import deque
-from collections.abc import Iterator
-from contextlib import closing
-from itertools import islice
+# %% ../../nbs/callback/save.ipynb #5e59ac80
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
-import torch
-from fastai.callback.core import CancelEpochException, CancelFitException
-from fastai.callback.progress import CSVLogger, ProgressCallback
+from fastai.callback.core import CancelFitException
 from fastai.callback.tracker import EarlyStoppingCallback, TrackerCallback
 
-from fastai_lmfast.callback.fits import FitCallback, StandIn, real_loader
-from fastai_lmfast.callback.signature import differences, signature
-from fastai_lmfast.callback.state import capture, data_order, restore, restore_data_order
-from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.run import Run, record_of, relay
-from fastai_lmfast.data.loader import FastLMDataLoader, rank_and_world
-from fastai_lmfast.data.stock import preprocessor_of
+from fastai_lmfast.callback.loop import LoopCallback
+from fastai_lmfast.callback.memory import Memory, memory_with, weights_digest
+from fastai_lmfast.callback.resume import Resumption
+from fastai_lmfast.callback.signature import signature
+from fastai_lmfast.callback.stage import StageWriter
+from fastai_lmfast.callback.state import data_order, restore_data_order
+from fastai_lmfast.checkpoint.run import Fit, Run, RunWriter, relay
 from fastai_lmfast.errors import CheckpointError, check_int
 from fastai_lmfast.files import StrPath, as_path
+from fastai_lmfast.fit.group import from_first_process
+from fastai_lmfast.fit.history import History, Step
 from fastai_lmfast.report import notice
 
-# %% ../../nbs/callback/save.ipynb #131e1ea9
-def _from_first_process(get: Any) -> Any:
-    rank, world_size = rank_and_world()
-    box: list[Any] = [None]
-    if rank == 0:
-        try:
-            box = [get()]
-        except CheckpointError as e:
-            box = [e]
-    if world_size > 1:
-        torch.distributed.broadcast_object_list(box)
-    if isinstance(box[0], CheckpointError):
-        raise box[0]
-    return box[0]
+# %% ../../nbs/callback/save.ipynb #5140e59b
+def _newest_record(run: Run) -> tuple[Path | None, dict[str, Any]]:
+    if not (checkpoint := run.newest()):
+        return None, {}
+    if not checkpoint.record:
+        raise CheckpointError(f"{checkpoint.path} has no training state. Use another folder, or resume=False.")
+    return checkpoint.path, checkpoint.record
 
 
-def _newest(run: Run, fits: list[Any] | None = None) -> tuple[str | None, dict[str, Any]]:
-    "The name and the record of the newest whole checkpoint."
+def _plan(learn: Any, run: Run, writer: RunWriter, fit: Fit, resume: bool) -> tuple[Step, Path | None]:
+    "What `learn` is to do about `fit`, and the checkpoint to load for that."
+    memory, weights = memory_with(learn, run.path), weights_digest(learn.model)
+    folder, record = _newest_record(run) if resume else (None, {})
+    step = memory.history.next_step(fit, weights, memory.training_since(learn, weights), record)
+    if step.action in ("train", "resume") and writer.unwritable:
+        raise writer.unwritable
+    if step.action in ("train", "pass"):
+        return step, None
+    return step, folder if step.fits == record["fits"] else run.last_of(step.fits)
 
-    def get() -> tuple[str | None, dict[str, Any]]:
-        if not ((checkpoint := run.newest(fits)) and checkpoint.path):
-            return None, {}
-        if not record_of(checkpoint):
-            raise CheckpointError(f"{checkpoint.path} has no training state. Use another folder, or resume=False.")
-        return checkpoint.path.name, record_of(checkpoint)
 
-    found: tuple[str | None, dict[str, Any]] = _from_first_process(get)
-    return found
-
-# %% ../../nbs/callback/save.ipynb #488e5c28
-def _train_rest(learn: Any, dl: Any, done: int, state: dict[str, Any]) -> Iterator[Any]:
-    if isinstance(real := real_loader(dl), FastLMDataLoader):
-        position = real._cursor.begin(len(real))
-        position.batch += done
-        position.was_read = position.batch >= len(real)
-        batches = (batch for batch in (() if position.was_read else dl))
+def _announce(step: Step, folder: Path | None, resumption: Resumption | None) -> None:
+    skipping = f"SaveCheckpoint: skipping fit {len(step.fits)}, which has already finished"
+    if step.action == "pass":
+        notice(f"{skipping}; the Learner keeps its later weights. To train it once more, run it again.")
+    elif not (folder and resumption):
+        notice(f"{skipping}; a later fit will load the weights.")
+    elif step.action == "skip":
+        notice(f"{skipping}; loaded its weights from checkpoint {folder.name}.")
     else:
-        deque(islice(batches := (batch for batch in dl), done), maxlen=0)
-    learn.dl, learn.iter = dl._dl if isinstance(dl, StandIn) else dl, done - 1
-    restore(learn, state)
-    with closing(batches):
-        for i, batch in enumerate(batches, done):
-            learn.one_batch(i, batch)
-    yield from ()
+        place = f"at epoch {resumption.epoch}, batch {resumption.batch}"
+        notice(f"SaveCheckpoint: resuming from checkpoint {folder.name}, {place}.")
 
-# %% ../../nbs/callback/save.ipynb #92a6038c
-class SaveCheckpoint(FitCallback):
+
+def _has_stopped_early(learn: Any) -> bool:
+    return any(cb.wait >= max(cb.patience, 1) for cb in learn.cbs if isinstance(cb, EarlyStoppingCallback))
+
+# %% ../../nbs/callback/save.ipynb #938a7ba7
+class SaveCheckpoint(LoopCallback):
     "Save a checkpoint after each epoch, and go on from the newest when the same fit is run again."
 
     order = 100  # last, so that a checkpoint has what every other callback did
-    _stateattrs = "_saved", "_order", "_muted", "_preprocessor"
+    _stateattrs = "_stage", "_step", "_resumption", "_order", "_history"
+    _stage: StageWriter | None = None  # during a real fit
+    _monitor: str | None = None
+    _has_begun = False
 
     def __init__(
         self,
         path: StrPath,  # The run folder; with several machines, on storage that they share
         *,
         every: int | None = None,  # Also save after every so many training batches
-        keep: int = 2,  # How many to keep, besides the last of each earlier fit
-        resume: bool = True,  # `False` starts afresh; the old checkpoints are pruned as new ones come
+        keep: int = 2,  # How many to keep, besides the last of each earlier stage
+        resume: bool = True,  # `False` starts a new run, whose checkpoints push out the old run's
+        monitor: str | None = None,  # A column of the table; the run's best weights by it are kept as `path/"best"`
     ) -> None:
+        if not (monitor is None or isinstance(monitor, str)):
+            raise TypeError(f"monitor must be a metric's name, such as 'valid_loss', not {monitor!r}")
         self._run = Run(as_path(path))
         self._every = None if every is None else check_int("every", every, 1)
-        self._keep, self._resume = check_int("keep", keep, 1), resume
-        self._fits: list[dict[str, Any]] = []  # those of this run so far, with the current one
-        self._interrupted = False
+        self._keep, self._resume, self._monitor = check_int("keep", keep, 1), resume, monitor
 
-    def _place_in_run(self, fit: dict[str, Any]) -> None:
-        if self._interrupted:  # the cell is being run again, from this fit or, as with `fine_tune`, from an earlier one
-            self._fits = self._fits[: len(self._fits) - 1 - self._fits[::-1].index(fit) if fit in self._fits else -1]
-        self._fits.append(fit)
-        self._interrupted = True
-
-    def before_fit(self) -> None:
-        if not self._in_real_fit:
+    @contextmanager
+    def around_fit(self) -> Iterator[None]:
+        if not self.in_real_fit:
+            yield
             return
-        self._place_in_run(fit := signature(self.learn))
-        self._rows: list[list[Any]] = []
-        self._saved: dict[str, Any] | None = None
-        self._muted: list[Any] = []
-        self._start, self._skipped, self._cancelled = (0, 0), False, False
-        self._epoch = 0  # our own, since a callback that predicts resets the Learner's
-        self._preprocessor = preprocessor_of(self.dls.train_ds)
+        memory = memory_with(self.learn, self._run.path)
+        with ExitStack() as stack:
+            self._begin(memory, stack)
+            stack.callback(self._end, memory)
+            yield
+
+    def _begin(self, memory: Memory, stack: ExitStack) -> None:
+        learn, run, writers = self.learn, self._run, []
+        fit, is_afresh = signature(learn, run.path), not (self._resume or self._has_begun)
+
+        def plan() -> tuple[Step, Path | None]:
+            writers.append(stack.enter_context(RunWriter(run)))
+            return _plan(learn, run, writers[0], fit, self._resume)
+
         if self._resume and (elsewhere := relay.get()):
-            elsewhere.restore(self._run)
-        name, record = _newest(self._run) if self._resume else (None, {})
-        if len(recorded := record.get("fits", [])) < len(self._fits):
-            return
-        if changes := differences(recorded[len(self._fits) - 1], fit):
-            raise CheckpointError(
-                f"Fit {len(self._fits)} differs from the one recorded in {self._run.path}, in {'; '.join(changes)}. "
-                "Use another folder, or pass resume=False to start afresh."
-            )
-        if len(recorded) > len(self._fits):
-            self._skip(*_newest(self._run, self._fits))
-        elif record["finished"]:
-            self._skip(name, record)
-        else:
-            self._go_on(str(name), record)
+            elsewhere.restore(run)
+        if is_afresh:
+            memory.history = History(run.path)
+        self._step, folder = from_first_process(plan)
+        self._resumption = Resumption(learn, folder) if folder else None
+        self._history, self._has_begun = memory.history, True
+        self._history.begin(self._step)
+        self._stage = StageWriter(learn, run, next(iter(writers), None), self._step.fits, self._keep, is_afresh)
+        if self._step.action != "train":
+            _announce(self._step, folder, self._resumption)
 
-    def _load(self, name: str) -> dict[str, Any]:
-        "Load a checkpoint's weights, log its epochs again, and return its state."
-        if not (folder := self._run.path / name).exists():
-            raise CheckpointError(f"Process {rank_and_world()[0]} can't see {folder}. Put the run on shared storage.")
-        checkpoint = Checkpoint.open(folder)
-        checkpoint.load_into(self.model)
-        state = checkpoint._training_state()
-        self._rows = state["rows"]
-        appending = [cb.old_logger for cb in self.cbs if isinstance(cb, CSVLogger) and cb.append]  # it has the rows
-        for row in self._rows:
-            (appending[0] if appending else self.logger)(row)
-        return dict(state)
+    def _end(self, memory: Memory) -> None:
+        assert self._stage
+        self._history.has_saved = self._resume and (self._history.has_saved or self._stage.has_saved)
+        self._stage = self._resumption = None
+        memory.note(self.learn)
 
-    def _skip(self, name: str | None, record: dict[str, Any]) -> None:
-        if name:
-            restore_data_order(self.learn, state := self._load(name))
-            restore(self.learn, state)
-        loaded = f"loaded its weights from checkpoint {name}" if name else "a later fit will load the weights"
-        notice(f"SaveCheckpoint: skipping fit {len(self._fits)}, which has already finished; {loaded}.")
-        self._skipped = True
+    @property
+    def _is_training(self) -> bool:
+        return bool(self._stage and self._step.action in ("train", "resume") and not self.in_validation)
+
+    def do_fit(self, body: Callable[[], None]) -> None:
+        if not self._stage:
+            return body()
+        if self._monitor and self._monitor not in (names := list(self.recorder.metric_names[1:])):
+            raise ValueError(f"monitor must be one of {', '.join(names)}, not {self._monitor!r}")
+        self._cancelled = False
+        if resumption := self._resumption:
+            resumption.restore()
+            self._stage.rows, self._stage.scores = resumption.state["rows"], resumption.state.get("scores", {})
+            self._stage.has_saved = True
+        if self._is_training:
+            return resumption.remaining_epochs() if resumption else body()
+        if self._step.action == "skip":
+            self._history.ending = "finished"
         for cb in self.cbs:
             if isinstance(cb, TrackerCallback):
                 cb.run = False  # `SaveModelCallback` would load its file; fastai switches it on again after the fit
         raise CancelFitException()
 
-    def _go_on(self, name: str, record: dict[str, Any]) -> None:
-        self._saved, self._start = self._load(name), (record["epoch"], record["batch"])
-        notice(f"SaveCheckpoint: resuming from checkpoint {name}, at epoch {record['epoch']}, batch {record['batch']}.")
-        if record["epoch"]:  # nobody else is to hear of the epochs that are passed over
-            self._muted = [cb for cb in self.cbs if cb.run and cb is not self and not isinstance(cb, ProgressCallback)]
-            for cb in self._muted:
-                cb.run = False
-
-    def _arrive(self) -> None:
-        "Restore what must be in place before any callback sees the epoch to go on with."
-        assert self._saved
-        for cb in self._muted:
-            cb.run = True
-        restore_data_order(self.learn, self._saved)
-        if not self._start[1]:
-            restore(self.learn, self._saved)
-            self._saved = None
+    def _half_done(self) -> Resumption | None:
+        "The resumption, if it stopped in the middle of the epoch that is now under way."
+        resumption, stage = self._resumption if self._is_training else None, self._stage
+        return resumption if resumption and stage and resumption.batch and resumption.epoch == len(stage.rows) else None
 
     def before_epoch(self) -> None:
-        if not self._in_real_fit:
-            return
-        self._epoch = self.epoch
-        if self._epoch < self._start[0]:
-            raise CancelEpochException()
-        if self._saved:  # in the middle of this epoch
-            restore_data_order(self.learn, self._saved)
-        self._order = data_order(self.learn)
+        if resumption := self._half_done():
+            restore_data_order(self.learn, resumption.state)
+        elif self._is_training:
+            self._resumption = None  # frees its copy of the state
+        if self._is_training:
+            self._order = data_order(self.learn)
 
-    def before_train(self) -> None:
-        if self._in_real_fit and (state := self._saved):
-            self._saved = None
-            StandIn(self.learn, lambda dl: _train_rest(self.learn, dl, self._start[1], state))
+    def do_train(self, body: Callable[[], None]) -> None:
+        return resumption.remaining_batches() if (resumption := self._half_done()) else body()
 
     def after_batch(self) -> None:
-        if self.training and self._every and self._in_real_fit and self.train_iter % self._every == 0:
-            self._save(self._epoch, self.iter + 1, self._order)
+        if self._stage and self.training and self._every and self._is_training and self.train_iter % self._every == 0:
+            self._stage.save(self._order, {}, batch=self.iter + 1)
 
     def after_epoch(self) -> None:
-        if not self._in_real_fit:
-            return
-        if self._epoch < self._start[0]:
-            if self._epoch + 1 == self._start[0]:
-                self._arrive()
-            return
-        self._rows.append(list(self.recorder.log))
-        if self._epoch + 1 < self.n_epoch:  # the last epoch is saved after the fit
-            self._save(self._epoch + 1, 0, data_order(self.learn))
+        if self._stage and self._is_training:
+            scores = self._stage.end_epoch(self._monitor)
+            if len(self._stage.rows) < self.n_epoch:  # the last epoch is saved after the fit
+                self._stage.save(data_order(self.learn), scores)
 
     def after_cancel_fit(self) -> None:
-        self._cancelled = True
+        if self._stage and self._is_training:
+            self._cancelled = not _has_stopped_early(self.learn)
+            if not self._cancelled:  # that came before this callback heard that the epoch had ended
+                self._stage.end_epoch(self._monitor)
 
     def after_fit(self) -> None:
-        if not self._in_real_fit:
+        if not ((stage := self._stage) and self._is_training):
             return
-        self._interrupted = False
-        stopped_early = any(cb.wait >= max(cb.patience, 1) for cb in self.cbs if isinstance(cb, EarlyStoppingCallback))
-        if not self._skipped and (stopped_early or not self._cancelled):
-            if self._cancelled:  # before this callback heard that the epoch had ended
-                self._rows.append(list(self.recorder.log))
-            self._save(len(self._rows), 0, data_order(self.learn), finished=True)
-
-    def _save(self, epoch: int, batch: int, order: dict[str, Any], finished: bool = False) -> None:
-        state = {**capture(self.learn, order), "rows": self._rows}
-        place = {"epoch": epoch, "batch": batch, "finished": finished}
-        scores = zip(self.recorder.metric_names[1:], self.recorder.values[-1] if self.recorder.values else [])
-        meta = {
-            "fit": len(self._fits),
-            **place,
-            **{name: value for name, value in scores if isinstance(value, int | float)},
-        }
-
-        def write() -> Any:
-            folder = self._run.add(self.model, self._preprocessor, meta, {"fits": self._fits, **place}, state)
-            self._run.prune(self._keep)
-            return folder
-
-        folder = _from_first_process(write)
-        if elsewhere := relay.get():
-            elsewhere.report(None if rank_and_world()[0] else folder, meta)
+        if not self._cancelled:
+            stage.save(data_order(self.learn), stage.scores.get(weights_digest(self.model), {}), finished=True)
+        if not stage.has_diverged:
+            self._history.ending = "cancelled" if self._cancelled else "finished"

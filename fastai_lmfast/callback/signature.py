@@ -10,68 +10,129 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/signature.ipynb #09c87721
+# %% ../../nbs/callback/signature.ipynb #bc2666aa
+import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
+import torch
+from fastai.callback.rnn import RNNRegularizer
 from fastai.callback.schedule import ParamScheduler
+from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.losses import BaseLoss
 
-from fastai_lmfast.callback.fits import real_loader, text_vocab
-from fastai_lmfast.callback.fraction import DataFraction
-from fastai_lmfast.data.loader import FastLMDataLoader, rank_and_world
-from fastai_lmfast.data.stock import item_lengths
+from fastai_lmfast.callback.fits import control, real_loader
+from fastai_lmfast.callback.fraction import deciding_fraction
+from fastai_lmfast.callback.lazy import LazyCheckpoint
+from fastai_lmfast.checkpoint.run import Fit
+from fastai_lmfast.checkpoint.safetensors_file import tensor_digest
+from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.manifest import digest_of
+from fastai_lmfast.text.fingerprint import is_installed
 
-# %% ../../nbs/callback/signature.ipynb #1f7cd076
-def _data(dl: Any) -> Any:
-    if isinstance(dl, FastLMDataLoader):
-        return dl.dataset.store._identity
-    return digest_of([len(dl.dataset), item_lengths(dl), text_vocab(dl)])  # a stock dataset has no identity
+# %% ../../nbs/callback/signature.ipynb #f369dae3
+_POINTS = 0.0, 0.25, 0.6, 0.95
 
 
-def _learning_rates(learn: Any) -> list[list[float]]:
-    "Each group's rate, at a few points of the schedule if there is one."
-    schedules = [cb.scheds["lr"] for cb in learn.cbs if isinstance(cb, ParamScheduler) and "lr" in cb.scheds]
-    points = (
-        [schedules[-1](pct) for pct in (0.0, 0.25, 0.6, 0.95)] if schedules else [[h["lr"] for h in learn.opt.hypers]]
-    )
-    return [[float(f"{rate:.5g}") for rate in np.atleast_1d(rates)] for rates in points]
+def _rounded(values: Any) -> list[float]:
+    return [float(f"{value:.5g}") for value in np.atleast_1d(values)]
+
+
+def _compact(values: list[Any]) -> Any:
+    "One value in place of several equal ones."
+    return values[0] if all(value == values[0] for value in values) else values
+
+
+def _hyperparameters(learn: Any) -> dict[str, Any]:
+    schedules = {name: f for cb in learn.cbs if isinstance(cb, ParamScheduler) for name, f in cb.scheds.items()}
+
+    def at(name: str, points: Iterable[float]) -> list[list[float]]:
+        if name in schedules:
+            return [_rounded(schedules[name](point)) for point in points]
+        return [_rounded([group[name] for group in learn.opt.hypers])]
+
+    peak = np.max(at("lr", (n / 100 for n in range(100))), 0).tolist()
+    names = [name for name, value in learn.opt.hypers[0].items() if isinstance(value, Real) and "lr" not in name]
+    others = {name: _compact(list(map(_compact, at(name, _POINTS)))) for name in names}
+    return {"lr": _compact(peak), "learning rates (lr)": at("lr", _POINTS), **others}
+
+# %% ../../nbs/callback/signature.ipynb #7622c123
+def _value(o: Any) -> str:
+    if isinstance(o, torch.Tensor):
+        return f"tensor {tensor_digest(o)[:8]}"
+    is_plain = o is None or isinstance(o, Real | str)
+    return repr(o) if is_plain else type(o).__name__
+
+
+def _code(function: Any) -> str:
+    if not isinstance(function, FunctionType) or is_installed(function.__module__):
+        return ""
+    code, cells = function.__code__, [cell.cell_contents for cell in function.__closure__ or ()]
+    values = [*code.co_consts, *(function.__defaults__ or ()), *(o for o in cells if isinstance(o, Real))]
+    return f" {digest_of([code.co_code.hex(), code.co_names, list(map(_value, values))])[:8]}"
+
+
+def _described(o: Any) -> str:
+    "A loss function or a callback, in words."
+    if isinstance(o, BaseLoss):
+        return _described(o.func)
+    if isinstance(o, partial):
+        return f"{_described(o.func)}({', '.join(f'{name}={_value(v)}' for name, v in o.keywords.items())})"
+    if inspect.isroutine(o):
+        return f"{o.__name__}{_code(o)}"
+    kept = {**vars(o), **vars(o).get("_buffers", {})} if hasattr(o, "__dict__") else {}
+    arguments = [
+        f"{name}={_value(kept[name])}" for name in inspect.signature(type(o).__init__).parameters if name in kept
+    ]
+    return f"{type(o).__name__}({', '.join(arguments)}){_code(getattr(type(o), 'forward', None))}"
+
+
+def _callbacks(learn: Any, kind: type) -> str:
+    return ", ".join(_described(cb) for cb in learn.cbs if isinstance(cb, kind)) or "none"
+
+# %% ../../nbs/callback/signature.ipynb #f5e989cf
+def _dropout(model: Any) -> list[float]:
+    "Each distinct probability, in the model's order."
+    found = [
+        value
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, float) and "drop" in f"{type(module).__name__} {name}".lower()
+    ]
+    return list(dict.fromkeys(_rounded(found)))
 
 
 def _step_names(opt: Any) -> list[str]:
     "fastai's optimizers are all one class, and differ in their steps."
     return [getattr(step, "__name__", type(step).__name__) for step in getattr(opt, "cbs", [])]
 
-
-def signature(learn: Any) -> dict[str, Any]:
-    "The fit that `learn` is starting, as JSON."
-    train, world_size = real_loader(learn.dls.train), rank_and_world()[1]
-    order = [train.shuffle, train.backwards, train.seed] if isinstance(train, FastLMDataLoader) else world_size
-    fractions = [cb._schedule for cb in learn.cbs if isinstance(cb, DataFraction)]
+# %% ../../nbs/callback/signature.ipynb #2f2dec1f
+def signature(learn: Any, run: Path) -> Fit:
+    "The fit that `learn` is about to send to the folder `run`, as JSON."
+    train, groups, fraction = real_loader(learn.dls.train), learn.opt.param_lists, deciding_fraction(learn)
+    starts = [cb.start_of(run) for cb in learn.cbs if isinstance(cb, LazyCheckpoint)]
+    n_rows = (getattr(train, "bs", None) or 0) * rank_and_world()[1]
     fit = {
-        "model (weights in each group)": [sum(p.numel() for p in group) for group in learn.opt.param_lists],
+        "model (weights in each group)": [sum(p.numel() for p in group) for group in groups],
+        "dropout": _dropout(learn.model),
+        "starting checkpoint": ", ".join(filter(None, starts)) or "none",
         "optimizer": [type(getattr(learn.opt, "opt", learn.opt)).__name__, *_step_names(learn.opt)],
-        "data": [_data(real_loader(dl)) for dl in learn.dls.loaders[:2]],
-        "data order (shuffle, backwards, seed)": order,
-        "data fraction": [[s.shares, s.seed, s.resample, float(s.valid.share)] for s in fractions],
-        "batch shape (bs, seq_len)": [(getattr(train, "bs", None) or 0) * world_size, getattr(train, "seq_len", None)],
+        "data": [control(dl).data_identity() for dl in learn.dls.loaders[:2]],
+        "data order (shuffle, backwards, seed)": control(train).order_identity(),
+        "data fraction": [fraction.identity()] if fraction else [],
+        "batch shape (bs, seq_len)": [n_rows, getattr(train, "seq_len", None)],
         "length in epochs": learn.n_epoch,
-        "learning rates (lr)": _learning_rates(learn),
-        "frozen groups": [
-            i for i, group in enumerate(learn.opt.param_lists) if not all(p.requires_grad for p in group)
-        ],
+        **_hyperparameters(learn),
+        "frozen groups": [i for i, group in enumerate(groups) if not all(p.requires_grad for p in group)],
+        "loss": _described(learn.loss_func),
+        "loss penalties": _callbacks(learn, RNNRegularizer),
+        "gradient clipping": _callbacks(learn, GradientClip),
+        "gradient accumulation": _callbacks(learn, GradientAccumulation),
     }
     return dict(json.loads(json.dumps(fit, default=int)))
-
-
-def differences(recorded: Mapping[str, Any], fit: Mapping[str, Any]) -> list[str]:
-    "How `fit` differs from `recorded`, in words."
-    changed = [name for name in fit if name in recorded and recorded[name] != fit[name]]
-    return [
-        "the data (its text, tokens or split)"
-        if name == "data"
-        else f"{name}: {recorded.get(name)} then, {fit[name]} now"
-        for name in changed
-    ]

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/state.ipynb #9d622a9a
+# %% ../../nbs/callback/state.ipynb #b4e0128f
 import random
 from collections import Counter
 from collections.abc import Iterator
@@ -18,21 +18,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from fastai.callback.fp16 import NonNativeMixedPrecision
+from fastai.callback.progress import ShowGraphCallback
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import TrackerCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Recorder
-from fastai.optimizer import OptimWrapper
-from fastai.text.data import LMDataLoader
 from fastcore.foundation import L
 
-from fastai_lmfast.callback.fits import real_loader
-from fastai_lmfast.checkpoint.loading import unwrapped
-from fastai_lmfast.data.loader import FastLMDataLoader, rank_and_world
+from fastai_lmfast.callback.fits import control
+from fastai_lmfast.checkpoint.names import unwrapped
+from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.stream.feed import each_tensor
-from fastai_lmfast.stream.preloader import Position
 
-# %% ../../nbs/callback/state.ipynb #2976b268
+# %% ../../nbs/callback/state.ipynb #9f17be86
 def _random_state() -> dict[str, Any]:
     cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
     return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state(), "cuda": cuda}
@@ -48,11 +47,7 @@ def _set_random_state(state: dict[str, Any]) -> None:
 
 def data_order(learn: Any) -> dict[str, Any]:
     "What decides the order of the next epoch."
-    dl, order = real_loader(learn.dls.train), {"random": _random_state()}
-    if isinstance(dl, FastLMDataLoader):
-        return {**order, "position": dict(vars(dl._cursor.position))}
-    stock = {"rng": dl.rng.getstate()} if hasattr(dl, "rng") else {}
-    return {**order, **stock, **({"items": list(dl.items.idxs)} if isinstance(dl, LMDataLoader) else {})}
+    return {"random": _random_state(), **control(learn.dls.train).next_order()}
 
 
 def _own(state: dict[str, Any]) -> dict[str, Any]:
@@ -61,14 +56,9 @@ def _own(state: dict[str, Any]) -> dict[str, Any]:
 
 def restore_data_order(learn: Any, state: dict[str, Any]) -> None:
     "Put back the `data_order` in a captured `state`."
-    dl, order = real_loader(learn.dls.train), _own(state)["order"]
+    order = _own(state)["order"]
     _set_random_state(order["random"])
-    if "position" in order:
-        dl._cursor.position = Position(**order["position"])
-    if "rng" in order:
-        dl.rng.setstate(order["rng"])
-    if "items" in order:
-        dl.items.idxs[:] = order["items"]
+    control(learn.dls.train).set_next_order(order)
 
 # %% ../../nbs/callback/state.ipynb #c5240e4b
 def _recurrent(learn: Any) -> dict[str, Any]:
@@ -95,12 +85,14 @@ def _restore_hidden(learn: Any, state: dict[str, Any], device: torch.device) -> 
         if bs:
             module.bs = bs
 
-# %% ../../nbs/callback/state.ipynb #45a6a7d3
+# %% ../../nbs/callback/state.ipynb #dbb6c016
 _ATTRIBUTES = {
     Recorder: ["lrs", "iters", "losses", "values"],
     ParamScheduler: ["hps"],
     TrackerCallback: ["best", "new_best", "wait"],
     GradientAccumulation: ["count"],
+    ShowGraphCallback: ["nb_batches"],
+    NonNativeMixedPrecision: ["loss_scale", "count"],
 }
 
 
@@ -119,7 +111,25 @@ def _holders(learn: Any) -> Iterator[tuple[str, Any, list[str]]]:
             seen[cb.name] += 1
             yield f"{cb.name} {seen[cb.name]}", cb, [] if hasattr(type(cb), "load_state_dict") else names
 
-# %% ../../nbs/callback/state.ipynb #7987f403
+# %% ../../nbs/callback/state.ipynb #bf1d9051
+def _copies(learn: Any) -> list[torch.Tensor]:
+    "The parameters that the optimizer steps in place of the model's."
+    own = set(map(id, learn.model.parameters()))
+    return [p for group in learn.opt.param_lists for p in group if id(p) not in own]
+
+
+def _restore_optimizer(learn: Any, state: dict[str, Any], device: torch.device) -> None:
+    saved = state["optimizer"]
+    optimizer = each_tensor(lambda t: t.to(device), saved)
+    if "hypers" in saved:
+        optimizer["hypers"] = L(optimizer["hypers"])
+    elif "param_groups" in saved:  # torch's own optimizers place their state themselves
+        optimizer["state"] = saved["state"]
+    learn.opt.load_state_dict(optimizer)
+    for copy, values in zip(_copies(learn), state.get("copies", [])):
+        copy.data.copy_(values)
+
+# %% ../../nbs/callback/state.ipynb #cecf08c8
 def capture(learn: Any, order: dict[str, Any]) -> dict[str, Any]:
     "The state of `learn`, with the `data_order` of the epoch to go on with. Every process must call this."
     hidden = {name: (m.hidden, vars(m).get("bs")) for name, m in _recurrent(learn).items()}
@@ -135,6 +145,7 @@ def capture(learn: Any, order: dict[str, Any]) -> dict[str, Any]:
     return {
         "processes": processes,
         "optimizer": learn.opt.state_dict(),
+        "copies": _copies(learn),
         "trainable": [p.requires_grad for p in parameters],
         "gradients": [None if p.grad is None else p.grad if p.grad.any() else 0 for p in parameters],
         "held": held,
@@ -143,12 +154,8 @@ def capture(learn: Any, order: dict[str, Any]) -> dict[str, Any]:
 
 def restore(learn: Any, state: dict[str, Any]) -> None:
     "Put back a captured `state`, except for the data's order."
-    parameters, optimizer = list(learn.model.parameters()), state["optimizer"]
-    device = parameters[0].device
-    if not isinstance(learn.opt, OptimWrapper):  # torch's own optimizers place their state themselves
-        optimizer = each_tensor(lambda t: t.to(device), optimizer)
-        optimizer["hypers"] = L(optimizer["hypers"])
-    learn.opt.load_state_dict(optimizer)
+    parameters = list(learn.model.parameters())
+    _restore_optimizer(learn, state, device := parameters[0].device)
     for p, trainable, gradient in zip(parameters, state["trainable"], state["gradients"], strict=True):
         p.requires_grad_(trainable)
         p.grad = None if gradient is None else torch.zeros_like(p) + torch.as_tensor(gradient).to(p)

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/throughput.ipynb #d7068067
+# %% ../../nbs/callback/throughput.ipynb #b76c1a37
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
@@ -20,16 +20,16 @@ from fastai.torch_core import item_find
 from fastcore.foundation import L
 
 from fastai_lmfast.callback.fits import FitCallback, StandIn
-from fastai_lmfast.data.loader import rank_and_world
+from fastai_lmfast.fit.group import rank_and_world
 
-# %% ../../nbs/callback/throughput.ipynb #47457d63
+# %% ../../nbs/callback/throughput.ipynb #580037bf
 class Throughput(FitCallback):
     "Add tokens a second, and the share of the time spent waiting for data, to the training table."
 
     order = Recorder.order + 1  # the Recorder has named its columns, and nothing has printed them
 
     def before_fit(self) -> None:
-        if self._in_real_fit:
+        if self.in_real_fit:
             names = list(self.recorder.metric_names)
             at = len(names) - self.recorder.add_time
             self.recorder.metric_names = L(*names[:at], "tokens_per_s", "data_wait", *names[at:])
@@ -45,7 +45,7 @@ class Throughput(FitCallback):
 
     def before_train(self) -> None:
         self._n_tokens, self._waited, self._started = 0, 0.0, perf_counter()
-        if self._in_real_fit:
+        if self.in_real_fit:
             StandIn(self.learn, self._timed)
 
     def after_train(self) -> None:
@@ -53,6 +53,6 @@ class Throughput(FitCallback):
         self._row = [round(self._n_tokens * rank_and_world()[1] / seconds), self._waited / seconds]
 
     def after_validate(self) -> None:
-        if self._in_real_fit:
+        if self.in_real_fit:
             missing = len(self.recorder.metric_names) - self.recorder.add_time - len(self.recorder.log) - 2
             self.recorder.log += [None] * missing + self._row  # a cancelled phase logs no values

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Checkpoint']
 
-# %% ../../nbs/checkpoint/core.ipynb #c15e1790
+# %% ../../nbs/checkpoint/core.ipynb #4839a3d8
 import json
 import math
 import os
@@ -16,8 +16,9 @@ from typing import Any
 
 from fastai_lmfast.blobs import BytesBlob
 from fastai_lmfast.checkpoint.archives import write_zip
-from fastai_lmfast.checkpoint.loading import Loading, Mismatch, unwrapped
-from fastai_lmfast.checkpoint.safetensors_file import check_tensors, write_safetensors
+from fastai_lmfast.checkpoint.loading import Mismatch, WeightTransfer
+from fastai_lmfast.checkpoint.names import unwrapped
+from fastai_lmfast.checkpoint.safetensors_file import check_tensors, split_extra, write_safetensors
 from fastai_lmfast.checkpoint.sources import (
     CHECKPOINT,
     STATE,
@@ -36,7 +37,7 @@ from fastai_lmfast.manifest import MANIFEST
 from fastai_lmfast.store.summary import as_html, as_text
 from fastai_lmfast.text.preprocessor import Preprocessor, write_preprocessor
 
-# %% ../../nbs/checkpoint/core.ipynb #ab9163b7
+# %% ../../nbs/checkpoint/core.ipynb #5f4e636c
 def _checked_meta(meta: Any) -> Any:
     def plain(value: Any) -> Any:
         if hasattr(value, "tolist"):
@@ -59,7 +60,10 @@ def write_checkpoint(
         raise TypeError(
             f"preprocessor must be a Preprocessor, such as store.preprocessor, not {repr(preprocessor)[:60]}"
         )
-    files, fields = {WEIGHTS: dict(weights)}, {"meta": _checked_meta(meta), "run": run, "tensors": {}}
+    weights, extra = split_extra(weights)
+    files, fields = {WEIGHTS: weights}, {"meta": _checked_meta(meta), "run": run, "tensors": {}}
+    if extra:
+        fields["extra"] = flatten(extra, None)
     tree = None if state is None else flatten(state, files.setdefault(STATE_TENSORS, {}))
     for tensors in files.values():
         check_tensors(tensors)
@@ -75,7 +79,7 @@ def write_checkpoint(
         CHECKPOINT.check_replaceable(target)
         stage.publish(target)
 
-# %% ../../nbs/checkpoint/core.ipynb #666cc1b8
+# %% ../../nbs/checkpoint/core.ipynb #c9471d4e
 class Checkpoint:
     "An open checkpoint. It holds its files open, so pruning or replacing the folder can't harm it."
 
@@ -130,7 +134,8 @@ class Checkpoint:
         "Copy the weights into `model`, one tensor at a time, once all names and shapes have been checked."
         if not hasattr(model, "named_modules") or hasattr(model, "dls"):
             raise TypeError(f"model must be a torch module, such as learn.model, not a {type(model).__name__}")
-        return Loading(self.weights, model, strict).run()
+        (transfer := WeightTransfer(self.weights, model, strict)).run()
+        return transfer.mismatch
 
     def verify(self) -> None:
         "Read every byte, and raise a `CheckpointError` if one fails a checksum. A bare `.safetensors` has none."
@@ -139,10 +144,10 @@ class Checkpoint:
             for name, blob in contents.blobs.items():
                 CHECKPOINT.check(contents.where, contents.manifest, name, blob.digest())
         except (CheckpointError, EOFError, OSError) as e:
-            self.weights._verify()  # names the tensor, if it is one
+            self.weights.verify()  # names the tensor, if it is one
             raise e if isinstance(e, CheckpointError) else CHECKPOINT.damaged(contents.where, f"{name}: {e}") from None
         if not contents.blobs:
-            self.weights._verify()
+            self.weights.verify()
 
     def to_bytes(self) -> bytes:
         "The checkpoint's folder as an uncompressed zip archive, which `open` reads as lazily as the folder."
@@ -153,17 +158,25 @@ class Checkpoint:
 
     def to_dict(self) -> dict[str, Any]:
         "The `weights`, all read, with the `preprocessor` and `meta`. Training state is left out."
-        entries = self.weights._entries
+        entries = self.weights.entries
         read = {key: self.weights[name] for key, name in {id(entry): name for name, entry in entries.items()}.items()}
         weights = {name: read[id(entry)] for name, entry in entries.items()}  # tied weights stay tied
-        return {"weights": weights, "preprocessor": self.get_preprocessor(), "meta": self.meta}
+        return {"weights": weights | self.weights.extra, "preprocessor": self.get_preprocessor(), "meta": self.meta}
 
-    def _training_state(self) -> Any:
+    @property
+    def record(self) -> dict[str, Any]:
+        return dict(self._contents.manifest.get("run") or {})  # empty unless `SaveCheckpoint` wrote it
+
+    @property
+    def file_names(self) -> list[str]:
+        return [MANIFEST, *self._contents.blobs]
+
+    def training_state(self) -> Any:
         c = self._contents
         return unflatten(json.loads(c.blobs[STATE].read()), tensors_of(STATE_TENSORS, c.where, c.manifest, c.blobs))
 
-    def _summary(self) -> dict[str, str]:
-        distinct = {id(entry): entry.shape for entry in self.weights._entries.values()}
+    def summary(self) -> dict[str, str]:
+        distinct = {id(entry): entry.shape for entry in self.weights.entries.values()}
         preprocessor = self.get_preprocessor()
         rows = {"tensors": f"{len(self.weights):,}", "values": f"{sum(map(math.prod, distinct.values())):,}"}
         rows["vocabulary"] = f"{len(preprocessor.vocab):,} tokens" if preprocessor else "none"
@@ -173,10 +186,10 @@ class Checkpoint:
         return f"Checkpoint({len(self.weights):,} tensors, meta={self.meta})"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(as_text(self._summary()))
+        printer.text(as_text(self.summary()))
 
     def _repr_html_(self) -> str:
-        return as_html(self._summary())
+        return as_html(self.summary())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).open, (self.path or self.to_bytes(),)

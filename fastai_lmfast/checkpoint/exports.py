@@ -13,11 +13,14 @@ from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import HOMES, OWN, SPM_FILE, Recipe, rule_name
 from fastai_lmfast.text.words import tables_digest
 
-# %% ../../nbs/checkpoint/exports.ipynb #6f2556e8
+# %% ../../nbs/checkpoint/exports.ipynb #286e5fec
+MODEL_KEYS = "model", "state_dict", "model_state_dict"  # under which people save weights beside other things
+
+
 def model_in(root: Any) -> Any:
     "The state dict or the module in a saved object."
     for entries in attributes(root), as_dict(root):  # a Learner; or fastai 1's export, or weights with an optimizer
-        for key in "model", "state_dict", "model_state_dict":
+        for key in MODEL_KEYS:
             if as_dict(entries.get(key)) or "_modules" in attributes(entries.get(key)):
                 return entries[key]
     return root

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import IO, Any
 
-# %% ../../nbs/checkpoint/inert.ipynb #510eb414
+# %% ../../nbs/checkpoint/inert.ipynb #39a57a7d
 _MAKES_A_CLASS = {"_make_skeleton_class", "_make_skeleton_enum", "_builtin_type", "getattr", "_load_type", "type"}
 
 
@@ -56,7 +56,7 @@ class _InertUnpickler(pickle.Unpickler):
         return _stub_class(module, name)
 
     def persistent_load(self, pid: Any) -> Any:
-        return pid
+        return pid[1] if pid[0] == "module" else pid  # before torch 1.6, a module's class came with its source
 
 
 def load_inert(file: IO[bytes]) -> Any:
@@ -66,7 +66,7 @@ def load_inert(file: IO[bytes]) -> Any:
     except Exception as e:  # a damaged pickle can raise nearly anything
         raise ValueError(f"its pickle is damaged, or can't be followed without running it ({e!r})") from None
 
-# %% ../../nbs/checkpoint/inert.ipynb #90cab2bc
+# %% ../../nbs/checkpoint/inert.ipynb #336ffb21
 def name_of(o: Any) -> str:
     "The name of a stub's class or function; empty for plain data."
     return o.name if isinstance(o, Stub) or (isinstance(o, type) and issubclass(o, Stub)) else ""
@@ -93,6 +93,11 @@ def as_list(o: Any) -> list[Any]:
 def as_bytes(o: Any) -> bytes:
     "Bytes, which protocol 2 writes as a call of `encode`."
     return o if isinstance(o, bytes) else bytes(o.args[0], "latin-1")
+
+
+def is_plain(o: Any) -> bool:
+    "Whether `o` holds no stub."
+    return not name_of(o) and not any(True for _ in stubs_in(o))
 
 
 def stubs_in(root: Any) -> Iterator[Stub]:

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/loading.ipynb #eb9d9432
-import re
-from collections.abc import Sequence
+# %% ../../nbs/checkpoint/loading.ipynb #8cb5f039
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fastai_lmfast.checkpoint.safetensors_file import memory_of
-from fastai_lmfast.checkpoint.weights import Stored, Weights
+from fastai_lmfast.checkpoint.names import deciding_name, is_needless, names_in, plain_name, unwrapped
+from fastai_lmfast.checkpoint.safetensors_file import memory_of, tensor_digest
+from fastai_lmfast.checkpoint.weights import EXTRA_STATE, Weights
 from fastai_lmfast.errors import CheckpointError
+from fastai_lmfast.manifest import digest_of
 
-# %% ../../nbs/checkpoint/loading.ipynb #78adf033
+# %% ../../nbs/checkpoint/loading.ipynb #68d7ae58
 class Mismatch(NamedTuple):
     "What `load_into(strict=False)` left out, under torch's names."
 
@@ -22,88 +23,125 @@ class Mismatch(NamedTuple):
     unexpected_keys: list[str]
 
 
-def unwrapped(model: Any) -> Any:
-    "`model` without the wrappers that rename its weights."
-    while type(model).__name__ in ("DistributedDataParallel", "DataParallel", "OptimizedModule"):
-        model = getattr(model, "_orig_mod", None) or model.module
-    return model
-
-
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
-# %% ../../nbs/checkpoint/loading.ipynb #fe7cf826
-def _source(name: str, weights: Weights) -> str:
-    raw = re.sub(r"(^|\.)module\.(\w+)$", r"\1\2_raw", name)
-    return raw if raw in weights else name
+# %% ../../nbs/checkpoint/loading.ipynb #5478585b
+class Vocabs(NamedTuple):
+    "The checkpoint's vocabulary and the model's, which differ."
 
-# %% ../../nbs/checkpoint/loading.ipynb #6b073c54
-def _indexed_by_token(model: Any, vocab_size: int) -> set[tuple[Any, ...]]:
-    from torch import nn
+    old: list[str]
+    new: list[str]
 
-    first = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.num_embeddings == vocab_size][:1]
-    last = [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == vocab_size][-1:]
-    return {memory_of(parameter) for layer in (*first, *last) for parameter in layer.parameters()}
+    def indexed_in(self, model: Any) -> set[tuple[Any, ...]]:
+        "The memory of each parameter of `model` that has a row for each token."
+        from torch import nn
 
+        first = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.num_embeddings == len(self.new)][:1]
+        last = [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == len(self.new)][-1:]
+        return {memory_of(parameter) for layer in (*first, *last) for parameter in layer.parameters()}
 
-def _matched(tensor: Any, rows: Sequence[int]) -> Any:
-    import torch
-
-    index = torch.tensor(rows, device="cpu")
-    result = tensor[index]
-    result[index < 0] = tensor.mean(0)
-    return result
-
-# %% ../../nbs/checkpoint/loading.ipynb #3dd74db6
-class Loading:
-    "A checked plan to copy `weights` into `model`. `vocabs` is the old vocabulary and the new, if they differ."
-
-    def __init__(
-        self, weights: Weights, model: Any, strict: bool = True, vocabs: tuple[list[str], list[str]] | None = None
-    ) -> None:
-        self._weights, self._model, shapes = weights, unwrapped(model), weights.shapes
-        targets = self._model.state_dict(keep_vars=True)
-        tied: dict[tuple[Any, ...], list[str]] = {}
-        for name, target in targets.items():
-            tied.setdefault(memory_of(target), []).append(name)
-        by_token = _indexed_by_token(self._model, len(vocabs[1])) if vocabs else set()
-        old_ids = {token: i for i, token in enumerate(vocabs[0])} if vocabs else {}
-        self._rows = [old_ids.get(token, -1) for token in vocabs[1]] if vocabs else []
-        self._copies: list[tuple[str, str, bool]] = []  # to, from, and whether matched by token
-        missing, faults = [], []
-        for memory, names in tied.items():
-            sources = [source for name in names if (source := _source(name, weights)) in weights]
-            if not sources:
-                missing += names
-                continue
-            self._copies.append((names[0], sources[0], memory in by_token))
-            shape = tuple(targets[names[0]].shape)
-            shape = (len(vocabs[0]), *shape[1:]) if vocabs and memory in by_token else shape
-            faults += [f"{name} is {shapes[name]} there and {shape} here" for name in sources if shapes[name] != shape]
-            if len({getattr(weights._entries[name], "digest", None) for name in sources}) > 1:
-                faults.append(f"{_some(sources)} are tied in the model and differ in the checkpoint")
-            if targets[names[0]].is_meta:
-                faults.append(f"{names[0]} is on the meta device; call model.to_empty first")
-        self.mismatch = Mismatch(missing, [name for name in weights if _source(name, weights) not in targets])
-        if vocabs and not by_token:
-            faults.append(f"the vocabularies differ, and no embedding has the data's {len(vocabs[1]):,} rows")
-        if strict:
-            for wording, names in zip(("it lacks", "the model has no"), self.mismatch):
-                faults[:0] = [f"{wording} {_some(names)}"] if names else []
-        if faults:
-            raise CheckpointError(
-                f"{weights._where} does not fit the model, which is unchanged: {'; '.join(faults[:4])}. Make the model "
-                "with the configuration that was saved" + (", or pass strict=False." if any(self.mismatch) else ".")
-            )
-
-    def run(self) -> Mismatch:
-        "Copy the tensors."
+    def matched(self, tensor: Any) -> Any:
         import torch
 
-        entries, targets = self._weights._entries, self._model.state_dict(keep_vars=True)
-        sizes = [entries[source].n_bytes for _, source, _ in self._copies if isinstance(entries[source], Stored)]
+        old_ids = {token: i for i, token in enumerate(self.old)}
+        index = torch.tensor([old_ids.get(token, -1) for token in self.new], device="cpu")
+        result = tensor[index]
+        result[index < 0] = tensor.mean(0)
+        return result
+
+# %% ../../nbs/checkpoint/loading.ipynb #846b2e04
+def _digest(weights: Weights, name: str) -> str:
+    return getattr(weights.entries[name], "digest", None) or tensor_digest(weights[name])
+
+
+def _are_equal(weights: Weights, names: list[str]) -> bool:
+    is_one_entry = len({id(weights.entries[name]) for name in names}) == 1
+    return is_one_entry or len({_digest(weights, name) for name in names}) == 1
+
+
+def _tied_names(state: Mapping[str, Any]) -> dict[tuple[Any, ...], list[str]]:
+    "The names of each distinct tensor."
+    tied: dict[tuple[Any, ...], list[str]] = {}
+    for name, tensor in state.items():
+        tied.setdefault(memory_of(tensor), []).append(name)
+    return tied
+
+# %% ../../nbs/checkpoint/loading.ipynb #7ebd580a
+class WeightTransfer:
+    "A checked plan to copy into `model` those `weights` whose names start with `within`."
+
+    def __init__(
+        self, weights: Weights, model: Any, strict: bool = True, vocabs: Vocabs | None = None, within: str = ""
+    ) -> None:
+        self._weights, self._model, self._vocabs = weights, unwrapped(model), vocabs
+        self._saved = names_in([*weights, *weights.extra], self._model, within)
+        self._by_token = vocabs.indexed_in(self._model) if vocabs else set()
+        self._copies: dict[str, str] = {}  # from the model's name to the checkpoint's
+        state = self._model.state_dict(keep_vars=True)
+        tensors = {name: tensor for name, tensor in state.items() if not name.endswith(EXTRA_STATE)}
+        missing, faults = [], []
+        for names in [*_tied_names(tensors).values(), *([name] for name in state if name not in tensors)]:
+            if sources := [source for name in names if (source := self._source(name))]:
+                self._copies[names[0]] = sources[0]
+                faults += self._faults(names[0], tensors.get(names[0]), sources)
+            else:
+                missing += names
+        own = set(map(plain_name, state))
+        unused = [name for name in self._saved if deciding_name(name, self._saved) not in own]
+        self.mismatch = Mismatch(missing, [self._saved[name] for name in unused if not is_needless(name, self._model)])
+        self._check(faults, strict)
+
+    def _source(self, name: str) -> str | None:
+        return self._saved.get(deciding_name(plain_name(name), self._saved))
+
+    def _faults(self, name: str, target: Any, sources: list[str]) -> Iterator[str]:
+        for source in sources:
+            if source in self._weights:
+                self._weights.check_readable(source)
+        if target is None:  # extra state, which may be anything
+            return
+        shape = tuple(target.shape)
+        if self._vocabs and memory_of(target) in self._by_token:
+            shape = len(self._vocabs.old), *shape[1:]
+        for source in sources:
+            if (saved := tuple(self._weights.entries[source].shape)) != shape:
+                yield f"{source} is {saved} there and {shape} here"
+        if not _are_equal(self._weights, sources):
+            yield f"{_some(sources)} are tied in the model and differ in the checkpoint"
+        if target.is_meta:
+            yield f"{name} is on the meta device; call model.to_empty first"
+
+    def _check(self, faults: list[str], strict: bool) -> None:
+        way_out = "Make the model with the configuration and the vocabulary that were saved"
+        if self._vocabs and not self._by_token:
+            faults.append(f"the vocabularies differ, and no embedding has the data's {len(self._vocabs.new):,} rows")
+        if any(self.mismatch) and (strict or not self._copies):
+            way_out += ", or pass strict=False" * bool(self._copies and not faults)
+            wordings = zip(("it lacks", "the model has no"), self.mismatch)
+            faults[:0] = [f"{wording} {_some(names)}" for wording, names in wordings if names]
+            faults[:0] = [] if self._copies else ["no tensor's name matches"]
+        if faults:
+            where = self._weights.where
+            raise CheckpointError(
+                f"{where} does not fit the model, which is unchanged: {'; '.join(faults[:4])}. {way_out}."
+            )
+
+    def run(self) -> str:
+        "Copy the tensors, and return a digest of them that doesn't depend on the file's format."
+        import torch
+
+        weights, targets, digests = self._weights, self._model.state_dict(keep_vars=True), {}
+        sizes = [getattr(weights.entries.get(source), "n_bytes", 0) for source in self._copies.values()]
         scratch = torch.empty(max(sizes, default=0), dtype=torch.uint8, device="cpu")
-        for name, source, by_token in self._copies:
-            tensor = self._weights._read(source, scratch)
-            targets[name].data.copy_(_matched(tensor, self._rows) if by_token else tensor)
-        return self.mismatch
+        for name, source in self._copies.items():
+            if name.endswith(EXTRA_STATE):
+                module = self._model.get_submodule(name.rpartition(".")[0])
+                module.set_extra_state(weights[source] if source in weights else weights.extra[source])
+                continue
+            tensor = weights.read(source, scratch)
+            digests[name] = getattr(weights.entries[source], "digest", None) or tensor_digest(tensor)
+            if self._vocabs and memory_of(targets[name]) in self._by_token:
+                tensor = self._vocabs.matched(tensor)
+            targets[name].data.copy_(tensor)
+        return digest_of(digests)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/run.ipynb #817e2570
+# %% ../../nbs/checkpoint/run.ipynb #c8345b20
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,16 +17,17 @@ from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, first_whole, numbered
 from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.files import remove_folder, staged
-from fastai_lmfast.manifest import MANIFEST
+from fastai_lmfast.locks import LockHeld, locked
+from fastai_lmfast.manifest import MANIFEST, digest_of
+from fastai_lmfast.report import counted, warn
 
-# %% ../../nbs/checkpoint/run.ipynb #efc24fae
-def record_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    "The record of a checkpoint; empty if `SaveCheckpoint` didn't write it."
-    return dict(checkpoint._contents.manifest.get("run") or {})
+# %% ../../nbs/checkpoint/run.ipynb #c7dbf716
+BEST = "best"
+Fit = dict[str, Any]  # a signature
 
 
 class Run:
-    "The run folder `path`."
+    "The run folder `path`, for reading."
 
     def __init__(self, path: Path) -> None:
         if path.is_file() or (path / MANIFEST).exists():
@@ -35,48 +36,108 @@ class Run:
             )
         self.path = path
 
-    def _records(self) -> dict[Path, dict[str, Any]]:
+    def records(self) -> dict[Path, dict[str, Any]]:
         "The record of each checkpoint of a run that opens, newest first."
         records = {}
         for folder in numbered(self.path):
             with suppress(CheckpointError):
-                records[folder] = record_of(Checkpoint.open(folder))
+                records[folder] = Checkpoint.open(folder).record
         return {folder: record for folder, record in records.items() if record}
 
-    def newest(self, fits: list[Any] | None = None) -> Checkpoint | None:
-        "The newest checkpoint whose every byte is whole, of all or of the last of `fits`."
-        folders = numbered(self.path) if fits is None else [f for f, r in self._records().items() if r["fits"] == fits]
+    def newest(self) -> Checkpoint | None:
+        "The newest checkpoint whose every byte is whole."
+        folders = numbered(self.path)
         return Checkpoint(first_whole(folders, lambda contents: Checkpoint(contents).verify())) if folders else None
 
-    def add(self, weights: Any, preprocessor: Any, meta: Any, record: Mapping[str, Any], state: Any) -> Path:
-        "Write the next checkpoint."
-        number = max((int(folder.name) for folder in numbered(self.path)), default=0) + 1
-        folder = self.path / f"{number:06}"
-        write_checkpoint(
-            folder, weights, preprocessor, meta, {**record, "run": self.path.name, "number": number}, state
-        )
-        return folder
-
-    def prune(self, keep: int) -> None:
-        "Keep the newest `keep`, and the last of each earlier fit, which a rerun loads when it skips that fit."
-        records = self._records()
-        fits = next(iter(records.values()))["fits"]
-        kept = set(list(records)[:keep])
-        for n in range(1, len(fits)):
-            kept.add(next((folder for folder, record in records.items() if record["fits"] == fits[:n]), self.path))
-        for folder in set(records) - kept:
-            with suppress(CheckpointError):  # the user has put something in it
-                CHECKPOINT.check_replaceable(folder)
-                remove_folder(folder, CheckpointError)
+    def last_of(self, fits: list[Fit]) -> Path | None:
+        "The last checkpoint of the last of `fits`, unless it is damaged or gone."
+        for folder, record in self.records().items():
+            if record["fits"] == fits:
+                try:
+                    Checkpoint.open(folder).verify()
+                except CheckpointError as e:
+                    warn(f"Going on without the weights of fit {len(fits)}. {e}")
+                    return None
+                return folder
+        return None
 
     def adopt(self, folder: Path) -> None:
         "Copy in a checkpoint of this run that was kept elsewhere, if it is missing here."
-        record = record_of(Checkpoint.open(folder)) if (folder / MANIFEST).exists() else {}
+        record = Checkpoint.open(folder).record if (folder / MANIFEST).exists() else {}
         if record.get("run") == self.path.name and not (target := self.path / f"{int(record['number']):06}").exists():
             with staged(self.path, CheckpointError) as stage:
-                for name in MANIFEST, *Checkpoint.open(folder)._contents.blobs:
+                for name in Checkpoint.open(folder).file_names:
                     shutil.copyfile(folder / name, stage.folder / name)
                 stage.publish(target)
+
+# %% ../../nbs/checkpoint/run.ipynb #8ddf981a
+class RunWriter(ExitStack):
+    "The one writer of `run`, until it is closed."
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._path = run.path
+        self.unwritable: CheckpointError | None = None  # a finished run can still be read
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            if not self.enter_context(locked(self._path / ".lock")):
+                warn(f"The file system of {self._path} has no locks, so nothing stops a second job from writing there.")
+        except LockHeld as holder:
+            raise CheckpointError(
+                f"Another job ({holder}) is training in {self._path}. Wait for it to end, or use another folder."
+            ) from None
+        except OSError as e:
+            self.unwritable = CheckpointError(
+                f"Can't write in {self._path}: {e.strerror}. Check the folder's permissions, or use another folder."
+            )
+        self._fit_of = {folder: digest_of(record["fits"]) for folder, record in reversed(run.records().items())}
+        self._number = max((int(folder.name) for folder in numbered(self._path)), default=0)
+
+    def add(self, weights: Any, preprocessor: Any, meta: Any, record: Mapping[str, Any], state: Any) -> Path:
+        "Write the next checkpoint."
+        self._number += 1
+        folder, record = self._path / f"{self._number:06}", {**record, "run": self._path.name, "number": self._number}
+        write_checkpoint(folder, weights, preprocessor, meta, record, state)
+        self._fit_of[folder] = digest_of(record["fits"])
+        return folder
+
+    def prune(self, keep: int, fits: list[Fit]) -> None:
+        "Keep the newest `keep`, and the last of each earlier fit, which a rerun loads when it skips that fit."
+        last_of = {fit: folder for folder, fit in self._fit_of.items()}
+        kept = [last_of.get(digest_of(fits[:n])) for n in range(1, len(fits))]
+        for folder in list(self._fit_of)[:-keep]:
+            if folder not in kept:
+                self.remove(folder)
+
+    def remove(self, folder: Path) -> None:
+        "Remove a checkpoint, unless the user has put something in it."
+        self._fit_of.pop(folder, None)
+        with suppress(CheckpointError):
+            CHECKPOINT.check_replaceable(folder)
+            remove_folder(folder, CheckpointError)
+
+# %% ../../nbs/checkpoint/run.ipynb #fe5668db
+def _checkpoint_in_words(meta: Mapping[str, Any]) -> str:
+    batch = f" and {counted(meta['batch'], 'batch')}" if meta.get("batch") else ""
+    place = f"after {counted(meta.get('epoch', 0), 'epoch')}{batch}{', finished' * bool(meta.get('finished'))}"
+    return "  ".join([place, *(f"{name} {value:.6g}" for name, value in meta.items() if isinstance(value, float))])
+
+
+def run_summary(run: Run) -> list[tuple[str, str]]:
+    "A row for each stage of `run`, followed by a row for each of its checkpoints."
+    records, rows = run.records(), []
+    fits = next(iter(records.values()))["fits"] if records else []
+    stage_of = {folder: len(r["fits"]) if r["fits"] == fits[: len(r["fits"])] else 0 for folder, r in records.items()}
+    for n, fit in [*enumerate(fits, 1), *[(0, {})] * (0 in stage_of.values())]:
+        facts = (f"{name} {fit[name]}" for name in ("length in epochs", "lr", "wd", "frozen groups") if name in fit)
+        rows.append((f"stage {n}", ", ".join(facts)) if n else ("replaced", "of a fit that another has replaced"))
+        for folder in (folder for folder in reversed(records) if stage_of[folder] == n):
+            rows.append((f"  {folder.name}", _checkpoint_in_words(Checkpoint.open(folder).meta)))
+    if (run.path / BEST).exists():
+        best = Checkpoint.open(run.path / BEST)
+        by = f"by {best.record.get('monitor')}: stage {best.meta.get('fit')}"
+        rows.append((BEST, f"{by}, {_checkpoint_in_words(best.meta)}"))
+    return rows
 
 # %% ../../nbs/checkpoint/run.ipynb #0caa3b0c
 class Relay(Protocol):

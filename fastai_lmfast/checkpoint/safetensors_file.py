@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/safetensors_file.ipynb #cfe111d7
+# %% ../../nbs/checkpoint/safetensors_file.ipynb #3384a4f5
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -17,15 +16,22 @@ from typing import Any
 import xxhash
 
 from fastai_lmfast.blobs import Blob
-from fastai_lmfast.checkpoint.weights import DTYPES, Stored
+from fastai_lmfast.checkpoint.weights import DTYPES, EXTRA_STATE, Stored
 
-# %% ../../nbs/checkpoint/safetensors_file.ipynb #d14c4687
+# %% ../../nbs/checkpoint/safetensors_file.ipynb #a8b2bd9a
 _PIECE = 1 << 23
 
 
 def memory_of(tensor: Any) -> tuple[Any, ...]:
     "The same for two names of one tensor."
-    return tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tuple(tensor.shape), tensor.stride()
+    layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.device, tensor.data_ptr() or id(tensor), *layout
+
+
+def split_extra(state: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
+    "The tensors of a state dict, and those of its modules' extra states that aren't tensors."
+    extra = {name: o for name, o in state.items() if str(name).endswith(EXTRA_STATE) and not hasattr(o, "shape")}
+    return {name: o for name, o in state.items() if name not in extra}, extra
 
 
 def check_tensors(tensors: Mapping[Any, Any]) -> None:
@@ -43,6 +49,7 @@ def _pieces(tensor: Any) -> Iterator[Any]:
     "The bytes of `tensor`, from any device and with any strides, a few megabytes at a time."
     import torch
 
+    tensor = tensor.detach().as_subclass(torch.Tensor)
     n_bytes = tensor.numel() * tensor.element_size()
     if n_bytes > _PIECE:
         for part in tensor.split(max(1, _PIECE * len(tensor) // n_bytes)) if len(tensor) > 1 else tensor:
@@ -52,10 +59,16 @@ def _pieces(tensor: Any) -> Iterator[Any]:
         yield piece.view(-1).view(torch.uint8).numpy()
 
 
+def tensor_digest(tensor: Any) -> str:
+    "The checksum that `tensor` has in one of our files."
+    state = xxhash.xxh3_64()
+    for piece in _pieces(tensor):
+        state.update(piece)
+    return state.hexdigest()
+
+
 def write_safetensors(path: Path, tensors: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     "Write checked `tensors`. Return the manifest's index of them, and the file's checksum."
-    import torch
-
     first_names: dict[tuple[Any, ...], str] = {}
     stored_as = {name: first_names.setdefault(memory_of(tensor), name) for name, tensor in tensors.items()}
     names, end = sorted(first_names.values(), key=lambda name: -tensors[name].element_size()), 0  # keeps them aligned
@@ -75,19 +88,15 @@ def write_safetensors(path: Path, tensors: Mapping[str, Any]) -> tuple[dict[str,
         file.write(start)
         for name in names:
             own = xxhash.xxh3_64()
-            for piece in _pieces(tensors[name].detach().as_subclass(torch.Tensor)):
+            for piece in _pieces(tensors[name]):
                 own.update(piece)
                 whole.update(piece)
-                if len(piece) < 1 << 16 or piece[:256].any() or piece.max():
-                    file.write(piece)
-                else:
-                    file.seek(len(piece), os.SEEK_CUR)
+                file.write(piece)
             digests[name] = own.hexdigest()
-        file.truncate()
     listed = {name: [stored, digests[stored]] for name, stored in stored_as.items()}
     return {"header": xxhash.xxh3_64_hexdigest(header), "tensors": listed}, whole.hexdigest()
 
-# %% ../../nbs/checkpoint/safetensors_file.ipynb #1a5803b8
+# %% ../../nbs/checkpoint/safetensors_file.ipynb #a490accb
 _TORCH_NAMES = {short: name for name, (short, _) in DTYPES.items()}
 
 
@@ -110,7 +119,10 @@ def read_safetensors(blob: Blob, index: Mapping[str, Any] | None = None) -> tupl
         entries = json.loads(header)
         metadata = dict(entries.pop("__metadata__", None) or {})
         for name, entry in entries.items():
-            dtype, shape, (start, end) = _TORCH_NAMES[entry["dtype"]], tuple(entry["shape"]), entry["data_offsets"]
+            dtype, shape, (start, end) = _TORCH_NAMES.get(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
+            if not dtype:
+                tensors[name] = Stored.unknown(str(entry["dtype"]), shape)
+                continue
             if min(start, *shape, 0) < 0 or end - start != math.prod(shape) * DTYPES[dtype][1]:
                 raise ValueError(f"the size of {name!r} does not fit its shape")
             fill = partial(_fill, blob.slice(8 + size + start, end - start), digests.get(name))

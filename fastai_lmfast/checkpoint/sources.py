@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/sources.ipynb #6ad09086
+# %% ../../nbs/checkpoint/sources.ipynb #a266b9a7
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,17 +15,18 @@ from typing import Any
 
 from fastai_lmfast.blobs import Blob, FileBlob
 from fastai_lmfast.checkpoint.archives import read_zip
-from fastai_lmfast.checkpoint.exports import model_in, preprocessor_in
-from fastai_lmfast.checkpoint.safetensors_file import check_tensors, read_safetensors
+from fastai_lmfast.checkpoint.exports import MODEL_KEYS, model_in, preprocessor_in
+from fastai_lmfast.checkpoint.safetensors_file import check_tensors, read_safetensors, split_extra
 from fastai_lmfast.checkpoint.torch_file import TorchFile
+from fastai_lmfast.checkpoint.tree import unflatten
 from fastai_lmfast.checkpoint.weights import Weights
-from fastai_lmfast.errors import CheckpointError
+from fastai_lmfast.errors import CheckpointError, NewerCheckpoint
 from fastai_lmfast.manifest import MANIFEST, Format
 from fastai_lmfast.report import warn
 from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor
 
-# %% ../../nbs/checkpoint/sources.ipynb #d98884d9
-CHECKPOINT = Format("checkpoint", 1, CheckpointError, "Use an earlier checkpoint, or copy it again.")
+# %% ../../nbs/checkpoint/sources.ipynb #9e628fcb
+CHECKPOINT = Format("checkpoint", 1, CheckpointError, "Use an earlier checkpoint, or copy it again.", NewerCheckpoint)
 WEIGHTS, STATE_TENSORS, STATE = "weights.safetensors", "state.safetensors", "state.json"
 
 
@@ -44,7 +45,8 @@ class Contents:
 def tensors_of(name: str, where: object, manifest: Mapping[str, Any], blobs: Mapping[str, Blob]) -> Weights:
     "The tensors in one of our safetensors files."
     try:
-        return Weights(read_safetensors(blobs[name], manifest["tensors"][name])[0], where)
+        extra = unflatten(manifest["extra"], {}) if name == WEIGHTS and "extra" in manifest else {}
+        return Weights(read_safetensors(blobs[name], manifest["tensors"][name])[0] | extra, where)
     except (ValueError, EOFError, OSError, KeyError, TypeError) as e:
         raise CHECKPOINT.damaged(where, f"{name} can't be read, since {e}") from None
 
@@ -53,10 +55,10 @@ def _ours(where: object, manifest: Mapping[str, Any], blobs: Mapping[str, Blob])
     preprocessor = partial(read_preprocessor, CHECKPOINT, where, manifest, blobs)
     return Contents(where, tensors_of(WEIGHTS, where, manifest, blobs), preprocessor, manifest["meta"], manifest, blobs)
 
-# %% ../../nbs/checkpoint/sources.ipynb #282ed82d
+# %% ../../nbs/checkpoint/sources.ipynb #b4490225
 def numbered(run: Path) -> list[Path]:
     "The checkpoints in a run folder, newest first."
-    found = [path for path in run.glob("[0-9]*") if re.fullmatch("[0-9]{6,}", path.name) and path.is_dir()]
+    found = [path for path in run.glob("[0-9]*/") if re.fullmatch("[0-9]{6,}", path.name) and path.is_dir()]
     return sorted(found, key=lambda path: int(path.name), reverse=True)
 
 
@@ -66,9 +68,9 @@ def first_whole(folders: list[Path], check: Callable[[Contents], Any] = lambda c
     for folder in folders:
         try:
             check(contents := _ours(folder, *CHECKPOINT.open(folder)))
+        except NewerCheckpoint:
+            raise
         except CheckpointError as e:
-            if "Upgrade fastai_lmfast" in str(e):
-                raise
             errors.append(e)
         else:
             if errors:
@@ -144,11 +146,11 @@ def open_blob(blob: Blob, where: object) -> Contents:
     except _FAULTS as e:
         raise _unreadable(where, e) from None
 
-# %% ../../nbs/checkpoint/sources.ipynb #33c3f85e
+# %% ../../nbs/checkpoint/sources.ipynb #4440b3e1
 def open_dict(source: Mapping[str, Any]) -> Contents:
     "What `to_dict` gives, a state dict, or what `learn.save` writes."
-    key = next((key for key in ("weights", "model") if isinstance(source.get(key), Mapping)), None)
-    check_tensors(tensors := source[key] if key else source)
+    key = next((key for key in ("weights", *MODEL_KEYS) if isinstance(source.get(key), Mapping)), None)
+    check_tensors(split_extra(tensors := source[key] if key else source)[0])
     preprocessor, meta = (source.get("preprocessor"), source.get("meta")) if key else (None, None)
     if not (preprocessor is None or isinstance(preprocessor, Preprocessor)):
         raise TypeError(f"preprocessor must be a Preprocessor or None, not {repr(preprocessor)[:60]}")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/torch_file.ipynb #b96ef5a3
+# %% ../../nbs/checkpoint/torch_file.ipynb #2cff9081
 import io
 import operator
 import zlib
@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 from fastai_lmfast.blobs import Blob, BlobFile
 from fastai_lmfast.checkpoint.archives import Entry
-from fastai_lmfast.checkpoint.inert import Stub, as_dict, attributes, load_inert, name_of, stubs_in
-from fastai_lmfast.checkpoint.weights import DTYPES, Stored
+from fastai_lmfast.checkpoint.inert import Stub, as_dict, attributes, is_plain, load_inert, name_of, stubs_in
+from fastai_lmfast.checkpoint.weights import DTYPES, EXTRA_STATE, Stored
 
-# %% ../../nbs/checkpoint/torch_file.ipynb #4305038d
+# %% ../../nbs/checkpoint/torch_file.ipynb #963d7cfb
 _STORAGES = {
     "Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16", "Long": "int64", "Int": "int32",
     "Short": "int16", "Char": "int8", "Byte": "uint8", "Untyped": "uint8", "Bool": "bool", "ComplexFloat": "complex64",
@@ -33,16 +33,21 @@ def _fill(entry: Entry, buffer: Any) -> None:
 
 
 def _storage_dtype(storage: tuple[Any, ...]) -> str:
-    if not (dtype := _STORAGES.get(name_of(storage[1]).removesuffix("Storage"))):
-        raise ValueError(f"it holds a {name_of(storage[1])}, which can't be read")
-    return dtype
+    "torch's name for the type of a storage's elements; for one that we don't know, the storage's own name."
+    kind = name_of(storage[1]).removesuffix("Storage")
+    return _STORAGES.get(kind, kind)
 
-# %% ../../nbs/checkpoint/torch_file.ipynb #40fb6110
+
+def _element_size(dtype: str) -> int:
+    return DTYPES[dtype][1] if dtype in DTYPES else {"ComplexDouble": 16, "QInt32": 4}.get(dtype, 1)
+
+# %% ../../nbs/checkpoint/torch_file.ipynb #7993fb35
 class TorchFile(NamedTuple):
     "What `torch.load` would have made, as stubs, and the storages that they refer to."
 
     root: Any
     storages: Mapping[str, Entry]
+    views: dict[Any, Stored]  # those met so far, so that tied weights become one entry
 
     @classmethod
     def from_zip(cls, entries: Mapping[str, Entry], folder: str) -> "TorchFile":
@@ -50,7 +55,7 @@ class TorchFile(NamedTuple):
             raise ValueError("it was written on a big-endian machine")
         _fill(pickled := entries[f"{folder}data.pkl"], data := bytearray(pickled.blob.size))
         storages = {name.removeprefix(f"{folder}data/"): entry for name, entry in entries.items()}
-        return cls(load_inert(io.BytesIO(data)), storages)
+        return cls(load_inert(io.BytesIO(data)), storages, {})
 
     @classmethod
     def from_legacy(cls, blob: Blob) -> "TorchFile":
@@ -58,13 +63,13 @@ class TorchFile(NamedTuple):
         if load_inert(file) != _LEGACY_MAGIC:
             raise ValueError("it is a pickle that torch.save did not write")
         _, _, root, keys = (load_inert(file) for _ in range(4))
-        found = (o.args[0] for o in stubs_in(root) if o.name.startswith("_rebuild_tensor"))
-        sizes = {storage[2]: DTYPES[_storage_dtype(storage)][1] for storage in found}
+        found = (o.args[0] for o in stubs_in(root) if o.name.startswith(("_rebuild_tensor", "_rebuild_qtensor")))
+        sizes = {storage[2]: _element_size(_storage_dtype(storage)) for storage in found}
         storages, at = {}, file.tell()
         for key in keys:
             n_bytes = int.from_bytes(blob.read(at, 8), "little") * sizes[key]
             storages[key], at = Entry(blob.slice(at + 8, n_bytes), 0), at + 8 + n_bytes
-        return cls(root, storages)
+        return cls(root, storages, {})
 
     def tensor(self, o: Any) -> Stored | None:
         "The tensor, parameter or tensor subclass that `o` stands for, if it is one."
@@ -76,17 +81,21 @@ class TorchFile(NamedTuple):
         if name.startswith("_rebuild_parameter"):
             return self.tensor(args[0])
         if name not in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
-            return None
-        dtype = name_of(args[6]) if name.endswith("v3") else _storage_dtype(args[0])
-        entry, offset = self.storages[args[0][2]], operator.index(args[1])
+            return Stored.unknown(name.removeprefix("_rebuild_")) if name.startswith("_rebuild_") else None
+        dtype, flags = (name_of(args[6]), args[7:]) if name.endswith("v3") else (_storage_dtype(args[0]), args[6:])
+        key, offset = args[0][2], operator.index(args[1])
         shape, strides = (tuple(map(operator.index, numbers)) for numbers in args[2:4])
-        last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        if dtype not in DTYPES:
+            return Stored.unknown(dtype, shape)
+        entry, last = self.storages[key], offset + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
         n_elements, remainder = divmod(entry.blob.size, DTYPES[dtype][1])
         if remainder or min(offset, *shape, *strides, 0) < 0 or (all(shape) and last >= n_elements):
             raise ValueError("a tensor reaches outside its storage")
-        return Stored(dtype, shape, entry.blob.size, partial(_fill, entry), strides, offset)
+        conj, neg = (bool(flags and as_dict(flags[0]).get(flag)) for flag in ("conj", "neg"))
+        view = Stored(dtype, shape, entry.blob.size, partial(_fill, entry), strides, offset, conj=conj, neg=neg)
+        return self.views.setdefault((key, dtype, shape, strides, offset, conj, neg), view)
 
-    def state_dict(self, o: Any, prefix: str = "") -> dict[str, Stored]:
+    def state_dict(self, o: Any, prefix: str = "") -> dict[str, Any]:
         "The tensors of a state dict, or those that a pickled module's `state_dict` would give."
         if "_modules" not in (module := attributes(o)):
             values, module = as_dict(o), {}
@@ -97,9 +106,12 @@ class TorchFile(NamedTuple):
             values = {name: value for name, value in own.items() if value is not None and name not in hidden}
         tensors = {}
         for name, value in values.items():
-            if not (isinstance(name, str) and (tensor := self.tensor(value))):
+            if isinstance(name, str) and (tensor := self.tensor(value)):
+                tensors[prefix + name] = tensor
+            elif str(name).endswith(EXTRA_STATE):
+                tensors[prefix + name] = value if is_plain(value) else Stored.unknown("a pickled object")
+            else:
                 raise ValueError(f"its entry {name!r} is not a tensor but {name_of(value) or type(value).__name__}")
-            tensors[prefix + name] = tensor
         for name, child in as_dict(module.get("_modules")).items():
             tensors |= self.state_dict(child, f"{prefix}{name}.")
         return tensors

@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
-# %% ../../nbs/checkpoint/tree.ipynb #5fbba49a
-def flatten(value: Any, tensors: dict[str, Any]) -> Any:
-    "`value` as JSON. Its tensors are added to `tensors`."
+# %% ../../nbs/checkpoint/tree.ipynb #1e7f0031
+def flatten(value: Any, tensors: dict[str, Any] | None) -> Any:
+    "`value` as JSON. Its tensors are added to `tensors`; with `None` it may have none."
     import torch
 
     def set_aside(kind: str, tensor: Any) -> dict[str, str]:
+        if tensors is None:
+            raise TypeError("A module's extra state can be saved if it is one tensor, or plain values without tensors")
         tensors[name := str(len(tensors))] = tensor
         return {kind: name}
 
@@ -28,6 +30,8 @@ def flatten(value: Any, tensors: dict[str, Any]) -> Any:
         return set_aside("tensor", value)
     if isinstance(value, np.ndarray):
         return set_aside("array", torch.tensor(value))
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
     if isinstance(value, Mapping):
         return {"dict": [[flatten(key, tensors), flatten(item, tensors)] for key, item in value.items()]}
     if not isinstance(value, Iterable):
@@ -35,7 +39,7 @@ def flatten(value: Any, tensors: dict[str, Any]) -> Any:
     items = list(value)
     if isinstance(value, tuple):
         return {"tuple": flatten(items, tensors)}
-    if len(items) > 16:
+    if len(items) > 16 and tensors is not None:
         if all(isinstance(item, float) for item in items) or all(type(item) is int for item in items):
             return set_aside("numbers", torch.from_numpy(np.array(items)))
         if all(isinstance(item, torch.Tensor) and type(item) is type(items[0]) for item in items):
@@ -54,6 +58,8 @@ def unflatten(tree: Any, tensors: Mapping[str, Any]) -> Any:
     ((kind, content),) = tree.items()
     if kind in ("dict", "tuple"):
         return (dict if kind == "dict" else tuple)(unflatten(content, tensors))
+    if kind == "bytes":
+        return bytes.fromhex(content)
     tensor = tensors[content]
     if kind == "scalars":
         return [scalar.clone() for scalar in tensor]

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Weights']
 
-# %% ../../nbs/checkpoint/weights.ipynb #b793a733
+# %% ../../nbs/checkpoint/weights.ipynb #901d5dee
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from fastai_lmfast.errors import CheckpointError
 if TYPE_CHECKING:
     import torch
 
-# %% ../../nbs/checkpoint/weights.ipynb #a7a9595e
+# %% ../../nbs/checkpoint/weights.ipynb #bae49ae2
 # torch's name for each type, with safetensors' name and the size in bytes
 DTYPES = {
     "bool": ("BOOL", 1), "uint8": ("U8", 1), "int8": ("I8", 1), "uint16": ("U16", 2), "int16": ("I16", 2),
@@ -24,6 +25,7 @@ DTYPES = {
     "float8_e4m3fn": ("F8_E4M3", 1), "float8_e5m2": ("F8_E5M2", 1), "float16": ("F16", 2), "bfloat16": ("BF16", 2),
     "float32": ("F32", 4), "float64": ("F64", 8), "complex64": ("C64", 8),
 }  # fmt: skip
+EXTRA_STATE = "_extra_state"  # how torch ends the name of what a module's `get_extra_state` gives
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,15 @@ class Stored:
     fill: Callable[[Any], None]  # reads the bytes into a buffer, and checks them if it can
     strides: tuple[int, ...] | None = None  # with `offset`, where a torch file keeps a view of a larger storage
     offset: int = 0
-    digest: str | None = None
+    digest: str | None = None  # of the bytes, in our own files
+    conj: bool = False  # torch saves these two as flags, and leaves the values as they were
+    neg: bool = False
+    unreadable: str | None = None  # what it is, if it is of a kind that we can't read
+
+    @classmethod
+    def unknown(cls, kind: str, shape: tuple[int, ...] = ()) -> "Stored":
+        "An entry that raises when it is read, so that the file's other tensors can still be had."
+        return cls(kind, shape, 0, lambda buffer: None, unreadable=kind)
 
     def read(self, scratch: "torch.Tensor | None" = None) -> "torch.Tensor":
         "The tensor, in new memory or at the start of the bytes `scratch`."
@@ -48,54 +58,69 @@ class Stored:
         raw = torch.empty(self.n_bytes, dtype=torch.uint8, device="cpu") if scratch is None else scratch[: self.n_bytes]
         self.fill(raw.numpy())
         flat = raw.view(dtype)
-        return flat.view(self.shape) if self.strides is None else flat.as_strided(self.shape, self.strides, self.offset)
+        tensor = (
+            flat.view(self.shape) if self.strides is None else flat.as_strided(self.shape, self.strides, self.offset)
+        )
+        tensor = tensor.conj_physical() if self.conj else tensor
+        return -tensor if self.neg else tensor
 
-# %% ../../nbs/checkpoint/weights.ipynb #c1212c82
+# %% ../../nbs/checkpoint/weights.ipynb #7e644994
 class Weights(Mapping[str, "torch.Tensor"]):
     "A checkpoint's tensors. Only `weights[name]` reads anything, and nothing that it reads is kept."
 
     def __init__(self, entries: Mapping[str, Any], where: object) -> None:
-        self._entries, self._where = dict(entries), where  # each `Stored`, or a tensor that is already in memory
+        self.where = where
+        self.entries: dict[str, Stored | torch.Tensor] = {n: e for n, e in entries.items() if hasattr(e, "shape")}
+        self.extra = {name: value for name, value in entries.items() if name not in self.entries}
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         "The shape of each tensor."
-        return {name: tuple(entry.shape) for name, entry in self._entries.items()}
+        return {name: tuple(entry.shape) for name, entry in self.entries.items()}
 
     @property
     def dtypes(self) -> dict[str, str]:
         'The type of each tensor, such as `"float32"`.'
-        return {name: str(entry.dtype).removeprefix("torch.") for name, entry in self._entries.items()}
+        return {name: str(entry.dtype).removeprefix("torch.") for name, entry in self.entries.items()}
 
-    def _reading(self, name: str, read: Callable[[], Any]) -> Any:
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
         try:
-            return read()
+            yield
         except (EOFError, OSError, ValueError) as e:
             raise CheckpointError(
-                f"The tensor {name!r} in {self._where} is damaged: {e}. Use an earlier checkpoint, or copy it again."
+                f"The tensor {name!r} in {self.where} is damaged: {e}. Use an earlier checkpoint, or copy it again."
             ) from None
 
-    def _read(self, name: str, scratch: "torch.Tensor | None") -> "torch.Tensor":
-        entry = self._entries[name]
-        tensor: torch.Tensor = self._reading(name, lambda: entry.read(scratch)) if isinstance(entry, Stored) else entry
-        return tensor
+    def check_readable(self, name: str) -> None:
+        if kind := getattr(self.entries[name], "unreadable", None):
+            raise CheckpointError(
+                f"{name!r} in {self.where} is of a kind that can't be read ({kind}). The other tensors can. "
+                "If you trust the file, load this one with torch."
+            )
 
-    def _verify(self) -> None:
-        stored = {id(entry): (name, entry) for name, entry in self._entries.items() if isinstance(entry, Stored)}
+    def read(self, name: str, scratch: "torch.Tensor | None" = None) -> "torch.Tensor":
+        self.check_readable(name)
+        with self._reading(name):
+            return entry.read(scratch) if isinstance(entry := self.entries[name], Stored) else entry
+
+    def verify(self) -> None:
+        stored = {id(entry): (name, entry) for name, entry in self.entries.items() if isinstance(entry, Stored)}
         for name, entry in stored.values():
-            self._reading(name, lambda: entry.fill(bytearray(entry.n_bytes)))  # noqa: B023 (called at once)
+            with self._reading(name):
+                entry.fill(bytearray(entry.n_bytes))
 
     def __getitem__(self, name: str) -> "torch.Tensor":
-        return self._read(name, None)
+        return self.read(name)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._entries
+        return name in self.entries
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
+        return iter(self.entries)
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self.entries)
 
     def __repr__(self) -> str:
         return f"Weights({self.shapes})"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/commands.ipynb #d1a4aec6
+# %% ../../nbs/cli/commands.ipynb #2a5d6829
 import json
 import time
 from argparse import Namespace
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from fastai_lmfast.checkpoint.core import Checkpoint
+from fastai_lmfast.checkpoint.run import BEST, Run, run_summary
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.manifest import MANIFEST
@@ -25,7 +26,7 @@ from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import TOKENS
 from fastai_lmfast.store.summary import as_text
 
-# %% ../../nbs/cli/commands.ipynb #790398a4
+# %% ../../nbs/cli/commands.ipynb #a9181a1d
 def _open(path: str) -> TokenStore | Checkpoint:
     "The store or the checkpoint in `path`. A damaged one is told by its files, so that its own error is raised."
     folder = Path(path).expanduser()
@@ -39,7 +40,7 @@ def _open(path: str) -> TokenStore | Checkpoint:
 
 def _describe(opened: TokenStore | Checkpoint) -> None:
     kind = "store" if isinstance(opened, TokenStore) else "checkpoint"
-    print(as_text({kind: str(opened.path), **opened._summary()}))
+    print(as_text({kind: str(opened.path), **opened.summary()}))
 
 
 def _build_options(args: Namespace) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def _print_generated(checkpoint: Checkpoint, args: Namespace) -> None:
     text = generate(checkpoint, args.prompt, args.words, args.temperature, resolve_seed(None))
     print(*(printable(line.strip()) for line in text.split("\n") if line.strip()), sep="\n")
 
-# %% ../../nbs/cli/commands.ipynb #ef94c84b
+# %% ../../nbs/cli/commands.ipynb #67d480e7
 def build(args: Namespace) -> None:
     if args.out and args.path:
         raise ValueError(f"The store's folder is given twice, as {args.path} and as --out {args.out}.")
@@ -68,10 +69,13 @@ def build(args: Namespace) -> None:
 
 def info(args: Namespace) -> None:
     _describe(_open(args.path))
+    if numbered(folder := Path(args.path).expanduser()) and (stages := run_summary(Run(folder))):
+        print(f"\n{as_text(stages)}")
 
 
 def verify(args: Namespace) -> None:
     folders = numbered(Path(args.path).expanduser())  # all of a run, since opening it would pass over a damaged one
+    folders += [best for best in folders[:1] and [folders[0].with_name(BEST)] if best.exists()]
     for opened in map(_open, map(str, folders or [args.path])):
         opened.verify()
         print(printable(f"OK: {opened.path}"))

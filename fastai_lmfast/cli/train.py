@@ -10,7 +10,8 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/cli/train.ipynb #eb027791
+# %% ../../nbs/cli/train.ipynb #5e8f699a
+import warnings
 from argparse import Namespace
 from pathlib import Path
 
@@ -23,19 +24,20 @@ from fastprogress import fastprogress
 from fastai_lmfast.callback.fraction import DataFraction
 from fastai_lmfast.callback.metrics import TokenPerplexity
 from fastai_lmfast.callback.save import SaveCheckpoint
+from fastai_lmfast.callback.stage import Diverged
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.data.loaders import FastLMDataLoaders
 from fastai_lmfast.manifest import digest_of
 from fastai_lmfast.settings import get_settings, resolve_seed
 from fastai_lmfast.store.core import TokenStore
 
-# %% ../../nbs/cli/train.ipynb #58b2fa47
+# %% ../../nbs/cli/train.ipynb #2a361c2f
 _DECIDING = "epochs", "lr", "bs", "seq_len", "valid_pct", "fraction", "emb_sz", "n_hid", "n_layers"
 
 
 def run_folder(store: TokenStore, args: Namespace) -> Path:
     "Where the checkpoints go."
-    key = digest_of([store._identity, resolve_seed(None), *(getattr(args, name) for name in _DECIDING)])
+    key = digest_of([store.identity, resolve_seed(None), *(getattr(args, name) for name in _DECIDING)])
     return Path(args.out or f"lmfast-runs/{Path(args.source or 'demo').resolve().stem}-{key[:6]}")
 
 
@@ -57,5 +59,10 @@ def train(store: TokenStore, args: Namespace, run: Path) -> Checkpoint:
     callbacks = [SaveCheckpoint(run, every=args.every, resume=not args.no_resume)]
     if args.fraction != [1]:
         callbacks.append(DataFraction(args.fraction if len(args.fraction) > 1 else args.fraction[0]))
-    learn.fit_one_cycle(args.epochs, args.lr, cbs=callbacks)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", Diverged)
+            learn.fit_one_cycle(args.epochs, args.lr, cbs=callbacks)
+    except Diverged:
+        raise ValueError("The model has diverged. Train it with a lower --lr.") from None
     return Checkpoint.open(run)

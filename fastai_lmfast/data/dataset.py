@@ -26,7 +26,7 @@ from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.text.preprocessor import Preprocessor
 
-# %% ../../nbs/data/dataset.ipynb #7f14c703
+# %% ../../nbs/data/dataset.ipynb #e46bf8f9
 class _Items(Sequence[Any]):
     "The articles as tensors, made when asked for."
 
@@ -91,6 +91,10 @@ class StoreDataset:
         "Each tensor of a sample as text."
         texts = map(self.preprocessor.decode, o if isinstance(o, tuple | list) else [o])
         return tuple(TitledStr(printable(text, keep="\n\t")) for text in texts)  # fastai may print it
+
+    def show(self, o: Any, ctx: Any = None, **kwargs: Any) -> Any:
+        "Show a sample, as `show_at` asks."
+        return self.decode(o)[0].show(ctx=ctx, **kwargs)
 
     def like(self, texts: Iterable[Any]) -> "StoreDataset":
         "A dataset in memory with the same vocabulary, from texts, paths, lists of tokens or ids."

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/loader.ipynb #02131e42
+# %% ../../nbs/data/loader.ipynb #734bf45b
 import random
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -21,12 +21,13 @@ from typing import Any
 import torch
 from fastai.data.core import TfmdDL
 from fastai.text.data import LMTensorText, TensorText
+from fastai.torch_basics import Pipeline, explode_types  # fastai 2.7 and 2.8 get these from different packages
 from fastai.torch_core import defaults, num_distrib
 from fastcore.basics import noop
-from fasttransform import Pipeline, explode_types
 
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.errors import check_int
+from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.parallel import Job
 from fastai_lmfast.settings import Settings, get_settings, in_force, resolve_seed
 from fastai_lmfast.store.core import TokenStore
@@ -56,20 +57,14 @@ def check_arguments(names: Iterable[str]) -> None:
             raise TypeError(f"{name} works on single rows, and batches are made whole. Use collate_fn or after_batch.")
         raise TypeError(f"Unknown argument {name!r}. A loader takes {', '.join(sorted(_OWN | _FASTAI))}.")
 
-# %% ../../nbs/data/loader.ipynb #61eb79d9
+# %% ../../nbs/data/loader.ipynb #75198d7a
 _from_numpy, _as_subclass = torch.from_numpy, getattr(torch, "as_subclass")  # noqa: B009 (where fastai keeps torch's own)
 
 
 def _text_batch(x: Array, y: Array) -> tuple[Any, Any]:
     return _as_subclass(_from_numpy(x), LMTensorText), _as_subclass(_from_numpy(y), TensorText)
 
-
-def rank_and_world() -> tuple[int, int]:
-    "This process's rank, and the number of processes, once they have formed a group."
-    dist = torch.distributed
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-
-# %% ../../nbs/data/loader.ipynb #19c9f3d5
+# %% ../../nbs/data/loader.ipynb #85ae81ac
 class FastLMDataLoader(TfmdDL):
     "fastai's `LMDataLoader`, on a `TokenStore`. In a group of processes, each takes `bs` rows of one shared order."
 
@@ -131,6 +126,14 @@ class FastLMDataLoader(TfmdDL):
 
     def __len__(self) -> int:
         return 0 if self._is_empty else len(self._preloader)
+
+    @property
+    def cursor(self) -> Cursor:
+        return self._cursor
+
+    @cursor.setter
+    def cursor(self, cursor: Cursor) -> None:
+        self._cursor = cursor
 
     @property
     def epoch(self) -> int:
@@ -207,6 +210,8 @@ class FastLMDataLoader(TfmdDL):
 
     def show_batch(self, b: Any = None, *args: Any, unique: bool = False, **kwargs: Any) -> Any:
         "Show the first rows of `b`, by default `one_batch`, as text."
+        if self.collate_fn and not (isinstance(b := self.one_batch() if b is None else b, tuple | list)):
+            b = self.new(collate_fn=None, after_batch=None).one_batch()  # fastai can't show a dict
         if unique:
             b = tuple(t[:1].expand_as(t) for t in (self.one_batch() if b is None else b))
         return super().show_batch(b, *args, **kwargs)

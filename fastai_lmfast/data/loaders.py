@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/loaders.ipynb #854f5e11
+# %% ../../nbs/data/loaders.ipynb #187dac3e
 import csv
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,9 +21,9 @@ import numpy as np
 from fastai.data.core import DataLoaders
 from fastai.data.transforms import ToTensor
 from fastai.text.data import LMDataLoader
+from fastai.torch_basics import Pipeline
 from fastai.torch_core import default_device
 from fastcore.foundation import L
-from fasttransform import Pipeline
 
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.loader import FastLMDataLoader, check_arguments, has_transforms

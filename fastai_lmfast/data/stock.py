@@ -10,7 +10,8 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/stock.ipynb #c53397de
+# %% ../../nbs/data/stock.ipynb #3674dedd
+import inspect
 import random
 from collections.abc import Iterator
 from copy import copy
@@ -18,16 +19,17 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from fastai.data.core import Datasets, TfmdLists
+from fastai.data.core import Datasets, TfmdDL, TfmdLists
 from fastai.text.core import Tokenizer
 from fastai.text.data import LMDataLoader, Numericalize, SortedDL, reverse_text
+from fastcore.foundation import L
 
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import Recipe
 
-# %% ../../nbs/data/stock.ipynb #97715645
+# %% ../../nbs/data/stock.ipynb #5f415523
 def _transforms(dataset: Any) -> list[Any]:
     texts = dataset.tls[0] if isinstance(dataset, Datasets) else dataset
     return list(texts.tfms.fs) if isinstance(texts, TfmdLists) else []
@@ -41,6 +43,14 @@ def preprocessor_of(dataset: Any) -> Preprocessor | None:
     vocab = next((t.vocab for t in transforms if isinstance(t, Numericalize)), None)
     tokenizer = next((t for t in transforms if isinstance(t, Tokenizer)), None)
     return None if vocab is None else Preprocessor(vocab, tokenizer and Recipe.of(tokenizer))
+
+
+def text_vocab(dls: Any) -> list[str] | None:
+    "The tokens of the data, if it has any. A classifier's `vocab` is a pair, of tokens and of classes."
+    vocab = getattr(dls, "vocab", None)
+    if isinstance(vocab, L) and vocab and not isinstance(vocab[0], str):
+        vocab = vocab[0]
+    return list(vocab) if isinstance(vocab, list | L) and all(isinstance(token, str) for token in vocab) else None
 
 
 def stores_of(datasets: list[Any]) -> tuple[list[TokenStore], bool]:
@@ -57,15 +67,24 @@ def stores_of(datasets: list[Any]) -> tuple[list[TokenStore], bool]:
     store = TokenStore.from_ids(articles(), vocab=preprocessor_of(datasets[0]))
     return [store[a:b] for a, b in pairwise(accumulate(map(len, datasets), initial=0))], backwards
 
-# %% ../../nbs/data/stock.ipynb #aa57dc6c
+# %% ../../nbs/data/stock.ipynb #dd6c718e
 def item_lengths(dl: Any) -> list[int]:
     "The length of each item, if `dl` is one of fastai's text loaders, which keep them."
     return list(map(int, dl.lens.coll if isinstance(dl, LMDataLoader) else dl.res if isinstance(dl, SortedDL) else []))
 
 
+def _own_arguments(dl: Any, positions: list[int]) -> dict[str, Any]:
+    "The arguments of a subclass of fastai's loader, which `new` forgets. One that has a value for each item is cut."
+    names = {name for kind in type(dl).__mro__ for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
+    known = {*inspect.signature(TfmdDL.__init__).parameters, "res", "lens"}  # the last two are worked out again
+    own = {name: vars(dl)[name] for name in names - known if name in vars(dl)}
+    per_item = [name for name, o in own.items() if getattr(o, "shape", ())[:1] == (len(dl.dataset),)]
+    return own | {name: own[name][positions] for name in per_item}
+
+
 def loader_on_items(dl: Any, positions: list[int]) -> Any:
     "A loader like `dl` on some of its items."
-    dataset, kept = dl.dataset, {"sort_func": dl.sort_func} if isinstance(dl, SortedDL) else {}
+    dataset = dl.dataset
     if isinstance(dataset, Datasets):
         part = Datasets(tls=[items._new(items._get(positions)) for items in dataset.tls], n_inp=dataset.n_inp)
     elif isinstance(dataset, TfmdLists):
@@ -75,7 +94,7 @@ def loader_on_items(dl: Any, positions: list[int]) -> Any:
     if not hasattr(dl, "new"):
         raise TypeError(f"DataFraction needs one of fastai's loaders, not a {type(dl).__module__}.{type(dl).__name__}")
     global_state = random.getstate()  # a new loader draws a seed, and `shuffle_like` replaces it
-    loader = dl.new(part, **kept)
+    loader = dl.new(part, **_own_arguments(dl, positions))
     random.setstate(global_state)
     return loader
 

@@ -29,7 +29,7 @@ from fastai_lmfast.text.recipe import Recipe
 from fastai_lmfast.text.sources import Files, Items, Reading, Source, open_source
 from fastai_lmfast.text.tokenized import Array
 
-# %% ../../nbs/store/build.ipynb #400c8e26
+# %% ../../nbs/store/build.ipynb #7bd725b2
 READER_VERSION = 1  # part of every key: raise it when the same file comes to give other articles or tokens
 
 
@@ -53,7 +53,7 @@ def _already_built(cache: Cache, key: str, target: Path, in_cache: bool, source:
     origins = load_array(cache.build_file(key, "origins")) if in_cache else None
     if record and (origins is not None or not in_cache):
         with suppress(StoreError):  # gone or damaged: build it again
-            if (store := TokenStore.open(target))._identity == record.get("identity"):
+            if (store := TokenStore.open(target)).identity == record.get("identity"):
                 source.notes = Notes(record["notes"])
                 return Built(store, origins)
     return None
@@ -69,7 +69,7 @@ def _warn_if_unshufflable(store: TokenStore, source: Source) -> None:
         f"Shuffling and splitting move whole articles, so they can do little here. {way_out}."
     )
 
-# %% ../../nbs/store/build.ipynb #646c2c81
+# %% ../../nbs/store/build.ipynb #5ad3cdd4
 def build(
     source: Source, recipe: Recipe, options: Options, path: StrPath | None = None, workers: Workers | None = None
 ) -> Built:
@@ -98,7 +98,7 @@ def build(
                     stage.publish(target)
                     save_array(cache.build_file(key, "origins"), origins)
             built = Built(TokenStore.open(target), origins)
-            cache.remember(key, {"identity": built.store._identity, "source": source.name, "notes": source.notes.seen})
+            cache.remember(key, {"identity": built.store.identity, "source": source.name, "notes": source.notes.seen})
     source.warn()
     _warn_if_unshufflable(built.store, source)
     _bind(built.store, recipe)

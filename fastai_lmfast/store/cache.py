@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/cache.ipynb #6229cb1b
+# %% ../../nbs/store/cache.ipynb #082efcab
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +18,7 @@ import xxhash
 
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.files import remove_folder, sweep, write_whole
+from fastai_lmfast.locks import LockHeld, is_held_by_ancestor, locked
 from fastai_lmfast.report import notice
 from fastai_lmfast.text.tokenized import Array
 
@@ -37,7 +38,7 @@ def load_array(path: Path) -> Array | None:
         return None
     return np.frombuffer(data[:-8], "<i8") if xxhash.xxh3_64_digest(data[:-8]) == data[-8:] else None
 
-# %% ../../nbs/store/cache.ipynb #710a1a51
+# %% ../../nbs/store/cache.ipynb #7cf2e96b
 def _is_key(name: str) -> bool:
     "Whether the cache could have chosen `name`. `cache_dir` may be a folder with other things in it."
     key = name.partition(".")[0]
@@ -74,17 +75,16 @@ class Cache:
     @contextmanager
     def building(self, key: str) -> Iterator[None]:
         "Wait until no other process is building `key`, and keep the others waiting. A killed holder lets go."
-        from filelock import FileLock, Timeout
-
+        lock = self.build_file(key, "lock")
         with ExitStack() as stack:
             with suppress(OSError):  # a read-only cache can still be read
-                self.build_file(key, "lock").parent.mkdir(parents=True, exist_ok=True)
-                lock = FileLock(self.build_file(key, "lock"))
+                lock.parent.mkdir(parents=True, exist_ok=True)
                 try:
-                    stack.enter_context(lock.acquire(timeout=2))
-                except Timeout:
-                    notice("Waiting for another process that is building the same store.")
-                    stack.enter_context(lock.acquire())
+                    stack.enter_context(locked(lock))
+                except LockHeld as holder:
+                    if not is_held_by_ancestor(lock):  # building twice is safe, and waiting for a parent is not
+                        notice(f"Waiting for {holder}, which is building the same store.")
+                        stack.enter_context(locked(lock, wait=True))
             yield
 
     def entries(self) -> list[Path]:

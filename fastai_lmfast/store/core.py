@@ -44,7 +44,7 @@ def _random_order(n: int, seed: int) -> Array:
 
     return torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu").numpy()
 
-# %% ../../nbs/store/core.ipynb #6dad9d76
+# %% ../../nbs/store/core.ipynb #b11651d7
 class TokenStore:
     "A sequence of articles, each an array of token ids. Get one from `build_store`, `from_ids` or `open`."
 
@@ -52,7 +52,7 @@ class TokenStore:
         self, arrays: Arrays, indices: Array | None = None, steps: tuple[_Step, ...] = (), identity: str | None = None
     ) -> None:
         self._arrays, self._indices, self._steps = arrays, None if indices is None else _frozen(indices), steps
-        self._identity = identity or arrays.identity
+        self.identity = identity or arrays.identity
 
     @classmethod
     def open(cls, path: StrPath) -> "TokenStore":
@@ -148,7 +148,7 @@ class TokenStore:
         if n_ids == self._arrays.n_ids:
             return self
         steps = *self._steps, ("_with_ids", (n_ids,))
-        return type(self)(replace(self._arrays, n_ids=n_ids), self._indices, steps, self._identity)
+        return type(self)(replace(self._arrays, n_ids=n_ids), self._indices, steps, self.identity)
 
     def verify(self) -> None:
         "Read every byte of the store on disk, and raise a `StoreError` if one has changed."
@@ -156,7 +156,7 @@ class TokenStore:
 
     def _view(self, positions: Array, step: _Step, name: Any) -> "TokenStore":
         indices = positions if self._indices is None else self._indices[positions]
-        return type(self)(self._arrays, indices, (*self._steps, step), digest_of([self._identity, name]))
+        return type(self)(self._arrays, indices, (*self._steps, step), digest_of([self.identity, name]))
 
     def select(self, indices: Iterable[int]) -> "TokenStore":
         "A view of the articles `indices`, in that order. A mask of booleans works too."
@@ -194,7 +194,7 @@ class TokenStore:
         if share == 1:
             return self
         name = ["window", str(start % 1), str(share), seed]
-        path = Cache(cache_dir).selection(digest_of([self._identity, name]))
+        path = Cache(cache_dir).selection(digest_of([self.identity, name]))
         positions = load_array(path)
         if positions is None or (len(positions) and not 0 <= positions.min() <= positions.max() < len(self)):
             keys = self._arrays.keys if self._indices is None else self._arrays.keys[self._indices]
@@ -204,6 +204,7 @@ class TokenStore:
     def save(self, path: StrPath) -> "TokenStore":
         "Write these articles as a store of their own, with the same vocabulary and keys, and open it."
         STORE.check_replaceable(target := as_path(path))
+        self.verify()  # the copy gets checksums of its own, which would vouch for any damage
         ends, indices, start = (self.lengths + 16).cumsum(), self.indices, 0
         with staged(target.parent, StoreError) as stage, StoreWriter(stage) as writer:
             while start < len(self):
@@ -219,22 +220,22 @@ class TokenStore:
         "Plot a histogram of the articles' lengths, and return its matplotlib axes."
         return plot_lengths(self.lengths, ax)
 
-    def _summary(self) -> dict[str, str]:
+    def summary(self) -> dict[str, str]:
         return summarize(self._arrays, self.indices, self.lengths)
 
     def __repr__(self) -> str:
         return f"TokenStore({len(self):,} articles, {self.n_tokens:,} tokens)"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(as_text(self._summary()))
+        printer.text(as_text(self.summary()))
 
     def _repr_html_(self) -> str:
-        return as_html(self._summary())
+        return as_html(self.summary())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (type(self), self.path or self._arrays, self._arrays.identity, self._steps)
 
-# %% ../../nbs/store/core.ipynb #90ad83f4
+# %% ../../nbs/store/core.ipynb #36c35674
 class _NoSuchArticle(ValueError, IndexError):
     "A wrong argument, and also what indexing raises."
 
@@ -242,11 +243,11 @@ class _NoSuchArticle(ValueError, IndexError):
 def _reopen(cls: type[TokenStore], source: Path | Arrays, identity: str, steps: tuple[_Step, ...]) -> TokenStore:
     if isinstance(source, Path) and not source.exists():
         raise StoreError(
-            f"The store {source} is not there. It was sent here by its path, so it must still exist, and on a "
-            "cluster it must lie on storage that every node shares."
+            f"The store {source} is not there. It was pickled as its path, so it must still exist: build it again if "
+            "the cache was cleared. On a cluster it must lie on storage that every node shares."
         )
     store = cls.open(source) if isinstance(source, Path) else cls(source)
-    if store._identity != identity:
+    if store.identity != identity:
         raise StoreError(f"The store {source} was rebuilt after it was pickled. Open it again.")
     for method, arguments in steps:
         store = getattr(store, method)(*arguments)

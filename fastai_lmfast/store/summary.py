@@ -41,11 +41,14 @@ def summarize(arrays: Arrays, indices: Array, lengths: Array) -> dict[str, str]:
         rows["sample"] = sample[:300] + " ..." * (len(ids) > 30 or len(sample) > 300)
     return rows
 
-# %% ../../nbs/store/summary.ipynb #a79e7096
-def as_text(rows: Mapping[str, str]) -> str:
+# %% ../../nbs/store/summary.ipynb #455b4697
+def as_text(rows: Mapping[str, str] | list[tuple[str, str]]) -> str:
     "`rows` for a terminal."
-    width = max(len(printable(name)) for name in rows)
-    return "\n".join(f"{printable(name):<{width}}  {printable(value)}" for name, value in rows.items())
+    pairs = [
+        (printable(name), printable(value)) for name, value in (rows.items() if isinstance(rows, Mapping) else rows)
+    ]
+    width = max(len(name) for name, _ in pairs)
+    return "\n".join(f"{name:<{width}}  {value}" for name, value in pairs)
 
 
 def as_html(rows: Mapping[str, str]) -> str:

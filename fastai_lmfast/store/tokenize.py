@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/tokenize.ipynb #d112f663
+# %% ../../nbs/store/tokenize.ipynb #fd310e29
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -28,7 +28,7 @@ from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import Recipe
 from fastai_lmfast.text.sources import Source
 from fastai_lmfast.text.tokenized import Array, Engine
-from fastai_lmfast.text.words import MAX_WORD, WordTooLong
+from fastai_lmfast.text.words import MAX_MARKS, WordTooLong
 
 # %% ../../nbs/store/tokenize.ipynb #7bd41dc4
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def batches(source: Source, options: Options) -> Iterator[tuple[Array, list[str]
         elif (kept := in_sample(keys, options.seed, options.sample)).any():
             yield np.array(origins, np.int64)[kept], list(compress(texts, kept.tolist())), keys[kept]
 
-# %% ../../nbs/store/tokenize.ipynb #6873224d
+# %% ../../nbs/store/tokenize.ipynb #65bcbd6f
 class _Tokenize:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -88,7 +88,7 @@ class _Tokenize:
         try:
             return Counted.of(self._engine(texts))
         except WordTooLong as e:
-            suspects = (i for i, text in enumerate(texts) if len(text) > MAX_WORD // 2 and self._refuses(text))
+            suspects = (i for i, text in enumerate(texts) if len(text) > MAX_MARKS // 2 and self._refuses(text))
             raise WordTooLong(e.args[0], next(suspects, 0)) from None
 
     def _refuses(self, text: str) -> bool:

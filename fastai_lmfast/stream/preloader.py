@@ -21,7 +21,7 @@ from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.plan import Plan, Rows
 from fastai_lmfast.text.tokenized import Array
 
-# %% ../../nbs/stream/preloader.ipynb #342bd94e
+# %% ../../nbs/stream/preloader.ipynb #9ba61b89
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -46,6 +46,16 @@ class Cursor:
         moves_on = last.was_read or last.batch >= n_batches
         self.position = Position(last.epoch + 1) if moves_on else Position(last.epoch, last.batch)
         return self.position
+
+    def skip(self, done: int, n_batches: int) -> bool:
+        "Make the next iteration leave out its first `done` batches. If that is all of them, count it as read instead."
+        position = self.begin(n_batches)
+        position.batch += done
+        position.was_read = position.batch >= n_batches
+        return not position.was_read
+
+    def copy(self) -> "Cursor":
+        return Cursor(replace(self.position))
 
 
 def check_store(name: str, store: Any) -> TokenStore:
@@ -78,7 +88,7 @@ def check_rows(n_tokens: int, n_rows: int, what: str = "The store", bs: str = "b
             f"Lower {bs}, or use more text."
         )
 
-# %% ../../nbs/stream/preloader.ipynb #913082fc
+# %% ../../nbs/stream/preloader.ipynb #cdaddd78
 class LMPreLoader:
     "Batches `(x, y)` of contiguous int64 tensors. Each row goes on where it stopped, and `y` is `x` one token later."
 
@@ -153,7 +163,7 @@ class LMPreLoader:
     def _order(self) -> dict[str, Any]:
         "All that decides which batch comes when."
         return {
-            "store": self.store._identity,
+            "store": self.store.identity,
             "bs * world_size": self.bs * self.world_size,
             "seq_len": self.seq_len,
             "shuffle": self.shuffle,
@@ -177,7 +187,7 @@ class LMPreLoader:
         self._cursor.position = Position(check_int("epoch", state["epoch"]), int(state["batch"]))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_planned": None, "_cursor": Cursor(replace(self._cursor.position))}
+        return {**vars(self), "_planned": None, "_cursor": self._cursor.copy()}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self):,} batches of {self.bs}x{self.seq_len}, epoch {self.epoch})"

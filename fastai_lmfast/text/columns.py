@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/columns.ipynb #69b0c11d
+# %% ../../nbs/text/columns.ipynb #113ab188
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from numbers import Integral
 from typing import Any
 
+from fastai_lmfast.advice import option
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.text.notes import Note, Records
 
-# %% ../../nbs/text/columns.ipynb #c65568dc
+# %% ../../nbs/text/columns.ipynb #c22a6502
 Column = str | int
 TextCol = Column | Sequence[Column] | None
 Rows = Iterator[tuple[int, Sequence[Any]]]  # each row's number, and its cells in the text columns
@@ -54,7 +55,7 @@ def choose_columns(columns: Sequence[Any], wanted: list[Column], where: object) 
         if len(found) != 1:
             listing = ", ".join(repr(str(c)[:40]) for c in columns[:30])
             problem = f"{len(found)} columns called {column!r}" if found else f"no column {column!r}"
-            raise SourceError(f"{where} has {problem}. Its columns are {listing}. Choose with text_col=.")
+            raise SourceError(f"{where} has {problem}. Its columns are {listing}. Choose with {option('text_col')}.")
         positions += found
     return positions
 
@@ -80,7 +81,7 @@ def record_rows(records: Iterable[tuple[int, Any]], wanted: list[Column], where:
 def _loosely(record: Mapping[Any, Any], key: Any) -> Any:
     return next((value for name, value in record.items() if loose(name) == loose(key)), None)
 
-# %% ../../nbs/text/columns.ipynb #b723988a
+# %% ../../nbs/text/columns.ipynb #91ceef98
 def _cell_text(cell: Any, where: object, number: int) -> str:
     if isinstance(cell, str):
         return cell
@@ -89,7 +90,7 @@ def _cell_text(cell: Any, where: object, number: int) -> str:
     if isinstance(cell, Iterable):
         raise SourceError(
             f"{where} {number:,} holds a {type(cell).__name__} where text belongs. "
-            "Choose another text_col, or turn these into texts first."
+            f"Choose another column with {option('text_col')}, or turn these into texts first."
         )
     return "" if cell != cell else str(cell)
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import xxhash
 
-# %% ../../nbs/text/fingerprint.ipynb #cde07b34
+# %% ../../nbs/text/fingerprint.ipynb #5549609e
 @cache
 def package_version(name: str) -> str:
     "The installed version of `name`, without importing it."
@@ -27,7 +27,7 @@ def package_version(name: str) -> str:
         return str(getattr(sys.modules.get(name), "__version__", ""))
 
 
-def _is_installed(module_name: str | None) -> bool:
+def is_installed(module_name: str | None) -> bool:
     "Whether a module is Python's or a package's, and so doesn't change without its version."
     if module_name in sys.builtin_module_names:
         return True
@@ -42,17 +42,17 @@ def _names(code: CodeType) -> Iterator[str]:
         if isinstance(constant, CodeType):
             yield from _names(constant)
 
-# %% ../../nbs/text/fingerprint.ipynb #1b54c1d0
+# %% ../../nbs/text/fingerprint.ipynb #f21c6775
 def _function_parts(function: FunctionType) -> list[Any]:
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     parts = [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), cells]
-    if _is_installed(function.__globals__.get("__name__")):
+    if is_installed(function.__globals__.get("__name__")):
         return [*parts, package_version(function.__globals__["__name__"].partition(".")[0])]
     names = sorted(set(_names(function.__code__)))
     used = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
     modules = [*cells, *(value for _, value in used), *map(sys.modules.get, names)]
     for module in modules:  # `helpers.clean(text)`; the list grows as submodules turn up
-        if isinstance(module, ModuleType) and not _is_installed(module.__name__):
+        if isinstance(module, ModuleType) and not is_installed(module.__name__):
             members = [(name, vars(module)[name]) for name in names if name in vars(module)]
             used += members
             modules += [m for _, m in members if isinstance(m, ModuleType) and not any(m is seen for seen in modules)]
@@ -67,7 +67,7 @@ def _parts(o: Any) -> Any:
     if isinstance(o, ModuleType):
         return o.__name__, package_version(o.__name__.partition(".")[0])
     if isinstance(o, type):
-        if _is_installed(o.__module__):
+        if is_installed(o.__module__):
             return o.__module__, o.__qualname__, package_version(o.__module__.partition(".")[0])
         skipped = "__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "__firstlineno__", "_abc_impl"
         return o.__bases__, {k: v for k, v in vars(o).items() if k not in skipped and not k.startswith("__dataclass")}

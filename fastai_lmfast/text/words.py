@@ -16,8 +16,9 @@ from typing import Any
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.manifest import digest_of
 
-# %% ../../nbs/text/words.ipynb #bbb7018f
+# %% ../../nbs/text/words.ipynb #81f88801
 MAX_WORD = 100_000  # characters without a space, after the rules have added theirs
+MAX_MARKS = 25_000  # the same, for a word that starts or ends in a long row of punctuation or emoji
 
 
 class WordTooLong(SourceError):
@@ -28,6 +29,7 @@ def stock_spacy(lang: str, special_toks: Sequence[str]) -> Any:
     "The tokenizer inside fastai's `SpacyTokenizer(lang, special_toks)`."
     from fastai.text.core import SpacyTokenizer
 
+    import_module("spacy")  # here, so that a broken installation isn't blamed on `lang`
     # spaCy imports the module that `lang` names, and `lang` may come from a file.
     if not (isinstance(lang, str) and re.fullmatch("[a-z]{2,3}", lang)):
         raise ValueError(f"lang must be a language code such as 'en', not {lang!r}")
@@ -100,8 +102,9 @@ def token_texts(tokenizer: Any, text: str) -> list[str]:
     ends = (lengths + spaces).cumsum() - spaces
     return [text[start:end] for start, end in zip((ends - lengths).tolist(), ends.tolist())]
 
-# %% ../../nbs/text/words.ipynb #d2a0f804
+# %% ../../nbs/text/words.ipynb #3ca25264
 _TAIL = 32  # longer than any suffix but a row of dots
+_MARKS = re.compile(r"[^\w\s]{1000}")
 _LONG_WORD = re.compile(r"(?<!\S)(\S{200,})")
 
 
@@ -125,6 +128,8 @@ def tuned(tokenizer: Any) -> Any:
             return search(word)
         if len(word) > MAX_WORD and not word.isspace():
             raise WordTooLong(f"an unbroken word of {len(word):,} characters is over the limit of {MAX_WORD:,}")
+        if len(word) > MAX_MARKS and (_MARKS.match(word) or _MARKS.match(word, len(word) - 1000)):
+            raise WordTooLong(f"an unbroken run of {len(word):,} marks is over the limit of {MAX_MARKS:,}")
         found = search(word, len(word) - _TAIL)
         return search(word) if found and found.start() == len(word) - _TAIL else found
 

@@ -10,20 +10,21 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/callbacks.ipynb #585b4fda
+# %% ../../nbs/v1/callbacks.ipynb #63ffa0d3
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate, chain, islice, pairwise, repeat
 from typing import Any
 
 from fastai.basic_train import LearnerCallback
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.deferred import Deferred
+from fastai_lmfast.fit.deferred import Deferred
+from fastai_lmfast.fit.schedule import Schedule, Window, store_usage
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.schedule import Schedule, Window, store_usage
 from fastai_lmfast.v1.preloader import LanguageModelPreLoader
 
-# %% ../../nbs/v1/callbacks.ipynb #089cc7d5
+# %% ../../nbs/v1/callbacks.ipynb #42b6c61f
 class _Repeated:
     "A loader, read again and again for `length` batches."
 
@@ -52,6 +53,18 @@ def _shorten_schedules(learn: Any, planned: int, real: int) -> None:
             phase.n_iter = max(1, end - start)
 
 
+def _skip_steps(learn: Any, n_steps: int) -> None:
+    "Move the schedules on by `n_steps`. fastai would count the whole data's batches for each epoch that it skips."
+    for scheduler in getattr(learn, "one_cycle_scheduler", None), getattr(learn, "general_scheduler", None):
+        if scheduler and scheduler.start_epoch:
+            scheduler.jump_to_epoch = partial(_steps, scheduler, n_steps)
+
+
+def _steps(scheduler: Any, n_steps: int, epoch: int) -> None:
+    for _ in range(n_steps):
+        scheduler.on_batch_end(True)
+
+
 def _preloader(loader: Any) -> LanguageModelPreLoader:
     if not isinstance(loader.dataset, LanguageModelPreLoader):
         raise TypeError(
@@ -59,7 +72,7 @@ def _preloader(loader: Any) -> LanguageModelPreLoader:
         )
     return loader.dataset
 
-# %% ../../nbs/v1/callbacks.ipynb #b2ffb544
+# %% ../../nbs/v1/callbacks.ipynb #ec95ebf7
 class DataFraction(LearnerCallback):
     "Train on a seeded fraction of the data. With one seed, smaller fractions lie inside larger ones."
 
@@ -88,31 +101,35 @@ class DataFraction(LearnerCallback):
         schedule, data, finder = self._schedule, self.learn.data, getattr(self.learn, "lr_finder", None)
         train, valid = _preloader(data.train_dl), _preloader(data.valid_dl)
         self._whole, self._n_batches, self._valid_part = data.train_dl, len(data.train_dl), None
-        self._in_lr_find = finder is not None and finder.sched.n == 0
-        self._windows = [schedule.first] * n_epochs if self._in_lr_find else schedule.windows(n_epochs)
-        self._coming, sizes = iter(self._windows), {}
+        self.in_lr_find = finder is not None and finder.sched.n == 0
+        # With `start_epoch`, fastai 1 runs `n_epochs` more of a schedule that is laid out for `tot_epochs`.
+        cycle = getattr(self.learn, "one_cycle_scheduler", None)
+        planned = cycle.tot_epochs if cycle and epoch else n_epochs
+        self._windows = [schedule.first] * n_epochs if self.in_lr_find else schedule.windows(planned)
+        self._coming, sizes = chain(self._windows[epoch:], repeat(self._windows[-1])), {}
         for at in dict.fromkeys(self._windows):
             view = self._view(train, at)
             sizes[at] = len(train._on(view)), store_usage(view, train.store)
-        if self._in_lr_find:
+        if self.in_lr_find:
             return
         schedule.announce_epochs(self._windows, {at: used for at, (_, used) in sizes.items()})
         if schedule.valid.share < 1 and len(valid.store):
             self._valid_part = self._view(valid, schedule.valid)
             schedule.announce("validation runs", schedule.valid, store_usage(self._valid_part, valid.store))
-        _shorten_schedules(self.learn, self._n_batches * n_epochs, sum(sizes[at][0] for at in self._windows))
+        _shorten_schedules(self.learn, self._n_batches * planned, sum(sizes[at][0] for at in self._windows))
+        _skip_steps(self.learn, sum(sizes[at][0] for at in self._windows[:epoch]))
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         data, train = self.learn.data, _preloader(self._whole)
         train._part, _preloader(data.valid_dl)._part = self._view(train, next(self._coming)), self._valid_part
-        if self._in_lr_find:
+        if self.in_lr_find:
             data.train_dl = _Repeated(self._whole, self._n_batches)
 
     def on_train_end(self, **kwargs: Any) -> None:
         self.learn.data.train_dl = self._whole
         _preloader(self._whole)._part = _preloader(self.learn.data.valid_dl)._part = None
 
-# %% ../../nbs/v1/callbacks.ipynb #8089e7e7
+# %% ../../nbs/v1/callbacks.ipynb #9ce8d9f5
 class LazyCheckpoint(LearnerCallback):
     "Load a checkpoint before the Learner's first fit, validation, prediction, save or export."
 
@@ -122,11 +139,16 @@ class LazyCheckpoint(LearnerCallback):
         self,
         learn: Any,
         source: Any,  # Whatever `Checkpoint.open` takes
+        *,
+        strict: bool = True,  # Refuse missing and unexpected names
     ) -> None:
         self._deferred = None
         if source is not None:  # None: in an export, which has the weights themselves
             self._deferred = Deferred(
-                Checkpoint.open(source), learn.model, lambda: getattr(getattr(learn.data, "vocab", None), "itos", None)
+                Checkpoint.open(source),
+                learn.model,
+                lambda: getattr(getattr(learn.data, "vocab", None), "itos", None),
+                strict,
             )
             self._deferred.watch()
         super().__init__(learn)

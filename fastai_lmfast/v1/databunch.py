@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/databunch.ipynb #1371d40d
+# %% ../../nbs/v1/databunch.ipynb #4d3fbb64
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
@@ -24,6 +24,7 @@ from fastai.text.data import NumericalizeProcessor, TextLMDataBunch, TokenizePro
 from fastai.text.transform import Vocab
 from fastai.torch_core import data_collate
 
+from fastai_lmfast.advice import in_python, spelt
 from fastai_lmfast.errors import SourceError, check_share
 from fastai_lmfast.files import StrPath
 from fastai_lmfast.settings import resolve_seed
@@ -38,10 +39,14 @@ from fastai_lmfast.text.sources import Files, Reading, Source, Subset, open_sour
 from fastai_lmfast.v1.lists import fastai1_recipe, label_list
 from fastai_lmfast.v1.preloader import BatchLoader, LanguageModelPreLoader
 
-# %% ../../nbs/v1/databunch.ipynb #3dc9e64d
+# %% ../../nbs/v1/databunch.ipynb #b23cc910
 _FOR_LABELS = "classes", "label_cols", "label_delim", "chunksize"  # a language model has no use for these
 _FOR_BUNCH = {"bs", "val_bs", "bptt", "backwards", "seed", "collate_fn", "collate_workers", "num_workers", "device"}
 _FOR_BUNCH |= {"dl_tfms", "no_check", "pin_memory", "drop_last", "timeout"}
+
+
+def _in_fastai1(name: str, value: object) -> str:
+    return in_python("text_cols" if name == "text_col" else name, value)
 
 
 def _check_arguments(kwargs: dict[str, Any]) -> None:
@@ -53,7 +58,7 @@ def _take_reading(kwargs: dict[str, Any], text_cols: Any = None) -> Reading:
     options = kwargs.pop("articles", "auto"), kwargs.pop("encoding", None), bool(kwargs.pop("mark_fields", False))
     return Reading(wanted_columns(text_cols), *options)
 
-# %% ../../nbs/v1/databunch.ipynb #1b21aa54
+# %% ../../nbs/v1/databunch.ipynb #32c6e784
 class FastLMDataBunch(TextLMDataBunch):
     "A `TextLMDataBunch` whose batches come from a token store."
 
@@ -93,7 +98,7 @@ class FastLMDataBunch(TextLMDataBunch):
         sizes = (train, bs), (valid, val_bs), (fix, val_bs), (test, val_bs)
         loaders = [None if pre is None else BatchLoader(pre, size, feed) for pre, size in sizes]
         data = cls(*loaders, path=path, device=device, dl_tfms=dl_tfms, no_check=no_check)
-        data.label_list = LabelLists(path, data.train_ds, data.valid_ds)
+        data.label_list = _FastLabelLists(path, data.train_ds, data.valid_ds)
         data.label_list.test = data.test_ds
         return data
 
@@ -196,6 +201,7 @@ class FastLMDataBunch(TextLMDataBunch):
         return cls.create(*lists, **kwargs, path=path)  # type: ignore[misc]
 
     @classmethod
+    @spelt(_in_fastai1)
     def from_df(
         cls,
         path: StrPath,
@@ -214,6 +220,7 @@ class FastLMDataBunch(TextLMDataBunch):
         return cls._from_sources(path, [open_source(train_df, reading), *others], tokenizer, vocab, kwargs)
 
     @classmethod
+    @spelt(_in_fastai1)
     def from_csv(
         cls,
         path: StrPath,
@@ -260,3 +267,10 @@ class FastLMDataBunch(TextLMDataBunch):
             raise SourceError(f"There is no folder {missing[0]}. Name the folders with train= and valid=.")
         sources = [Files(str(folder), reading, files_in(folder, None)) for folder in folders]
         return cls._from_sources(path, sources, tokenizer, vocab, kwargs)
+
+# %% ../../nbs/v1/databunch.ipynb #53887391
+class _FastLabelLists(LabelLists):
+    "What `data.save()` writes, and what `load_data` asks for a bunch."
+
+    def databunch(self, path: StrPath | None = None, num_workers: int = 0, **kwargs: Any) -> FastLMDataBunch:
+        return FastLMDataBunch.create(self.train, self.valid, self.test, path or self.path, **kwargs)

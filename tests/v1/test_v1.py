@@ -292,3 +292,30 @@ def test_what_the_first_release_pickled_still_loads():
 
 def test_every_released_name_argument_and_default_still_binds():
     assert_released_names_still_bind("names-0.1-fastai1.json")
+
+
+def test_a_fraction_with_start_epoch_runs_the_rest_of_the_schedule():
+    def rates(n_epochs, **options):
+        learn = fa.Learner(FastLMDataBunch.from_store(random_store(), **SHAPE), torch.nn.Embedding(24, 24))
+        learn.fit_one_cycle(n_epochs, 0.01, callbacks=[DataFraction(learn, 0.25)], **options)
+        return learn.recorder.lrs
+
+    whole = rates(4)
+    assert rates(2, start_epoch=2, tot_epochs=4) == whole[len(whole) // 2 :]
+    assert rates(4, start_epoch=2)[: len(whole) // 2] == whole[len(whole) // 2 :]
+
+
+def test_a_saved_bunch_comes_back_fast_or_says_why_not():
+    data = FastLMDataBunch.from_store(random_store(path="store"), **SHAPE)
+    data.save()
+    again = fa.load_data(".", **SHAPE)
+    assert (type(again), lists(again.valid_dl)) == (FastLMDataBunch, lists(data.valid_dl))
+    Path("store").rename("gone")
+    with pytest.raises(fastai_lmfast.StoreError, match="build it again"):
+        fa.load_data(".", **SHAPE)
+
+
+def test_a_wrong_column_advises_fastai_1s_argument():
+    frame = pd.DataFrame({"a": ["x"], "b": ["y"]})
+    with pytest.raises(fastai_lmfast.SourceError, match="text_cols="):
+        FastLMDataBunch.from_df(".", frame, frame, text_cols="body")
