@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/advice.ipynb #15c56b87
+# %% ../nbs/advice.ipynb #b3ae856a
 import json
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-# %% ../nbs/advice.ipynb #10f72862
+# %% ../nbs/advice.ipynb #68433072
 Spelling = Callable[[str, object], str]  # takes an option's name, and its value or `...`
 
 
@@ -31,6 +31,11 @@ _spelling: ContextVar[Spelling] = ContextVar("lmfast_spelling", default=in_pytho
 def option(name: str, value: object = ...) -> str:
     "The option `name`, with any `value`, as the user would give it."
     return _spelling.get()(name, value)
+
+
+def for_python(advice: str) -> str:
+    "`advice`, or nothing for someone at a terminal."
+    return "" if _spelling.get() is as_flag else advice
 
 
 @contextmanager

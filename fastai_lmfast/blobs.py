@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/blobs.ipynb #4b9449eb
+# %% ../nbs/blobs.ipynb #6c314b0d
 import io
 import mmap
 import os

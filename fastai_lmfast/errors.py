@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LMFastError', 'SourceError', 'StoreError', 'CheckpointError']
 
-# %% ../nbs/errors.ipynb #8338b383
+# %% ../nbs/errors.ipynb #19854d00
 import operator
 import sys
 from importlib import import_module
@@ -13,9 +13,14 @@ from numbers import Real
 from types import ModuleType
 from typing import Any
 
-# %% ../nbs/errors.ipynb #9fa96c0b
+from fastai_lmfast.display import printable
+
+# %% ../nbs/errors.ipynb #ae35b621
 class LMFastError(Exception):
     "The base of this library's own errors."
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep="\n\t")  # it may quote a file's name or text
 
 
 class SourceError(LMFastError):
@@ -55,6 +60,13 @@ def check_share(name: str, value: Any, *, zero: bool = False) -> float:
     if not (0 < share <= 1 or (zero and share == 0)):
         raise ValueError(f"{name} must be {'at least' if zero else 'above'} 0 and at most 1, not {value!r}")
     return share
+
+# %% ../nbs/errors.ipynb #90772182
+def check_switch(name: str, value: object) -> bool:
+    "`value`, if it is true or false."
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
 # %% ../nbs/errors.ipynb #fc7f8f69
 def import_extra(module: str, extra: str, package: str | None = None) -> ModuleType:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/files.ipynb #aa920823
+# %% ../nbs/files.ipynb #3752ff17
 import ctypes
 import errno
 import os

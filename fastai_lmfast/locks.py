@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/locks.ipynb #54cad2ed
+# %% ../nbs/locks.ipynb #79b4ba2b
 import fcntl
 import os
 import socket

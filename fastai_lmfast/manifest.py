@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/manifest.ipynb #fda751f2
+# %% ../nbs/manifest.ipynb #c95172a6
 import json
 import os
 import re
@@ -14,20 +14,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from fastai_lmfast.blobs import Blob, FileBlob
 from fastai_lmfast.errors import LMFastError
+from fastai_lmfast.hashing import digest_of
 
-# %% ../nbs/manifest.ipynb #705b1121
+# %% ../nbs/manifest.ipynb #a7cbdb3d
 MANIFEST = "manifest.json"
 _FILE_NAME = re.compile(r"\w[\w.-]*")  # a manifest can't point outside its folder
 _LITTER = {".DS_Store", "Thumbs.db", ".ipynb_checkpoints"}
-
-
-def digest_of(value: Any) -> str:
-    "The XXH3-64 of `value` as canonical JSON, in hex."
-    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
 
 # %% ../nbs/manifest.ipynb #2f5c1f64
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/parallel.ipynb #8596a3c9
+# %% ../nbs/parallel.ipynb #3bdd2134
 import gc
 import multiprocessing
 import os

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import import_extra
 
 import_extra("ray.train.torch", "ray", "ray[train]")
 
-# %% ../nbs/ray.ipynb #45b857a8
+# %% ../nbs/ray.ipynb #022f4def
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,18 +23,20 @@ import cloudpickle
 import ray
 import ray.train
 import ray.train.torch
+from typing_extensions import Unpack
 
+from fastai_lmfast.arguments import shows_arguments
 from fastai_lmfast.checkpoint.run import Run, relay
 from fastai_lmfast.errors import LMFastError, check_int
 from fastai_lmfast.files import StrPath
 from fastai_lmfast.parallel import Job, Submit
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.store.build import build_from
-from fastai_lmfast.store.build import build_store as build_locally
+from fastai_lmfast.store.building import build_with
 from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.store.options import BuildArguments
 from fastai_lmfast.store.tokenize import Workers
 
-# %% ../nbs/ray.ipynb #cb905336
+# %% ../nbs/ray.ipynb #fe1de30a
 class _Actor:
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -54,7 +56,7 @@ def _result(reference: Any) -> Any:
 
 @contextmanager
 def _actors(job: Job, n_workers: int) -> Iterator[Submit]:
-    "A pool of actors. Each keeps its memo of words, and one that dies is started again."
+    "A pool of actors. One that dies is started again."
     kind = ray.remote(num_cpus=1, max_restarts=2, max_task_retries=2)(_Actor)
     actors: list[Any] = []
     turns = count()
@@ -70,13 +72,14 @@ def _actors(job: Job, n_workers: int) -> Iterator[Submit]:
         for actor in actors:
             ray.kill(actor)
 
-# %% ../nbs/ray.ipynb #b590d993
+# %% ../nbs/ray.ipynb #1239d40d
+@shows_arguments
 def build_store(
     source: Any,
     path: StrPath | None = None,
     *,
     n_actors: int | None = None,  # By default one for each free CPU of the cluster
-    **kwargs: Any,  # The other arguments of `fastai_lmfast.build_store`
+    **kwargs: Unpack[BuildArguments],
 ) -> TokenStore:
     "`fastai_lmfast.build_store`, tokenising on the Ray cluster."
     if not ray.is_initialized():
@@ -85,9 +88,7 @@ def build_store(
     free = max(1, int(ray.available_resources().get("CPU", 0)))
     if (n_actors := check_int("n_actors", free if n_actors is None else n_actors, 1)) > total:
         raise ValueError(f"n_actors={n_actors} would wait for ever on a cluster with {total} CPUs")
-    arguments = inspect.signature(build_locally).bind(source, path, **kwargs)
-    arguments.apply_defaults()
-    return build_from(arguments.arguments, Workers(_actors, n_actors))
+    return build_with(source, path, kwargs, Workers(_actors, n_actors))
 
 # %% ../nbs/ray.ipynb #fa3f3472
 class _RayRelay:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Settings', 'get_settings', 'set_settings', 'use_settings']
 
-# %% ../nbs/settings.ipynb #ae4e3189
+# %% ../nbs/settings.ipynb #1cacdefd
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress

@@ -1,4 +1,5 @@
 import ast
+import inspect
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,9 @@ import fastai_lmfast
 
 PACKAGE = Path(fastai_lmfast.__file__).parent
 ROWS = [
-    {"errors", "advice", "settings", "report", "locks", "files", "blobs", "manifest", "parallel"},
+    {"display", "errors", "advice", "arguments", "arrays", "compiling", "hashing", "settings", "report"}
+    | {"locks", "files", "blobs", "manifest", "parallel"},
+    {"read"},
     {"text"},
     {"store"},
     {"stream"},
@@ -16,7 +19,7 @@ ROWS = [
     {"fit"},
     {"data", "callback"},
     {"v1"},
-    {"ray", "cli"},
+    {"hf", "ray", "cli"},
 ]
 ROW_OF = {part: i for i, row in enumerate(ROWS) for part in row}
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.relative_to(PACKAGE).parts[0].startswith("_")]
@@ -42,6 +45,40 @@ def test_each_part_imports_only_from_its_own_row_and_those_above():
     assert not found & {("v1", "data"), ("v1", "callback"), ("data", "callback")}
 
 
+# Names of other libraries and of Python's that start with an underscore.
+NOT_OURS = {"_replace", "_fields", "_exit", "_getframe", "_C", "_new", "_get", "_types", "_with_events", "_do_epoch"}
+NOT_OURS |= {"_fused_adamw_"}
+
+
+def private_names_used(path):
+    "Those that a module takes from another, other than through `self`."
+    tree = ast.parse(path.read_text())
+    own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    own |= {node.attr for node in attributes if ast.unparse(node.value) == "self" and isinstance(node.ctx, ast.Store)}
+    used = {node.attr for node in attributes if ast.unparse(node.value) not in ("self", "cls", "super()")} - own
+    used |= {alias.name for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) for alias in node.names}
+    return {name for name in used - NOT_OURS if name.startswith("_") and not name.endswith("__")}
+
+
+def test_no_module_uses_the_private_names_of_another():
+    assert {path.name: names for path in MODULES if (names := private_names_used(path))} == {}
+
+
+@pytest.mark.parametrize("method", ["from_folder", "from_df", "from_csv"])
+@pytest.mark.parametrize("kind", ["FastLMDataLoaders", "FastTextDataLoaders"])
+def test_arguments_can_be_seen(kind, method):
+    constructor = getattr(getattr(fastai_lmfast, kind), method)
+    shown = inspect.signature(constructor).parameters
+    assert [shown[name].default for name in ("bs", "seq_len", "min_freq", "lang")] == [64, 72, 3, "en"]
+    assert "kwargs" not in shown
+
+
+def test_an_unknown_argument_lists_the_right_ones():
+    with pytest.raises(TypeError, match=r"Unknown argument 'seqlen'. The arguments are .*seq_len"):
+        fastai_lmfast.FastTextDataLoaders.from_folder(".", seqlen=9)
+
+
 def test_importing_is_light_and_patches_nothing():
     script = """
         import sys
@@ -58,10 +95,9 @@ def test_importing_is_light_and_patches_nothing():
     assert run(script) == "FastLMDataLoaders\n"
 
 
-def test_type_checkers_and_programs_see_the_same_names():
-    tree = ast.parse((PACKAGE / "__init__.py").read_text())
-    typed = {a.name: n.module for n in ast.walk(tree) if isinstance(n, ast.ImportFrom) and n.level for a in n.names}
-    assert typed == {name: getattr(fastai_lmfast, name).__module__.partition(".")[2] for name in fastai_lmfast.__all__}
+def test_every_public_name_is_there():
+    assert [getattr(fastai_lmfast, name).__name__ for name in fastai_lmfast.__all__] == fastai_lmfast.__all__
+    assert "build_store" in fastai_lmfast.__all__
 
 
 def test_the_other_fastais_layer_says_so():

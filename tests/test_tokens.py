@@ -2,6 +2,8 @@
 
 import json
 import random
+import re
+import sysconfig
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -16,7 +18,8 @@ from learners import with_special_case
 
 from fastai_lmfast import LMFastError, SourceError, TokenStore, build_store, read_articles
 from fastai_lmfast.text import memo
-from fastai_lmfast.text.recipe import Recipe
+from fastai_lmfast.text.kinds import recipe_of, saved_recipe
+from fastai_lmfast.text.shapes import named_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Shuffling")
 HARD = json.loads((TESTS / "hard_texts.json").read_text())
@@ -31,12 +34,12 @@ def stock(lang):
 
 @cache
 def engine(lang):
-    return Recipe.of(lang=lang).engine()
+    return recipe_of(lang=lang).engine(is_small=False)
 
 
 def assert_same_tokens(texts, lang="en"):
     batch = engine(lang)(texts)
-    tokens = iter(batch.tokens[i] for i in batch.numbers.tolist())
+    tokens = map(batch.tokens.__getitem__, batch.numbers.tolist())
     for text, length, expected in zip(texts, batch.lengths, stock(lang)(texts), strict=True):
         assert [next(tokens) for _ in range(length)] == list(expected), text
 
@@ -50,7 +53,7 @@ def assert_same_store(store, texts, tokenize, **options):
     assert store.preprocessor.encode(texts[-1]) == store[-1].tolist()
 
 
-@pytest.mark.parametrize("lang", ["en", "de", "ru", "ar", "fr"])
+@pytest.mark.parametrize("lang", ["en", "de", "ru", "ar", "fr", "xx"])
 def test_hard_texts(lang):
     assert isinstance(engine(lang), memo.MemoEngine)
     assert_same_tokens(HARD, lang)
@@ -84,9 +87,71 @@ def test_spacys_special_cases_cut_and_glued(lang):
     assert_same_tokens([text() for _ in range(8000)], lang)
 
 
-def test_the_memo_can_start_afresh_and_a_long_article_can_be_cut(monkeypatch):
-    monkeypatch.setattr(memo, "MEMO_CAP", 10)
-    monkeypatch.setattr(memo, "_PIECE", 7)
+URL_PIECES = ["http", "://", "www", ".", ".", "com", "co", "a", "example", "@", ":", "8080", "-", "_", "?q=", "é", "рф"]
+URL_PIECES += ["x" + "yz" * 30, "ab" * 14, "192.168.0.1", "8.8.8.8", "(", ")", ",", "'s", "’s", "qz", "Word", " ", "°c"]
+URL_PIECES += ["5", "km", "kmh", "m", "innen", "in", "hadn", "'t", "nt", "e.g.", "²", "ħ", "\u0301", "\u3000", "&#x41;"]
+
+
+@pytest.mark.parametrize("lang", ["en", "de", "ru", "fr", "xx", "es"])
+def test_urls_units_and_punctuation(lang):
+    rng = random.Random(0)
+    assert_same_tokens(["".join(rng.choices(URL_PIECES, k=rng.randint(1, 9))) for _ in range(6000)], lang)
+    assert (named_runs(stock(lang).tok.pipe.__self__.tokenizer) is None) == (lang == "fr")
+
+
+def test_repeats_and_replacements_next_to_each_other():
+    pieces = [
+        "a ",
+        "a ",
+        "a",
+        "ab ",
+        "é ",
+        "é",
+        " ",
+        "\n",
+        "\xa0",
+        ".",
+        "!",
+        "amp;",
+        "&",
+        "#39;",
+        "lt;",
+        "@.@",
+        "\\",
+        "n",
+    ]
+    rng = random.Random(0)
+    assert_same_tokens(["".join(rng.choices(pieces, k=rng.randint(0, 14))) for _ in range(10_000)])
+
+
+@pytest.mark.parametrize("lang", ["en", "de", "fr", "ru", "xx"])
+def test_source_code_markdown_and_html(lang):
+    packages = Path(sysconfig.get_path("purelib"))
+    patterns = (
+        "fastai/text/*.py",
+        "spacy/lang/??/examples.py",
+        "spacy-*/METADATA",
+        "nbconvert/**/*.html*",
+        "pandas/**/html*.tpl",
+    )
+    files = [file for pattern in patterns for file in sorted(packages.glob(pattern))]
+    assert len(files) > 50
+    assert_same_tokens([file.read_text() for file in files], lang)
+
+
+def test_a_large_and_a_small_build_agree_whatever_the_workers():
+    texts = [f"{text} {hard}" for text, hard in zip(sentences(6000), HARD * 6000)]
+    assert_same_store(build_store(texts), texts, stock("en"))
+    assert_same_store(build_store(texts[:500]), texts[:500], stock("en"))
+
+
+def test_imdb(data):
+    texts = list(read_articles(data / "imdb-train.csv.xz"))[::12]
+    assert_same_store(build_store(texts), texts, stock("en"))
+
+
+def test_the_memo_can_start_afresh(monkeypatch):
+    monkeypatch.setattr(memo, "MAX_UNITS", 10)
     for _ in range(2):
         assert_same_tokens([" ".join(HARD), *HARD])
 
@@ -190,11 +255,11 @@ def test_a_tokenizer_or_rule_of_the_wrong_shape(options, message):
 
 
 def test_a_file_cannot_name_code_to_run():
-    spec = dict(Recipe.of().spec)
+    spec = dict(recipe_of().spec)
     with pytest.raises(LMFastError, match="bind"):
-        Recipe({**spec, "rules": ["tokenize_folder"]}).engine()
+        saved_recipe({**spec, "rules": ["tokenize_folder"]}, {}).engine()
     with pytest.raises(ValueError, match="language code"):
-        Recipe({**spec, "lang": "en.examples"}).engine()
+        saved_recipe({**spec, "lang": "en.examples"}, {}).engine()
 
 
 def test_long_words_pass_below_the_limit_and_are_placed_above_it():

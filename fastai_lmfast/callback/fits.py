@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/fits.ipynb #4f994fb5
+# %% ../../nbs/callback/fits.ipynb #f4a3bca4
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -36,29 +36,29 @@ class FitCallback(Callback):
     def in_real_fit(self) -> bool:
         return not (self.in_validation or self.in_lr_find)
 
-# %% ../../nbs/callback/fits.ipynb #7ce2c4d8
+# %% ../../nbs/callback/fits.ipynb #51eca96f
 class StandIn:
     "Takes the place of `learn.dl`, and gives the training loop `iterate(dl)`."
 
     def __init__(self, learn: Any, iterate: Callable[[Any], Iterator[Any]]) -> None:
-        self._learn, self._dl, self._iterate = learn, learn.dl, iterate
+        self._learn, self.stands_for, self._iterate = learn, learn.dl, iterate
         learn.dl = self
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._dl, name)
+        return getattr(self.stands_for, name)
 
     def __len__(self) -> int:
-        return len(self._dl)
+        return len(self.stands_for)
 
     def __iter__(self) -> Iterator[Any]:
-        self._learn.dl = self._dl
-        return self._iterate(self._dl)
+        self._learn.dl = self.stands_for
+        return self._iterate(self.stands_for)
 
 
 def real_loader(dl: Any) -> Any:
     "The loader behind any stand-ins, and behind fastai's distributed wrapper."
     while isinstance(dl, StandIn):
-        dl = dl._dl
+        dl = dl.stands_for
     return dl.dl if type(dl).__name__ == "DistributedDL" else dl
 
 

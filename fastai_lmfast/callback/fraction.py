@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/fraction.ipynb #cc5cff01
+# %% ../../nbs/callback/fraction.ipynb #51ea2a9e
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/lazy.ipynb #b8a483d7
+# %% ../../nbs/callback/lazy.ipynb #3a8dccbf
 from pathlib import Path
 from typing import Any
 

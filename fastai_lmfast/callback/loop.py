@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/loop.ipynb #05183cbc
+# %% ../../nbs/callback/loop.ipynb #002c751e
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial

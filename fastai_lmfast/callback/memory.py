@@ -10,15 +10,15 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/memory.ipynb #7bea7462
+# %% ../../nbs/callback/memory.ipynb #444b0bc6
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from fastai_lmfast.checkpoint.safetensors_file import tensor_digest
+from fastai_lmfast.display import counted
 from fastai_lmfast.fit.history import UNTRAINED, History
-from fastai_lmfast.manifest import digest_of
-from fastai_lmfast.report import counted
+from fastai_lmfast.hashing import digest_of
 
 # %% ../../nbs/callback/memory.ipynb #5bf2b427
 def weights_digest(model: Any) -> str:

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/metrics.ipynb #a98aa1b4
+# %% ../../nbs/callback/metrics.ipynb #55c9fcdc
 import math
 from typing import Any
 

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/resume.ipynb #90e1651a
+# %% ../../nbs/callback/resume.ipynb #fdfa49fa
 import math
 from contextlib import closing
 from pathlib import Path

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/signature.ipynb #bc2666aa
+# %% ../../nbs/callback/signature.ipynb #afa3e43e
 import inspect
 import json
 from collections.abc import Iterable
@@ -33,7 +33,7 @@ from fastai_lmfast.callback.lazy import LazyCheckpoint
 from fastai_lmfast.checkpoint.run import Fit
 from fastai_lmfast.checkpoint.safetensors_file import tensor_digest
 from fastai_lmfast.fit.group import rank_and_world
-from fastai_lmfast.manifest import digest_of
+from fastai_lmfast.hashing import digest_of
 from fastai_lmfast.text.fingerprint import is_installed
 
 # %% ../../nbs/callback/signature.ipynb #f369dae3

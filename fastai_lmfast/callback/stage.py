@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/stage.ipynb #a37153b1
+# %% ../../nbs/callback/stage.ipynb #6640db98
 import math
 import re
 from contextlib import suppress

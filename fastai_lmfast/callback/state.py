@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/state.ipynb #b4e0128f
+# %% ../../nbs/callback/state.ipynb #894cef7a
 import random
 from collections import Counter
 from collections.abc import Iterator

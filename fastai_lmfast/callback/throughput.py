@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/throughput.ipynb #b76c1a37
+# %% ../../nbs/callback/throughput.ipynb #6db131ae
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any

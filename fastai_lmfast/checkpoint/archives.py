@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/archives.ipynb #a59669dc
+# %% ../../nbs/checkpoint/archives.ipynb #b8cfda87
 import io
 import threading
 import zipfile

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Checkpoint']
 
-# %% ../../nbs/checkpoint/core.ipynb #4839a3d8
+# %% ../../nbs/checkpoint/core.ipynb #138ae5f3
 import json
 import math
 import os
@@ -35,7 +35,8 @@ from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.files import StrPath, as_path, staged
 from fastai_lmfast.manifest import MANIFEST
 from fastai_lmfast.store.summary import as_html, as_text
-from fastai_lmfast.text.preprocessor import Preprocessor, write_preprocessor
+from fastai_lmfast.text.preprocessor import Preprocessor
+from fastai_lmfast.text.saved import write_preprocessor
 
 # %% ../../nbs/checkpoint/core.ipynb #5f4e636c
 def _checked_meta(meta: Any) -> Any:

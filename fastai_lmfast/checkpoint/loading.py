@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/loading.ipynb #8cb5f039
+# %% ../../nbs/checkpoint/loading.ipynb #8bd90518
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from fastai_lmfast.checkpoint.names import deciding_name, is_needless, names_in,
 from fastai_lmfast.checkpoint.safetensors_file import memory_of, tensor_digest
 from fastai_lmfast.checkpoint.weights import EXTRA_STATE, Weights
 from fastai_lmfast.errors import CheckpointError
-from fastai_lmfast.manifest import digest_of
+from fastai_lmfast.hashing import digest_of
 
 # %% ../../nbs/checkpoint/loading.ipynb #68d7ae58
 class Mismatch(NamedTuple):
@@ -67,7 +67,7 @@ def _tied_names(state: Mapping[str, Any]) -> dict[tuple[Any, ...], list[str]]:
         tied.setdefault(memory_of(tensor), []).append(name)
     return tied
 
-# %% ../../nbs/checkpoint/loading.ipynb #7ebd580a
+# %% ../../nbs/checkpoint/loading.ipynb #874d47ea
 class WeightTransfer:
     "A checked plan to copy into `model` those `weights` whose names start with `within`."
 
@@ -113,7 +113,7 @@ class WeightTransfer:
             yield f"{name} is on the meta device; call model.to_empty first"
 
     def _check(self, faults: list[str], strict: bool) -> None:
-        way_out = "Make the model with the configuration and the vocabulary that were saved"
+        way_out = "Make the model with the configuration and the vocabulary that were saved (a classifier's text_vocab)"
         if self._vocabs and not self._by_token:
             faults.append(f"the vocabularies differ, and no embedding has the data's {len(self._vocabs.new):,} rows")
         if any(self.mismatch) and (strict or not self._copies):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/names.ipynb #49af528c
+# %% ../../nbs/checkpoint/names.ipynb #50dc96bb
 import re
 from collections.abc import Container, Iterable
 from typing import Any

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/run.ipynb #c8345b20
+# %% ../../nbs/checkpoint/run.ipynb #201bdd82
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -15,11 +15,13 @@ from typing import Any, Protocol
 
 from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, first_whole, numbered
+from fastai_lmfast.display import counted
 from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.files import remove_folder, staged
+from fastai_lmfast.hashing import digest_of
 from fastai_lmfast.locks import LockHeld, locked
-from fastai_lmfast.manifest import MANIFEST, digest_of
-from fastai_lmfast.report import counted, warn
+from fastai_lmfast.manifest import MANIFEST
+from fastai_lmfast.report import warn
 
 # %% ../../nbs/checkpoint/run.ipynb #c7dbf716
 BEST = "best"

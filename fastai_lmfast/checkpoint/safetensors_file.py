@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/safetensors_file.ipynb #3384a4f5
+# %% ../../nbs/checkpoint/safetensors_file.ipynb #fb8fd298
 import json
 import math
 from collections.abc import Iterator, Mapping

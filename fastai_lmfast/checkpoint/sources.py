@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/sources.ipynb #a266b9a7
+# %% ../../nbs/checkpoint/sources.ipynb #bfb0ecc9
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,15 +15,16 @@ from typing import Any
 
 from fastai_lmfast.blobs import Blob, FileBlob
 from fastai_lmfast.checkpoint.archives import read_zip
-from fastai_lmfast.checkpoint.exports import MODEL_KEYS, model_in, preprocessor_in
+from fastai_lmfast.checkpoint.foreign.exports import MODEL_KEYS, model_in, preprocessor_in
+from fastai_lmfast.checkpoint.foreign.torch_file import TorchFile
 from fastai_lmfast.checkpoint.safetensors_file import check_tensors, read_safetensors, split_extra
-from fastai_lmfast.checkpoint.torch_file import TorchFile
 from fastai_lmfast.checkpoint.tree import unflatten
 from fastai_lmfast.checkpoint.weights import Weights
 from fastai_lmfast.errors import CheckpointError, NewerCheckpoint
 from fastai_lmfast.manifest import MANIFEST, Format
 from fastai_lmfast.report import warn
-from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor
+from fastai_lmfast.text.preprocessor import Preprocessor
+from fastai_lmfast.text.saved import read_preprocessor
 
 # %% ../../nbs/checkpoint/sources.ipynb #9e628fcb
 CHECKPOINT = Format("checkpoint", 1, CheckpointError, "Use an earlier checkpoint, or copy it again.", NewerCheckpoint)

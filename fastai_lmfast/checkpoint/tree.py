@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/tree.ipynb #276eb6f1
+# %% ../../nbs/checkpoint/tree.ipynb #835114e7
 from collections.abc import Iterable, Mapping
 from typing import Any
 

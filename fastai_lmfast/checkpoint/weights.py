@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Weights']
 
-# %% ../../nbs/checkpoint/weights.ipynb #901d5dee
+# %% ../../nbs/checkpoint/weights.ipynb #2d3c2de3
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastai_lmfast.errors import CheckpointError
 
+# %% ../../nbs/checkpoint/weights.ipynb #8bbe77a0
 if TYPE_CHECKING:
     import torch
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/commands.ipynb #2a5d6829
+# %% ../../nbs/cli/commands.ipynb #d9f0ad36
 import json
 import time
 from argparse import Namespace
@@ -16,9 +16,9 @@ from typing import Any
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.run import BEST, Run, run_summary
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
+from fastai_lmfast.display import counted, printable
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.manifest import MANIFEST
-from fastai_lmfast.report import counted, printable
 from fastai_lmfast.settings import get_settings, resolve_seed
 from fastai_lmfast.store.build import build_store
 from fastai_lmfast.store.cache import Cache

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/cli/generate.ipynb #8783031f
+# %% ../../nbs/cli/generate.ipynb #f93dfda4
 import re
 from typing import Any
 
@@ -29,7 +29,7 @@ def _undo_marks(text: str) -> str:
     text = re.sub(r"\bxx(maj|up|w?rep|fld \d+|fld)\b ?", "", text)
     return re.sub(r"\bxx[be]os\b", "\n", text).replace("▁", " ")
 
-# %% ../../nbs/cli/generate.ipynb #74fa9dc0
+# %% ../../nbs/cli/generate.ipynb #8a624a9b
 def _model(checkpoint: Checkpoint) -> Any:
     shapes = checkpoint.weights.shapes
     layers = [shape for name, shape in shapes.items() if re.fullmatch(r"0\.rnns\.\d+\.weight_hh_l0_raw", name)]
@@ -51,7 +51,7 @@ def generate(checkpoint: Checkpoint, prompt: str, n_words: int, temperature: flo
         raise CheckpointError(f"{checkpoint.path} has no vocabulary. Use a checkpoint of a run, or an export.pkl.")
     model, vocab, generator = _model(checkpoint), preprocessor.vocab, torch.Generator().manual_seed(seed)
     unwanted = [i for i, token in enumerate(vocab) if token in ("xxunk", "xxpad", "xxfake")]
-    ids, new = preprocessor._encode_prompt(prompt) or [0], []
+    ids, new = preprocessor.encode_prompt(prompt) or [0], []
     with torch.no_grad():
         for _ in range(n_words):
             scores = model(torch.tensor([ids]))[0][0, -1].double()
@@ -61,6 +61,6 @@ def generate(checkpoint: Checkpoint, prompt: str, n_words: int, temperature: flo
             scores = (scores - scores.max()) / temperature
             ids = torch.multinomial(scores.softmax(0), 1, generator=generator).tolist()
             new += ids
-    if not preprocessor._recipe.spec["fastai"]:
+    if not preprocessor.recipe.spec["fastai"]:
         return prompt + preprocessor.decode(new)
     return f"{prompt} {_undo_marks(preprocessor.decode(new))}"

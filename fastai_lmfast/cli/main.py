@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/main.ipynb #a65f0a7e
+# %% ../../nbs/cli/main.ipynb #552e4fee
 import io
 import math
 import sys
@@ -15,8 +15,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import fastai_lmfast
+from fastai_lmfast.display import printable
 from fastai_lmfast.errors import LMFastError
-from fastai_lmfast.report import printable
 from fastai_lmfast.settings import use_settings
 
 # %% ../../nbs/cli/main.ipynb #12aa24de

@@ -10,12 +10,11 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/cli/train.ipynb #5e8f699a
+# %% ../../nbs/cli/train.ipynb #92841274
 import warnings
 from argparse import Namespace
 from pathlib import Path
 
-import fastai.callback.schedule  # noqa: F401 (gives the Learner `fit_one_cycle`)
 from fastai.text.learner import language_model_learner
 from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_lm_config
 from fastai.torch_core import set_seed
@@ -27,7 +26,7 @@ from fastai_lmfast.callback.save import SaveCheckpoint
 from fastai_lmfast.callback.stage import Diverged
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.data.loaders import FastLMDataLoaders
-from fastai_lmfast.manifest import digest_of
+from fastai_lmfast.hashing import digest_of
 from fastai_lmfast.settings import get_settings, resolve_seed
 from fastai_lmfast.store.core import TokenStore
 

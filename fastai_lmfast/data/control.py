@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/control.ipynb #f7cb8d3a
+# %% ../../nbs/data/control.ipynb #fe93c434
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import asdict
@@ -19,12 +19,12 @@ from typing import Any, NamedTuple, Protocol
 
 from fastai.text.data import LMDataLoader
 
-from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.data.stock import item_lengths, loader_on_items, shuffle_like, text_vocab
+from fastai_lmfast.data.whole import WholeBatchLoader
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window, store_usage, usage
-from fastai_lmfast.manifest import digest_of
-from fastai_lmfast.stream.preloader import Position
+from fastai_lmfast.hashing import digest_of
+from fastai_lmfast.stream.cursor import Position
 
 # %% ../../nbs/data/control.ipynb #89b859c1
 class Part(NamedTuple):
@@ -60,25 +60,22 @@ class Control(Protocol):
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         "The next epoch without its first `done` batches. `batches` is this loader, in any wrappers."
 
-# %% ../../nbs/data/control.ipynb #e40050d0
+# %% ../../nbs/data/control.ipynb #b4a5b629
 class _Ours:
     shares_out = True
 
-    def __init__(self, dl: FastLMDataLoader) -> None:
+    def __init__(self, dl: WholeBatchLoader) -> None:
         self._dl = dl
 
     def data_identity(self) -> str:
-        return str(self._dl.dataset.store.identity)
+        return self._dl.data_identity()
 
     def order_identity(self) -> Any:
         return [self._dl.shuffle, self._dl.backwards, self._dl.seed]
 
     def part(self, schedule: Schedule, at: Window) -> Part:
-        whole = self._dl.dataset.store
-        view = schedule.view(whole, at, self._dl.bs * rank_and_world()[1])
-        part = self._dl if at.share == 1 else self._dl.new(view)
-        self.lead(part)
-        return Part(part, store_usage(view, whole))
+        self.lead(part := self._dl.on_window(schedule, at))
+        return Part(part, store_usage(part.store, self._dl.store))
 
     def lead(self, part: Any) -> None:
         part.cursor = self._dl.cursor
@@ -92,7 +89,7 @@ class _Ours:
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         return (batch for batch in (batches if self._dl.cursor.skip(done, len(self._dl)) else ()))
 
-# %% ../../nbs/data/control.ipynb #926b1456
+# %% ../../nbs/data/control.ipynb #0f76ed2d
 class _Stock:
     shares_out = False
 
@@ -138,4 +135,4 @@ class _Stock:
 
 def control_of(dl: Any) -> Control:
     "The control of any loader."
-    return _Ours(dl) if isinstance(dl, FastLMDataLoader) else _Stock(dl)
+    return _Ours(dl) if isinstance(dl, WholeBatchLoader) else _Stock(dl)

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/dataset.ipynb #18e7862a
+# %% ../../nbs/data/dataset.ipynb #58b02aa7
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -21,12 +21,12 @@ from fastai.text.core import Tokenizer
 from fastai.text.data import Numericalize, TensorText
 from fastai.torch_core import TitledStr
 
-from fastai_lmfast.report import printable
+from fastai_lmfast.display import printable
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.text.preprocessor import Preprocessor
 
-# %% ../../nbs/data/dataset.ipynb #e46bf8f9
+# %% ../../nbs/data/dataset.ipynb #8eb82daf
 class _Items(Sequence[Any]):
     "The articles as tensors, made when asked for."
 
@@ -66,7 +66,7 @@ class StoreDataset:
 
     @cached_property
     def preprocessor(self) -> Preprocessor:
-        return self.store._any_preprocessor()
+        return self.store.any_preprocessor()
 
     @property
     def vocab(self) -> list[str]:
@@ -85,7 +85,7 @@ class StoreDataset:
         return Tokenizer(self._tokenize, rules=[])
 
     def _tokenize(self, texts: Iterable[str]) -> Iterator[list[str]]:
-        return map(self.preprocessor._tokens, texts)
+        return map(self.preprocessor.tokens, texts)
 
     def decode(self, o: Any, full: bool = True) -> tuple[Any, ...]:
         "Each tensor of a sample as text."
@@ -105,10 +105,8 @@ class StoreDataset:
     def _encode(self, item: Any) -> list[int]:
         item = item.read_text(encoding="utf-8-sig") if isinstance(item, Path) else item
         if isinstance(item, str):
-            return self.preprocessor._encode_prompt(item)
-        ids = [self.preprocessor._index.get(o, 0) if isinstance(o, str) else int(o) for o in item]
-        self.preprocessor.decode(ids)  # raises for an id outside the vocabulary
-        return ids
+            return self.preprocessor.encode_prompt(item)
+        return self.preprocessor.numbered(item)
 
     def new_empty(self) -> "StoreDataset":
         "What an export keeps: the vocabulary and the tokenizer, and no trace of the store."

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/stock.ipynb #3674dedd
+# %% ../../nbs/data/stock.ipynb #84878870
 import inspect
 import random
 from collections.abc import Iterator
@@ -25,11 +25,13 @@ from fastai.text.data import LMDataLoader, Numericalize, SortedDL, reverse_text
 from fastcore.foundation import L
 
 from fastai_lmfast.data.dataset import StoreDataset
+from fastai_lmfast.data.items import some_items
+from fastai_lmfast.data.transform import StoreText
 from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.text.kinds import recipe_of
 from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.recipe import Recipe
 
-# %% ../../nbs/data/stock.ipynb #5f415523
+# %% ../../nbs/data/stock.ipynb #86276e5c
 def _transforms(dataset: Any) -> list[Any]:
     texts = dataset.tls[0] if isinstance(dataset, Datasets) else dataset
     return list(texts.tfms.fs) if isinstance(texts, TfmdLists) else []
@@ -40,9 +42,11 @@ def preprocessor_of(dataset: Any) -> Preprocessor | None:
     if isinstance(dataset, StoreDataset):
         return dataset.store.preprocessor
     transforms = _transforms(dataset)
+    if ours := next((t for t in transforms if isinstance(t, StoreText)), None):
+        return ours.preprocessor
     vocab = next((t.vocab for t in transforms if isinstance(t, Numericalize)), None)
     tokenizer = next((t for t in transforms if isinstance(t, Tokenizer)), None)
-    return None if vocab is None else Preprocessor(vocab, tokenizer and Recipe.of(tokenizer))
+    return None if vocab is None else Preprocessor(vocab, tokenizer and recipe_of(tokenizer))
 
 
 def text_vocab(dls: Any) -> list[str] | None:
@@ -67,7 +71,7 @@ def stores_of(datasets: list[Any]) -> tuple[list[TokenStore], bool]:
     store = TokenStore.from_ids(articles(), vocab=preprocessor_of(datasets[0]))
     return [store[a:b] for a, b in pairwise(accumulate(map(len, datasets), initial=0))], backwards
 
-# %% ../../nbs/data/stock.ipynb #dd6c718e
+# %% ../../nbs/data/stock.ipynb #aaf94cde
 def item_lengths(dl: Any) -> list[int]:
     "The length of each item, if `dl` is one of fastai's text loaders, which keep them."
     return list(map(int, dl.lens.coll if isinstance(dl, LMDataLoader) else dl.res if isinstance(dl, SortedDL) else []))
@@ -85,12 +89,11 @@ def _own_arguments(dl: Any, positions: list[int]) -> dict[str, Any]:
 def loader_on_items(dl: Any, positions: list[int]) -> Any:
     "A loader like `dl` on some of its items."
     dataset = dl.dataset
-    if isinstance(dataset, Datasets):
-        part = Datasets(tls=[items._new(items._get(positions)) for items in dataset.tls], n_inp=dataset.n_inp)
-    elif isinstance(dataset, TfmdLists):
-        part = dataset._new(dataset._get(positions))
-    else:
-        part = torch.utils.data.Subset(dataset, positions)
+    part = (
+        some_items(dataset, positions)
+        if isinstance(dataset, Datasets | TfmdLists)
+        else torch.utils.data.Subset(dataset, positions)
+    )
     if not hasattr(dl, "new"):
         raise TypeError(f"DataFraction needs one of fastai's loaders, not a {type(dl).__module__}.{type(dl).__name__}")
     global_state = random.getstate()  # a new loader draws a seed, and `shuffle_like` replaces it

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/deferred.ipynb #55124943
+# %% ../../nbs/fit/deferred.ipynb #0f13444e
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/group.ipynb #c48af6f6
+# %% ../../nbs/fit/group.ipynb #ac24e1c4
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/history.ipynb #859cdf80
+# %% ../../nbs/fit/history.ipynb #ddea30f9
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/schedule.ipynb #56aa6ff9
+# %% ../../nbs/fit/schedule.ipynb #ab143d30
 import math
 from collections.abc import Iterable
 from fractions import Fraction
@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastai_lmfast.arrays import Array
 from fastai_lmfast.errors import check_share
 from fastai_lmfast.report import notice
 from fastai_lmfast.settings import get_settings, resolve_seed
+from fastai_lmfast.store.articles import Articles
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.ranking import exact, window
-from fastai_lmfast.text.tokenized import Array
 
 # %% ../../nbs/fit/schedule.ipynb #95f94b99
 class Window(NamedTuple):
@@ -38,7 +39,7 @@ def store_usage(view: TokenStore, whole: TokenStore) -> str:
     "How much of `whole` is in `view`, in words."
     return f"{usage(len(view), len(whole), 'articles')}, {usage(view.n_tokens, whole.n_tokens, 'tokens')}"
 
-# %% ../../nbs/fit/schedule.ipynb #f0e789d2
+# %% ../../nbs/fit/schedule.ipynb #150110eb
 class Schedule:
     "The checked arguments of a `DataFraction`."
 
@@ -71,10 +72,14 @@ class Schedule:
 
     def view(self, store: TokenStore, at: Window, n_rows: int) -> TokenStore:
         "The articles of `store` in a window, if they fill a batch of `n_rows`."
-        view = store._window(*at, self.seed, self._cache_dir or get_settings().cache_dir)
+        view = store.stretch(*at, self.seed, self._cache_dir or get_settings().cache_dir)
         if view.n_tokens <= n_rows:
             raise self.too_small(at, store_usage(view, store))
         return view
+
+    def articles(self, store: Articles, at: Window) -> Array:
+        "The positions in `store` of the articles in a window."
+        return window(store.article_keys, store.lengths, self.seed, *at)
 
     def items(self, n: int, at: Window) -> Array:
         "The positions in a window of `n` items that have no keys, each ranked by its position and counted as one."

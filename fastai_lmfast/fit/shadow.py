@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/shadow.ipynb #a13ce9e9
+# %% ../../nbs/fit/shadow.ipynb #b29f48ff
 import operator
 from collections.abc import Callable
 from typing import Any

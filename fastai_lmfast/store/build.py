@@ -5,139 +5,23 @@
 # %% auto #0
 __all__ = ['build_store']
 
-# %% ../../nbs/store/build.ipynb #09be6fb3
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+# %% ../../nbs/store/build.ipynb #93bdb5ce
+from typing import Any
 
-from fastai_lmfast.errors import StoreError, check_int, check_share
-from fastai_lmfast.files import StrPath, as_path, staged
-from fastai_lmfast.manifest import digest_of
-from fastai_lmfast.report import counted, warn
-from fastai_lmfast.settings import get_settings, resolve_seed
-from fastai_lmfast.store.cache import Cache, load_array, save_array
+from typing_extensions import Unpack
+
+from fastai_lmfast.arguments import shows_arguments
+from fastai_lmfast.files import StrPath
+from fastai_lmfast.store.building import build_with
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.format import STORE
-from fastai_lmfast.store.tokenize import Options, Workers, set_up, write_store
-from fastai_lmfast.store.writer import publish_store
-from fastai_lmfast.text.columns import TextCol, wanted_columns
-from fastai_lmfast.text.notes import Notes
-from fastai_lmfast.text.preprocessor import Preprocessor, check_vocab
-from fastai_lmfast.text.recipe import Recipe
-from fastai_lmfast.text.sources import Files, Items, Reading, Source, open_source
-from fastai_lmfast.text.tokenized import Array
+from fastai_lmfast.store.options import BuildArguments
 
-# %% ../../nbs/store/build.ipynb #7bd725b2
-READER_VERSION = 1  # part of every key: raise it when the same file comes to give other articles or tokens
-
-
-def checked_options(vocab: Any, min_freq: int, max_vocab: int, sample: float, seed: int | None = None) -> Options:
-    "The `Options` for a user's arguments. What has no effect is left out, so that it doesn't change the key."
-    sample = check_share("sample", sample)
-    counting = check_int("min_freq", min_freq), check_int("max_vocab", max_vocab, 1)
-    seed = resolve_seed(seed) if sample < 1 else 0
-    return Options(None, *counting, sample, seed) if vocab is None else Options(check_vocab(vocab), 0, 0, sample, seed)
-
-
-class Built(NamedTuple):
-    "A store, and for one in the cache the origin of each article."
-
-    store: TokenStore
-    origins: Array | None
-
-
-def _already_built(cache: Cache, key: str, target: Path, in_cache: bool, source: Source) -> Built | None:
-    record = cache.record(key)
-    origins = load_array(cache.build_file(key, "origins")) if in_cache else None
-    if record and (origins is not None or not in_cache):
-        with suppress(StoreError):  # gone or damaged: build it again
-            if (store := TokenStore.open(target)).identity == record.get("identity"):
-                source.notes = Notes(record["notes"])
-                return Built(store, origins)
-    return None
-
-# %% ../../nbs/store/build.ipynb #1efe1435
-def _warn_if_unshufflable(store: TokenStore, source: Source) -> None:
-    if len(store) >= 10 or store.n_tokens < 300 * len(store):
-        return
-    is_text = isinstance(source, Files) and "text" in source.formats
-    way_out = 'Cut it with articles="paragraph" or articles="line"' if is_text else "Cut the texts into shorter ones"
-    warn(
-        f"{source.name} gives only {counted(len(store), 'article')} for {store.n_tokens:,} tokens. "
-        f"Shuffling and splitting move whole articles, so they can do little here. {way_out}."
-    )
-
-# %% ../../nbs/store/build.ipynb #5ad3cdd4
-def build(
-    source: Source, recipe: Recipe, options: Options, path: StrPath | None = None, workers: Workers | None = None
-) -> Built:
-    "The store of `source`, built unless it has been."
-    if options.vocab and recipe.spec["kind"] == "huggingface":
-        raise ValueError("vocab can't be given with a Hugging Face tokenizer, which has its own")
-    cache, given = Cache(get_settings().cache_dir), None if path is None else as_path(path)
-    if given:
-        STORE.check_replaceable(given)
-    parent = given.parent if given else cache.stores
-    with ExitStack() as stack:
-        if isinstance(source, Items) and source.one_pass:
-            source.spool(stack.enter_context(staged(parent, StoreError)).scratch / "texts")
-        key = digest_of([STORE.version, READER_VERSION, recipe.key(), asdict(options), source.digest()])
-        target = given or parent / key
-        stack.enter_context(cache.building(key))
-        built = _already_built(cache, key, target, not given, source)
-        if not built or recipe.spec["kind"] == "own":  # what the user's own tokenizer learns can't be saved
-            trained = set_up(recipe, source, options)
-        if not built:
-            with staged(parent, StoreError) as stage:
-                origins = write_store(source, trained, options, workers or Workers(), stage)
-                if given:
-                    publish_store(stage, target)
-                else:
-                    stage.publish(target)
-                    save_array(cache.build_file(key, "origins"), origins)
-            built = Built(TokenStore.open(target), origins)
-            cache.remember(key, {"identity": built.store.identity, "source": source.name, "notes": source.notes.seen})
-    source.warn()
-    _warn_if_unshufflable(built.store, source)
-    _bind(built.store, recipe)
-    return built
-
-
-def _bind(store: TokenStore, recipe: Recipe) -> None:
-    "Give the store the user's functions, and the user's untrained SentencePiece the store's model."
-    assert store.preprocessor
-    saved = store.preprocessor._recipe
-    if recipe.spec["kind"] == "sentencepiece" and recipe.tok is not None and recipe.tok.tok is None:
-        recipe.tok.tok = saved.sentencepiece()
-    bound = replace(saved, tok=recipe.tok if recipe.spec["kind"] == "own" else None, rules=recipe.rules)
-    store._bound_like(Preprocessor(store.preprocessor.vocab, bound))
-
-
-def build_from(given: Mapping[str, Any], workers: Workers) -> TokenStore:
-    "`build_store` with its arguments by name, on any `workers`."
-    options = checked_options(given["vocab"], given["min_freq"], given["max_vocab"], given["sample"])
-    source = open_source(
-        given["source"], Reading(wanted_columns(given["text_col"]), given["articles"], given["encoding"])
-    )
-    return build(source, Recipe.of(given["tok"], given["rules"], given["lang"]), options, given["path"], workers).store
-
-# %% ../../nbs/store/build.ipynb #cad6266b
+# %% ../../nbs/store/build.ipynb #ca8da1ca
+@shows_arguments
 def build_store(
-    source: Any,  # A path, a list of `Path`s, a DataFrame, or an iterable of texts
+    source: Any,  # A path, a glob, a URL, a list of `Path`s, a DataFrame, or an iterable of texts
     path: StrPath | None = None,  # The store's folder; by default it goes in the cache
-    *,
-    text_col: TextCol = None,  # A table's text column or columns; by default the only one, or the one called "text"
-    articles: str = "auto",  # How a text file is cut: "file", "line", "paragraph", "wikitext" or "auto"
-    encoding: str | None = None,  # By default UTF-8, UTF-16, UTF-32 and Windows-1252 are recognised
-    tok: Any = None,  # A fastai or Hugging Face tokenizer; by default fastai's, for `lang`
-    rules: Any = None,  # Functions from text to text; by default fastai's, or none with Hugging Face
-    lang: str = "en",  # spaCy's code for the language
-    vocab: Iterable[str] | None = None,  # Use this vocabulary instead of making one
-    min_freq: int = 3,  # Rarer tokens are unknown
-    max_vocab: int = 60000,  # The most tokens in the vocabulary
-    sample: float = 1.0,  # Keep about this share of the articles, chosen by the settings' seed
+    **kwargs: Unpack[BuildArguments],
 ) -> TokenStore:
     "Tokenise `source` into a `TokenStore`, or open the one that the same text and options gave before."
-    return build_from(locals(), Workers())
+    return build_with(source, path, kwargs)

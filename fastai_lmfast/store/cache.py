@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/cache.ipynb #082efcab
+# %% ../../nbs/store/cache.ipynb #81bcdfb5
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,11 +16,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from fastai_lmfast.arrays import Array
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.files import remove_folder, sweep, write_whole
 from fastai_lmfast.locks import LockHeld, is_held_by_ancestor, locked
 from fastai_lmfast.report import notice
-from fastai_lmfast.text.tokenized import Array
 
 # %% ../../nbs/store/cache.ipynb #0a66c6cb
 def save_array(path: Path, array: Array) -> None:
@@ -38,7 +38,7 @@ def load_array(path: Path) -> Array | None:
         return None
     return np.frombuffer(data[:-8], "<i8") if xxhash.xxh3_64_digest(data[:-8]) == data[-8:] else None
 
-# %% ../../nbs/store/cache.ipynb #7cf2e96b
+# %% ../../nbs/store/cache.ipynb #b6a8dede
 def _is_key(name: str) -> bool:
     "Whether the cache could have chosen `name`. `cache_dir` may be a folder with other things in it."
     key = name.partition(".")[0]
@@ -91,6 +91,15 @@ class Cache:
         "The cached stores, newest first."
         found = [path for path in self.stores.glob("*") if _is_key(path.name)]
         return sorted(found, key=lambda path: path.stat().st_mtime, reverse=True)
+
+    def name_of(self, store: Path) -> str:
+        "What the owner of a cached store would know it by."
+        return str(self.record(store.name).get("source", "ids"))
+
+    def remove(self, store: Path) -> None:
+        remove_folder(store, StoreError)
+        for ending in "json", "origins":
+            self.build_file(store.name, ending).unlink(missing_ok=True)
 
     def clear(self) -> None:
         "Remove all that can be made again. A store that is open stays readable, and a build that is running goes on."

@@ -5,57 +5,34 @@
 # %% auto #0
 __all__ = ['TokenStore']
 
-# %% ../../nbs/store/core.ipynb #fc893f7f
-import operator
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+# %% ../../nbs/store/core.ipynb #20cafc20
+from collections.abc import Iterable
 from fractions import Fraction
-from functools import cached_property
-from pathlib import Path
+from functools import partial
 from typing import Any, overload
 
-import numpy as np
-import xxhash
+from typing_extensions import Self
 
-from fastai_lmfast.errors import StoreError, check_share
-from fastai_lmfast.files import StrPath, as_path, staged
-from fastai_lmfast.manifest import digest_of
+from fastai_lmfast.arrays import Array
+from fastai_lmfast.display import counted
+from fastai_lmfast.errors import check_share, check_switch
+from fastai_lmfast.files import StrPath, as_path
 from fastai_lmfast.settings import get_settings, resolve_seed
-from fastai_lmfast.store.cache import Cache, load_array, save_array
-from fastai_lmfast.store.format import CHUNK, STORE, Arrays
-from fastai_lmfast.store.ranking import exact, window
+from fastai_lmfast.store.format import Arrays
+from fastai_lmfast.store.importing import imported
+from fastai_lmfast.store.joining import check_joinable, joined, mixture
+from fastai_lmfast.store.ranking import exact
 from fastai_lmfast.store.summary import as_html, as_text, plot_lengths, summarize
-from fastai_lmfast.store.writer import StoreWriter, add_ids, publish_store
-from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.tokenized import Array
+from fastai_lmfast.store.views import VALID_PCT, View, random_order, reopened, warn_of_repeats
+from fastai_lmfast.store.writer import add_ids, new_store
+from fastai_lmfast.text.preprocessor import preprocessor_for
 
-# %% ../../nbs/store/core.ipynb #2a4175b2
-_Step = tuple[str, tuple[Any, ...]]  # a method that makes a view, and its arguments
-
-
-def _frozen(array: Array) -> Array:
-    array.flags.writeable = False
-    return array
-
-
-def _random_order(n: int, seed: int) -> Array:
-    "The permutation of fastai's `RandomSplitter`, without seeding torch's global generator as it does."
-    import torch
-
-    return torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu").numpy()
-
-# %% ../../nbs/store/core.ipynb #b11651d7
-class TokenStore:
-    "A sequence of articles, each an array of token ids. Get one from `build_store`, `from_ids` or `open`."
-
-    def __init__(
-        self, arrays: Arrays, indices: Array | None = None, steps: tuple[_Step, ...] = (), identity: str | None = None
-    ) -> None:
-        self._arrays, self._indices, self._steps = arrays, None if indices is None else _frozen(indices), steps
-        self.identity = identity or arrays.identity
+# %% ../../nbs/store/core.ipynb #6be2eb37
+class TokenStore(View):
+    "A sequence of articles, each an array of token ids."
 
     @classmethod
-    def open(cls, path: StrPath) -> "TokenStore":
+    def open(cls, path: StrPath) -> Self:
         "Open the store in `path`, checking its manifest, sizes and offsets."
         return cls(Arrays.open(as_path(path)))
 
@@ -65,163 +42,97 @@ class TokenStore:
         articles: Iterable[Any],  # Sequences of ids: lists, arrays or tensors
         path: StrPath | None = None,  # By default the store goes in the cache
         *,
-        vocab: Iterable[str] | Preprocessor | None = None,  # The token of each id, or a whole `Preprocessor`
-    ) -> "TokenStore":
+        vocab: Any = None,  # The token of each id, a Hugging Face tokenizer, or a `Preprocessor`
+    ) -> Self:
         "Write `articles` as a store, and open it."
-        preprocessor = vocab if vocab is None or isinstance(vocab, Preprocessor) else Preprocessor(vocab)
-        target, cache = None if path is None else as_path(path), Cache(get_settings().cache_dir)
-        if target:
-            STORE.check_replaceable(target)
-        with staged(target.parent if target else cache.stores, StoreError) as stage, StoreWriter(stage) as writer:
-            add_ids(writer, articles, len(preprocessor.vocab) if preprocessor else None)
-            identity = writer.finish(preprocessor)
-            if target:
-                publish_store(stage, target)
-            else:
-                stage.publish(target := cache.stores / identity)
-        return cls.open(target)._bound_like(preprocessor)
+        preprocessor = preprocessor_for(vocab)
+        fill = partial(add_ids, articles=articles, vocab_size=len(preprocessor.vocab) if preprocessor else None)
+        return cls(new_store(path, "from ids", preprocessor, fill))
 
-    def _bound_like(self, preprocessor: Preprocessor | None) -> "TokenStore":
-        "Keep the user's own functions, which `preprocessor` has and the files don't."
-        self._arrays.preprocessor = preprocessor
-        return self
+    @classmethod
+    def from_token_files(
+        cls,
+        source: StrPath | Iterable[StrPath],  # A file, a folder, a glob or a URL, or a list of them
+        path: StrPath | None = None,
+        *,
+        tok: Any = None,  # The Hugging Face tokenizer that made the ids, or its name or folder
+        eos: int | None = None,  # The id that ends each article in a file without an index; by default that of `tok`
+        dtype: Any = None,  # Of a file without a header; by default uint16, or uint32 for a vocabulary that needs it
+    ) -> Self:
+        "Write the token files of nanoGPT, llm.c or Megatron, or `.npy` shards, as a store."
+        return cls(imported(source, path, tok, eos, dtype))
 
-    def __len__(self) -> int:
-        return len(self._arrays.offsets) - 1 if self._indices is None else len(self._indices)
+    @classmethod
+    def concat(cls, stores: Iterable["TokenStore"], path: StrPath | None = None) -> Self:
+        "Write the articles of `stores`, which have one vocabulary, as one store."
+        parts = check_joinable(stores)
+        return cls(joined(parts, path, f"joined from {counted(len(parts), 'store')}"))
+
+    @classmethod
+    def mix(
+        cls,
+        stores: Iterable["TokenStore"],
+        weights: Iterable[float],  # Each store's share of the tokens
+        path: StrPath | None = None,
+        *,
+        n_tokens: int | None = None,  # In all; by default the most that repeats nothing
+        seed: int | None = None,  # Chooses the fractions; by default the settings' seed
+    ) -> Self:
+        "Write a mixture of `stores`, with a fraction of a large one and repeats of a small one."
+        parts = check_joinable(stores)
+        return cls(
+            joined(
+                mixture(parts, weights, n_tokens, resolve_seed(seed)),
+                path,
+                f"mixed from {counted(len(parts), 'store')}",
+            )
+        )
 
     @overload
     def __getitem__(self, i: int) -> Array: ...
     @overload
-    def __getitem__(self, i: slice) -> "TokenStore": ...
-    def __getitem__(self, i: int | slice) -> "Array | TokenStore":
-        "The ids of article `i`, as a read-only array, or a view for a slice."
-        if isinstance(i, slice):
-            return self.select(range(len(self))[i])
-        if not -len(self) <= (i := operator.index(i)) < len(self):
-            raise IndexError(f"There is no article {i} in a store of {len(self):,}")
-        number = i % len(self) if self._indices is None else self._indices[i]
-        return self._arrays.tokens[self._arrays.offsets[number] : self._arrays.offsets[number + 1]]
+    def __getitem__(self, i: slice) -> Self: ...
+    def __getitem__(self, i: int | slice) -> Array | Self:
+        return self.select(range(len(self))[i]) if isinstance(i, slice) else self.article(i)
 
-    def __iter__(self) -> Iterator[Array]:
-        return (self[i] for i in range(len(self)))
+    def select(self, indices: Iterable[int]) -> Self:
+        "A view of the articles `indices`, in that order. A mask of booleans works too."
+        return self.selected(indices)
 
-    @property
-    def path(self) -> Path | None:
-        "The folder on disk."
-        return self._arrays.path
+    def split(
+        self,
+        valid_pct: float = VALID_PCT,  # The share of the articles for validation
+        seed: int | None = None,  # By default the settings' seed
+        stable: bool = False,  # Decide each article's side by its content, so that it stays there as the corpus grows
+    ) -> tuple[Self, Self]:
+        "Training and validation views; by default those that fastai's `RandomSplitter` would choose."
+        share, seed = check_share("valid_pct", valid_pct, zero=True), resolve_seed(seed)
+        if check_switch("stable", stable):
+            return self.stable_side(share, seed, False), self.stable_side(share, seed, True)
+        cut, order = int(share * len(self)), random_order(len(self), seed)
+        if 0 < cut < len(self):
+            warn_of_repeats(self)
+        return self.random_side(cut, seed, False, order), self.random_side(cut, seed, True, order)
 
-    @property
-    def indices(self) -> Array:
-        "The number of each article in the store on disk."
-        return _frozen(np.arange(len(self))) if self._indices is None else self._indices
+    def fraction(self, fraction: float, seed: int | None = None) -> Self:
+        "A view with `fraction` of the tokens, in whole articles. With one seed, smaller fractions lie inside larger."
+        share = exact(check_share("fraction", fraction))
+        return self.stretch(Fraction(0), share, resolve_seed(seed), get_settings().cache_dir)
 
-    @cached_property
-    def lengths(self) -> Array:
-        "The number of tokens in each article."
-        offsets = self._arrays.offsets
-        if self._indices is None:
-            return _frozen(np.diff(offsets))
-        lengths: Array = offsets[1:][self._indices]
-        lengths -= offsets[self._indices]
-        return _frozen(lengths)
-
-    @cached_property
-    def n_tokens(self) -> int:
-        "The number of tokens in all the articles."
-        return len(self._arrays.tokens) if self._indices is None else int(self.lengths.sum())
-
-    @property
-    def preprocessor(self) -> Preprocessor | None:
-        "What turns text into these ids and back; `None` for bare ids."
-        return self._arrays.preprocessor
-
-    @property
-    def vocab(self) -> list[str] | None:
-        "The token of each id; `None` for bare ids."
-        return self.preprocessor.vocab if self.preprocessor else None
-
-    def _any_preprocessor(self) -> Preprocessor:
-        "The store's, or for bare ids one whose tokens are the numbers, since a model needs a vocabulary's size."
-        return self.preprocessor or Preprocessor(map(str, range(max(self._arrays.n_ids, 1))))
-
-    def _with_ids(self, n_ids: int) -> "TokenStore":
-        if n_ids == self._arrays.n_ids:
-            return self
-        steps = *self._steps, ("_with_ids", (n_ids,))
-        return type(self)(replace(self._arrays, n_ids=n_ids), self._indices, steps, self.identity)
+    def save(self, path: StrPath) -> Self:
+        "Write these articles as a store of their own, with the same vocabulary and keys, and open it."
+        return self.concat([self], as_path(path))
 
     def verify(self) -> None:
         "Read every byte of the store on disk, and raise a `StoreError` if one has changed."
-        self._arrays.verify()
-
-    def _view(self, positions: Array, step: _Step, name: Any) -> "TokenStore":
-        indices = positions if self._indices is None else self._indices[positions]
-        return type(self)(self._arrays, indices, (*self._steps, step), digest_of([self.identity, name]))
-
-    def select(self, indices: Iterable[int]) -> "TokenStore":
-        "A view of the articles `indices`, in that order. A mask of booleans works too."
-        given: Any = np.arange(indices.start, indices.stop, indices.step) if isinstance(indices, range) else indices
-        given = np.asarray(given if hasattr(given, "__len__") else list(given))
-        if given.dtype == bool and given.shape == (len(self),):
-            given = np.flatnonzero(given)
-        if given.ndim != 1 or (len(given) and given.dtype.kind not in "iu"):
-            raise TypeError(f"indices must be whole numbers, or a mask of {len(self):,}, not {repr(indices)[:60]}")
-        if len(wrong := given[(given < -len(self)) | (given >= len(self))]):
-            raise _NoSuchArticle(f"There is no article {wrong[0]} in a store of {len(self):,}")
-        positions = given.astype(np.int64)
-        positions[positions < 0] += len(self)
-        step = "select", (indices if isinstance(indices, range) else positions,)
-        return self._view(positions, step, xxhash.xxh3_64_hexdigest(positions.data))
-
-    def split(self, valid_pct: float = 0.2, seed: int | None = None) -> tuple["TokenStore", "TokenStore"]:
-        "Training and validation views, as fastai's `RandomSplitter` would choose them."
-        cut, seed = int(check_share("valid_pct", valid_pct, zero=True) * len(self)), resolve_seed(seed)
-        order = _random_order(len(self), seed)
-        return self._side(cut, seed, False, order), self._side(cut, seed, True, order)
-
-    def _side(self, cut: int, seed: int, valid: bool, order: Array | None = None) -> "TokenStore":
-        order = _random_order(len(self), seed) if order is None else order
-        step = "_side", (cut, seed, valid)
-        return self._view(order[:cut] if valid else order[cut:], step, step)
-
-    def fraction(self, fraction: float, seed: int | None = None) -> "TokenStore":
-        "A view with `fraction` of the tokens, in whole articles. With one seed, smaller fractions lie inside larger."
-        share = exact(check_share("fraction", fraction))
-        return self._window(Fraction(0), share, resolve_seed(seed), get_settings().cache_dir)
-
-    def _window(self, start: Fraction, share: Fraction, seed: int, cache_dir: Path) -> "TokenStore":
-        "A stretch of the ranking. It is cached under the store's identity, so it can't outlive its data."
-        if share == 1:
-            return self
-        name = ["window", str(start % 1), str(share), seed]
-        path = Cache(cache_dir).selection(digest_of([self.identity, name]))
-        positions = load_array(path)
-        if positions is None or (len(positions) and not 0 <= positions.min() <= positions.max() < len(self)):
-            keys = self._arrays.keys if self._indices is None else self._arrays.keys[self._indices]
-            save_array(path, positions := window(keys, self.lengths, seed, start, share))
-        return self._view(positions, ("_window", (start, share, seed, cache_dir)), name)
-
-    def save(self, path: StrPath) -> "TokenStore":
-        "Write these articles as a store of their own, with the same vocabulary and keys, and open it."
-        STORE.check_replaceable(target := as_path(path))
-        self.verify()  # the copy gets checksums of its own, which would vouch for any damage
-        ends, indices, start = (self.lengths + 16).cumsum(), self.indices, 0
-        with staged(target.parent, StoreError) as stage, StoreWriter(stage) as writer:
-            while start < len(self):
-                stop = max(start + 1, int(ends.searchsorted(ends[start] + CHUNK)))
-                ids = np.concatenate([self[i] for i in range(start, stop)])
-                writer.add(ids, self.lengths[start:stop], self._arrays.keys[indices[start:stop]])
-                start = stop
-            writer.finish(self.preprocessor, self._arrays.n_ids)
-            publish_store(stage, target)
-        return self.open(target)._bound_like(self.preprocessor)
+        self.arrays.verify()
 
     def plot_lengths(self, ax: Any = None) -> Any:
         "Plot a histogram of the articles' lengths, and return its matplotlib axes."
         return plot_lengths(self.lengths, ax)
 
     def summary(self) -> dict[str, str]:
-        return summarize(self._arrays, self.indices, self.lengths)
+        return summarize(self.arrays, self.indices, self.lengths)
 
     def __repr__(self) -> str:
         return f"TokenStore({len(self):,} articles, {self.n_tokens:,} tokens)"
@@ -233,22 +144,8 @@ class TokenStore:
         return as_html(self.summary())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (type(self), self.path or self._arrays, self._arrays.identity, self._steps)
+        return _reopen, (type(self), self.path or self.arrays, self.arrays.identity, self.steps)
 
-# %% ../../nbs/store/core.ipynb #36c35674
-class _NoSuchArticle(ValueError, IndexError):
-    "A wrong argument, and also what indexing raises."
-
-
-def _reopen(cls: type[TokenStore], source: Path | Arrays, identity: str, steps: tuple[_Step, ...]) -> TokenStore:
-    if isinstance(source, Path) and not source.exists():
-        raise StoreError(
-            f"The store {source} is not there. It was pickled as its path, so it must still exist: build it again if "
-            "the cache was cleared. On a cluster it must lie on storage that every node shares."
-        )
-    store = cls.open(source) if isinstance(source, Path) else cls(source)
-    if store.identity != identity:
-        raise StoreError(f"The store {source} was rebuilt after it was pickled. Open it again.")
-    for method, arguments in steps:
-        store = getattr(store, method)(*arguments)
-    return store
+# %% ../../nbs/store/core.ipynb #a3be15ac
+def _reopen(*arguments: Any) -> Any:
+    return reopened(*arguments)  # pickles name this function

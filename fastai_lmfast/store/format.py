@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/format.ipynb #532f922f
+# %% ../../nbs/store/format.ipynb #82ddce60
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from fastai_lmfast.arrays import Array
 from fastai_lmfast.blobs import FileBlob
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.manifest import MANIFEST, Format
-from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor
-from fastai_lmfast.text.tokenized import Array
+from fastai_lmfast.text.preprocessor import Preprocessor
+from fastai_lmfast.text.saved import read_preprocessor
 
 # %% ../../nbs/store/format.ipynb #13450510
 STORE = Format("store", 1, StoreError, "Remove it, and build or copy it again.")
@@ -35,7 +36,7 @@ def ids_key(ids: Any) -> int:
         state.update(np.ascontiguousarray(ids[start : start + CHUNK], "<i8").data)
     return state.intdigest()
 
-# %% ../../nbs/store/format.ipynb #d292c3e2
+# %% ../../nbs/store/format.ipynb #c945a247
 @dataclass(eq=False)
 class Arrays:
     "What a store and all its views share."
@@ -74,9 +75,9 @@ class Arrays:
         return arrays
 
     @classmethod
-    def in_memory(cls, articles: Sequence[Sequence[int]], n_ids: int, preprocessor: Preprocessor | None) -> "Arrays":
-        "A few articles that aren't worth a folder, such as a prompt."
-        tokens = np.array([i for article in articles for i in article], np.uint32)
+    def in_memory(cls, articles: Sequence[Any], n_ids: int, preprocessor: Preprocessor | None) -> "Arrays":
+        "Articles that aren't worth a folder, such as a prompt."
+        tokens = np.concatenate([np.zeros(0, np.uint32), *(np.asarray(article, np.uint32) for article in articles)])
         offsets = np.cumsum([0, *map(len, articles)], dtype=np.int64)
         keys = np.array([ids_key(article) for article in articles], np.uint64)
         return cls(tokens, offsets, keys, n_ids, xxhash.xxh3_64_hexdigest(keys.data), preprocessor)

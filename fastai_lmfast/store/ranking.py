@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/ranking.ipynb #0f5d8e5e
+# %% ../../nbs/store/ranking.ipynb #6d3dc9d3
 import math
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from fastai_lmfast.text.tokenized import Array
+from fastai_lmfast.arrays import Array
 
 # %% ../../nbs/store/ranking.ipynb #e9a1ba0a
 def _mix(z: Array) -> Array:
@@ -64,3 +64,8 @@ def window(keys: Array, weights: Array, seed: int, start: Fraction, share: Fract
 def in_sample(keys: Any, seed: int, share: float) -> Array:
     "A mask of the `keys` whose rank lies in the first `share` of the range."
     return ranks(keys, seed) <= np.uint64(math.ceil(exact(share) * 2**64) - 1)
+
+# %% ../../nbs/store/ranking.ipynb #c112c57c
+def is_held_out(keys: Array, seed: int, share: float) -> Array:
+    "A mask of the `keys` that a stable split gives to validation."
+    return in_sample(ranks(keys, seed), seed, share) if share else np.zeros(len(keys), bool)

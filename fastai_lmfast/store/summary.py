@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/summary.ipynb #800a22e2
+# %% ../../nbs/store/summary.ipynb #f280d120
 import html
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from fastai_lmfast.report import printable
+from fastai_lmfast.arrays import Array
+from fastai_lmfast.display import printable
 from fastai_lmfast.store.format import Arrays
-from fastai_lmfast.text.tokenized import Array
 
 # %% ../../nbs/store/summary.ipynb #b55cdc7b
 def _unknown_share(arrays: Arrays, indices: Array, n_tokens: int) -> str:

@@ -5,39 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/tally.ipynb #53f732c4
-import json
+# %% ../../nbs/store/tally.ipynb #2d146c98
 from collections.abc import Iterator, Sequence
-from itertools import repeat
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 import xxhash
 
-from fastai_lmfast.text.preprocessor import vocab_index
-from fastai_lmfast.text.tokenized import Array, Tokenized
+from fastai_lmfast.arrays import Array
+from fastai_lmfast.text.tokenized import Tokenized, text_from, unpack, vocab_index
 
-# %% ../../nbs/store/tally.ipynb #26d69bf0
-def _hashes(tokens: Sequence[str]) -> Array:
-    encoded = map(str.encode, tokens, repeat("utf-8"), repeat("surrogatepass"))
-    return np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, encoded)), np.uint64)
-
-
-class Counted(NamedTuple):
-    "A `Tokenized` batch, as a worker sends it back."
-
-    tokens: Array  # the bytes of a JSON list
-    hashes: Array
-    counts: Array
-    numbers: Array
-    lengths: Array
-
-    @classmethod
-    def of(cls, batch: Tokenized) -> "Counted":
-        tokens = np.frombuffer(json.dumps(batch.tokens).encode(), np.uint8)
-        counts = np.bincount(batch.numbers, minlength=len(batch.tokens)).astype(np.uint32)
-        numbers = batch.numbers.astype(np.uint16 if len(batch.tokens) <= 1 << 16 else np.uint32)
-        return cls(tokens, _hashes(batch.tokens), counts, numbers, batch.lengths)
+# %% ../../nbs/store/tally.ipynb #06eb2f31
+def _hashes(packed: bytes) -> Array:
+    return np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, unpack(packed))), np.uint64)
 
 
 def _find(known: Array, hashes: Array) -> tuple[Array, Array]:
@@ -45,7 +25,7 @@ def _find(known: Array, hashes: Array) -> tuple[Array, Array]:
     at = known.searchsorted(hashes)
     return at, known[np.minimum(at, len(known) - 1)] == hashes if len(known) else np.zeros(len(hashes), bool)
 
-# %% ../../nbs/store/tally.ipynb #32791303
+# %% ../../nbs/store/tally.ipynb #036a7b48
 class Tally:
     "Counts the tokens of batches, and keeps the batches in `file`."
 
@@ -56,13 +36,15 @@ class Tally:
         self._pending: list[tuple[Array, Array]] = []
         self._batch_ends, self._n_merged = [0], 0  # in the batches' distinct tokens, laid end to end
 
-    def add(self, batch: Counted, keys: Array) -> None:
+    def add(self, batch: Tokenized, keys: Array) -> None:
         "Count and keep one batch, with its articles' keys."
-        arrays = batch.tokens, batch.hashes, batch.numbers, batch.lengths, keys
+        hashes = _hashes(batch.packed)
+        numbers = batch.numbers.astype(np.uint16 if len(hashes) <= 1 << 16 else np.uint32)
+        arrays = np.frombuffer(batch.packed, np.uint8), hashes, numbers, batch.lengths, keys
         self._layouts.append((self._file.tell(), [(array.dtype, array.nbytes) for array in arrays]))
         self._file.writelines(array.data for array in arrays)
-        self._pending.append((batch.hashes, batch.counts))
-        self._batch_ends.append(self._batch_ends[-1] + len(batch.hashes))
+        self._pending.append((hashes, np.bincount(batch.numbers, minlength=len(hashes))))
+        self._batch_ends.append(self._batch_ends[-1] + len(hashes))
         if self._batch_ends[-1] - self._n_merged > max(1 << 19, len(self._hashes) // 8):
             self._merge()
 
@@ -97,18 +79,20 @@ class Tally:
         batches = np.searchsorted(self._batch_ends, firsts, "right") - 1
         tokens = [""] * len(firsts)
         for batch in np.unique(batches).tolist():
-            strings = json.loads(self._read(batch)[0].tobytes())
-            for i in np.flatnonzero(batches == batch).tolist():
-                tokens[i] = strings[firsts[i] - self._batch_ends[batch]]
+            strings, winners = unpack(self._read(batch)[0].tobytes()), np.flatnonzero(batches == batch)
+            for i, number in zip(winners.tolist(), (firsts[winners] - self._batch_ends[batch]).tolist()):
+                tokens[i] = text_from(strings[number])
         return tokens
 
     def renumbered(self, vocab: Sequence[str]) -> Iterator[tuple[Array, Array, Array]]:
         "Each batch's ids in `vocab`, lengths and keys."
         index = vocab_index(vocab)
-        known = _hashes(list(index))
+        known = _hashes(b"\xff".join([*index, b""]))
         order = known.argsort()
         known, ids = known[order], np.array([*np.array(list(index.values()))[order], 0], np.uint32)
         for batch in range(len(self._layouts)):
             _, hashes, numbers, lengths, keys = self._read(batch)
-            at, found = _find(known, hashes)
-            yield ids[np.where(found, at, -1)].take(numbers), lengths, keys
+            rising, own_ids = hashes.argsort(), np.empty(len(hashes), np.uint32)  # a search is far quicker in order
+            at, found = _find(known, hashes[rising])
+            own_ids[rising] = ids[np.where(found, at, -1)]
+            yield own_ids.take(numbers), lengths, keys

@@ -5,41 +5,34 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/tokenize.ipynb #fd310e29
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+# %% ../../nbs/store/tokenize.ipynb #ef51433a
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from itertools import compress
+from functools import cached_property
+from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from fastai_lmfast.advice import option
+from fastai_lmfast.arrays import Array
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.files import Stage
 from fastai_lmfast.parallel import Job, Pool, ordered_map, processes
+from fastai_lmfast.read.source import Source
 from fastai_lmfast.report import progress
 from fastai_lmfast.settings import get_settings
+from fastai_lmfast.store.options import BuildOptions
 from fastai_lmfast.store.ranking import in_sample
-from fastai_lmfast.store.tally import Counted, Tally
+from fastai_lmfast.store.tally import Tally
 from fastai_lmfast.store.writer import StoreWriter
-from fastai_lmfast.text.preprocessor import Preprocessor
+from fastai_lmfast.text.engine import Engine
+from fastai_lmfast.text.preprocessor import SMALL_TEXT, Preprocessor
 from fastai_lmfast.text.recipe import Recipe
-from fastai_lmfast.text.sources import Source
-from fastai_lmfast.text.tokenized import Array, Engine
+from fastai_lmfast.text.tokenized import Tokenized, vocab_index
 from fastai_lmfast.text.words import MAX_MARKS, WordTooLong
-
-# %% ../../nbs/store/tokenize.ipynb #7bd41dc4
-@dataclass(frozen=True)
-class Options:
-    "What decides a store besides its text and its recipe."
-
-    vocab: list[str] | None = None
-    min_freq: int = 3
-    max_vocab: int = 60000
-    sample: float = 1.0
-    seed: int = 0  # of the sample
 
 # %% ../../nbs/store/tokenize.ipynb #0669ba84
 class Workers(NamedTuple):
@@ -48,7 +41,7 @@ class Workers(NamedTuple):
     pool: Pool = processes
     size: int | None = None  # None: the settings' `n_workers`
 
-# %% ../../nbs/store/tokenize.ipynb #44e391bf
+# %% ../../nbs/store/tokenize.ipynb #51500fb8
 def _groups(source: Source) -> Iterator[tuple[list[int], list[str], list[int]]]:
     origins: list[int] = []
     texts: list[str] = []
@@ -65,102 +58,104 @@ def _groups(source: Source) -> Iterator[tuple[list[int], list[str], list[int]]]:
         yield origins, texts, keys
 
 
-def batches(source: Source, options: Options) -> Iterator[tuple[Array, list[str], Array]]:
-    "The origins, texts and keys of the articles to tokenise."
+class TextBatch(NamedTuple):
+    "Articles on their way to the tokenizer."
+
+    texts: list[str]
+    origins: Array
+    keys: Array
+    share_read: float
+
+
+def text_batches(source: Source, options: BuildOptions) -> Iterator[TextBatch]:
+    "The articles to tokenise. There is at least one."
+    n_batches = 0
     for origins, texts, key_list in _groups(source):
         keys = np.array(key_list, np.uint64)
-        if options.sample == 1:
-            yield np.array(origins, np.int64), texts, keys
-        elif (kept := in_sample(keys, options.seed, options.sample)).any():
-            yield np.array(origins, np.int64)[kept], list(compress(texts, kept.tolist())), keys[kept]
+        if (kept := in_sample(keys, options.seed, options.sample)).any():
+            n_batches += 1
+            yield TextBatch(
+                list(compress(texts, kept.tolist())), np.array(origins)[kept], keys[kept], source.share_read()
+            )
+    if not n_batches and options.sample < 1:
+        raise SourceError(
+            f"{option('sample', options.sample)} keeps no article of {source.name}. Take a larger sample."
+        )
+    if not n_batches:
+        raise SourceError(f"{source.name} holds no text. For a table, check its header and {option('text_col')}.")
 
-# %% ../../nbs/store/tokenize.ipynb #65bcbd6f
-class _Tokenize:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
-        self._engine: Engine | None = recipe.engine()
+# %% ../../nbs/store/tokenize.ipynb #8960c6c9
+class _Prepare:
+    def __init__(self, recipe: Recipe, is_small: bool) -> None:
+        self._recipe, self._is_small = recipe, is_small
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None}
+    @cached_property
+    def engine(self) -> Engine:
+        return self._recipe.engine(self._is_small)
 
-    def __call__(self, texts: Sequence[str]) -> Counted:
-        self._engine = self._engine or self._recipe.engine()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Prepare, (self._recipe, self._is_small)
+
+    def __call__(self, texts: Sequence[str]) -> Any:
+        return self.engine.prepare(texts)
+
+
+def _refused(engine: Engine, batch: TextBatch) -> int:
+    "The origin of the first article with a word that is too long."
+    for text, origin in zip(batch.texts, batch.origins.tolist()):
         try:
-            return Counted.of(self._engine(texts))
-        except WordTooLong as e:
-            suspects = (i for i, text in enumerate(texts) if len(text) > MAX_MARKS // 2 and self._refuses(text))
-            raise WordTooLong(e.args[0], next(suspects, 0)) from None
-
-    def _refuses(self, text: str) -> bool:
-        assert self._engine
-        try:
-            self._engine([text])
+            if len(text) > MAX_MARKS // 2:
+                engine([text])
         except WordTooLong:
-            return True
-        return False
+            return int(origin)
+    return int(batch.origins[0])
 
-# %% ../../nbs/store/tokenize.ipynb #76608ecc
-def make_vocab(most_common: list[str], max_vocab: int, fastai: int) -> list[str]:
-    "fastai's vocabulary for tokens that are already ranked and frequent enough."
-    if fastai == 1:
-        from fastai.text.transform import Vocab
 
-        return list(Vocab.create([most_common], max_vocab, 1).itos)
-    from fastai.text.data import make_vocab
-
-    return list(make_vocab(Counter(most_common), 1, max_vocab))
-
-# %% ../../nbs/store/tokenize.ipynb #5e6bdb1a
-def set_up(recipe: Recipe, source: Source, options: Options) -> Recipe:
-    "`recipe`, after its tokenizer has seen the texts if it asks to."
-    if not hasattr(recipe.tok, "setup"):
-        return recipe
-    rules = recipe.live_rules()
-    recipe.tok.setup([text for _, texts, _ in batches(source, options) for text in texts], rules)
-    return replace(Recipe.of(recipe.tok, rules), rules=recipe.rules)
-
-# %% ../../nbs/store/tokenize.ipynb #50d7a9ac
-def _tally(
-    source: Source, recipe: Recipe, options: Options, workers: Workers, tally: Tally, show: Callable[[float], None]
-) -> Array:
-    "Tokenise and count all of `source`, and return the origin of each article."
-    in_flight: deque[tuple[Array, Array, float]] = deque()
-    origins, settings = [], get_settings()
+def _tokenized(
+    source: Source, recipe: Recipe, options: BuildOptions, workers: Workers
+) -> Generator[tuple[TextBatch, Tokenized], None, None]:
+    batches, settings = text_batches(source, options), get_settings()
+    head = list(islice(batches, 4))  # enough to tell whether there is much
+    prepare = _Prepare(recipe, is_small=len(head) < 4 and sum(len(t) for b in head for t in b.texts) < SMALL_TEXT)
+    engine = prepare.engine
+    in_flight: deque[TextBatch] = deque()
 
     def texts() -> Iterator[list[str]]:
-        for batch_origins, batch, keys in batches(source, options):
-            in_flight.append((batch_origins, keys, source.share_read()))
-            yield batch
+        for batch in chain(head, batches):
+            in_flight.append(batch)
+            yield batch.texts
 
-    job, n_workers = Job(_Tokenize(recipe), settings), workers.size or settings.n_workers
-    with closing(ordered_map(job, texts(), n_workers, workers.pool)) as results:
+    n_workers = workers.size or engine.n_workers(settings.n_workers)
+    with (
+        progress("tokenising") as show,
+        closing(ordered_map(Job(prepare, settings), texts(), n_workers, workers.pool)) as prepared,
+    ):
         try:
-            for counted in results:
-                batch_origins, keys, share = in_flight.popleft()
-                tally.add(counted, keys)
-                origins.append(batch_origins)
-                show(share)
+            for tokenized in map(engine.finish, prepared):
+                show(in_flight[0].share_read)
+                yield in_flight.popleft(), tokenized
         except WordTooLong as e:
-            place = source.place(int(in_flight[0][0][e.args[1]]))
-            raise SourceError(f"{place}: {e.args[0]}. Remove it, or break it up with a rule.") from None
-    if not origins:
-        if options.sample < 1:
-            raise SourceError(f"sample={options.sample} keeps no article of {source.name}. Take a larger sample.")
-        raise SourceError(f"{source.name} holds no text. For a table, check its header and text_col.")
-    return np.concatenate(origins)
+            place = source.place(_refused(engine, in_flight[0]))
+            raise SourceError(f"{place}: {e}. Remove it, or break it up with a rule.") from None
+    source.check_unchanged()
 
-
-def write_store(source: Source, recipe: Recipe, options: Options, workers: Workers, stage: Stage) -> Array:
+# %% ../../nbs/store/tokenize.ipynb #d7ed7efa
+def write_store(source: Source, recipe: Recipe, options: BuildOptions, workers: Workers, stage: Stage) -> Array:
     "Write the store of `source` in `stage`, and return the origin of each article."
-    with progress("tokenising") as show, (stage.scratch / "batches").open("w+b") as file:
-        origins = _tally(source, recipe, options, workers, tally := Tally(file), show)
-        source.check_unchanged()
-        vocab = options.vocab or recipe.own_vocab()
-        if vocab is None:
-            most_common = tally.most_common(options.max_vocab, options.min_freq)
-            vocab = make_vocab(most_common, options.max_vocab, recipe.spec["fastai"])
-        with StoreWriter(stage) as writer:
-            for batch in tally.renumbered(vocab):
-                writer.add(*batch)
-            writer.finish(Preprocessor(vocab, recipe))
-    return origins
+    vocab, origins = options.vocab or recipe.own_vocab(), []
+    index = vocab_index(options.vocab or [])
+    with StoreWriter(stage) as writer, (stage.scratch / "batches").open("w+b") as file:
+        tally = Tally(file)
+        with closing(_tokenized(source, recipe, options, workers)) as results:
+            for batch, tokenized in results:
+                origins.append(batch.origins)
+                if vocab:
+                    writer.add(tokenized.ids(index), tokenized.lengths, batch.keys)
+                else:
+                    tally.add(tokenized, batch.keys)
+        if not vocab:
+            vocab = recipe.make_vocab(tally.most_common(options.max_vocab, options.min_freq), options.max_vocab)
+            for ids, lengths, keys in tally.renumbered(vocab):
+                writer.add(ids, lengths, keys)
+        writer.finish(Preprocessor(vocab, recipe))
+    return np.concatenate(origins)

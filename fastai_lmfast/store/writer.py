@@ -5,21 +5,28 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/writer.ipynb #0ea0d7d3
-from collections.abc import Iterable, Iterator
+# %% ../../nbs/store/writer.ipynb #7fc54356
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from fastai_lmfast.files import Stage
-from fastai_lmfast.store.format import CHUNK, DTYPES, KEYS, OFFSETS, STORE, TOKENS, ids_key
-from fastai_lmfast.text.preprocessor import Preprocessor, write_preprocessor
-from fastai_lmfast.text.tokenized import Array
+from fastai_lmfast.arrays import Array
+from fastai_lmfast.display import counted
+from fastai_lmfast.errors import StoreError
+from fastai_lmfast.files import Stage, StrPath, as_path, staged
+from fastai_lmfast.settings import get_settings
+from fastai_lmfast.store.cache import Cache
+from fastai_lmfast.store.format import CHUNK, DTYPES, KEYS, OFFSETS, STORE, TOKENS, Arrays, ids_key
+from fastai_lmfast.text.preprocessor import Preprocessor
+from fastai_lmfast.text.saved import write_preprocessor
 
-# %% ../../nbs/store/writer.ipynb #11aea887
+# %% ../../nbs/store/writer.ipynb #ee158834
 class StoreWriter(ExitStack):
     "Writes a store's files in `stage`."
 
@@ -72,7 +79,29 @@ def publish_store(stage: Stage, target: Path) -> None:
     STORE.check_replaceable(target)
     stage.publish(target)
 
-# %% ../../nbs/store/writer.ipynb #bb2824d8
+
+def new_store(
+    path: StrPath | None,
+    label: str,
+    preprocessor: Preprocessor | None,
+    fill: Callable[[StoreWriter], None],
+    n_ids: int = 0,
+) -> Arrays:
+    "The store that `fill` writes: in `path`, or else in the cache, where it is listed as `label`."
+    target, cache = None if path is None else as_path(path), Cache(get_settings().cache_dir)
+    if target:
+        STORE.check_replaceable(target)
+    with staged(target.parent if target else cache.stores, StoreError) as stage, StoreWriter(stage) as writer:
+        fill(writer)
+        identity = writer.finish(preprocessor, n_ids)
+        if target:
+            publish_store(stage, target)
+        else:
+            stage.publish(target := cache.stores / identity)
+            cache.remember(identity, {"source": f"{counted(writer.n_articles, 'article')} {label}"})
+    return replace(Arrays.open(target), preprocessor=preprocessor)  # with the user's own functions, which no file has
+
+# %% ../../nbs/store/writer.ipynb #344fada9
 def _as_ids(article: Any, number: int) -> Array:
     try:
         ids = np.asarray(article if hasattr(article, "__len__") else list(article))
@@ -83,7 +112,7 @@ def _as_ids(article: Any, number: int) -> Array:
     return ids if len(ids) else np.zeros(0, np.int64)
 
 
-def _check_ids(ids: Array, lengths: list[int], first: int, vocab_size: int | None) -> None:
+def _check_ids(ids: Array, lengths: Any, first: int, vocab_size: int | None) -> None:
     limit = vocab_size or 1 << 32
     for start in range(0, len(ids), CHUNK):
         chunk = ids[start : start + CHUNK]
@@ -119,14 +148,27 @@ def _groups(articles: Iterable[Any]) -> Iterator[list[Array]]:
         yield group
 
 
+def add_checked(writer: StoreWriter, ids: Array, lengths: Any, vocab_size: int | None) -> None:
+    "Check and append a few articles, or one of any size, whose `ids` lie end to end."
+    _check_ids(ids, lengths, writer.n_articles, vocab_size)
+    if len(lengths) > 1:
+        wide, ends = ids.astype("<i8", copy=False).data, np.cumsum(lengths).tolist()
+        keys = [xxhash.xxh3_64_intdigest(wide[start:end]) for start, end in pairwise([0, *ends])]
+    else:
+        keys = [ids_key(ids)]
+    writer.add(ids, lengths, keys)
+
+
 def add_ids(writer: StoreWriter, articles: Iterable[Any], vocab_size: int | None) -> None:
     "Check and append `articles`, each a sequence of ids."
     for group in _groups(articles):
-        ids, lengths = np.concatenate(group) if len(group) > 1 else group[0], list(map(len, group))
-        _check_ids(ids, lengths, writer.n_articles, vocab_size)
-        if len(group) > 1:
-            wide, ends = ids.astype("<i8", copy=False).data, np.cumsum(lengths).tolist()
-            keys = [xxhash.xxh3_64_intdigest(wide[end - n : end]) for n, end in zip(lengths, ends)]
-        else:
-            keys = [ids_key(ids)]
-        writer.add(ids, lengths, keys)
+        add_checked(writer, np.concatenate(group) if len(group) > 1 else group[0], list(map(len, group)), vocab_size)
+
+
+def groups_of(ends: Array, size: int) -> Iterator[slice]:
+    "Runs of articles with at most `size` tokens, or of one longer article. `ends` are their lengths, summed."
+    start = 0
+    while start < len(ends):
+        stop = int(ends.searchsorted((ends[start - 1] if start else 0) + size, "right"))
+        yield slice(start, stop := max(stop, start + 1))
+        start = stop

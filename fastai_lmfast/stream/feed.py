@@ -5,23 +5,23 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/stream/feed.ipynb #f368e27f
+# %% ../../nbs/stream/feed.ipynb #10b41301
 import random
-from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 
+from fastai_lmfast.arrays import Array
 from fastai_lmfast.errors import check_int
-from fastai_lmfast.manifest import digest_of
+from fastai_lmfast.hashing import digest_of
 from fastai_lmfast.parallel import Job, ordered_map, processes, threads
 from fastai_lmfast.settings import Settings
-from fastai_lmfast.stream.preloader import LMPreLoader, Position
-from fastai_lmfast.text.tokenized import Array
+from fastai_lmfast.stream.cursor import Position
+from fastai_lmfast.stream.preloader import LMPreLoader
 
 # %% ../../nbs/stream/feed.ipynb #b9142073
 def each_tensor(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
@@ -42,32 +42,33 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return each_tensor(lambda t: t.to(device), batch)
     return each_tensor(lambda t: (t.pin_memory() if t.is_cpu else t).to(device, non_blocking=True), batch)
 
-# %% ../../nbs/stream/feed.ipynb #9ba30885
-Wrap = Callable[[Array, Array], Any]
+# %% ../../nbs/stream/feed.ipynb #fbfa9208
+Converters = Sequence[Callable[[Array], torch.Tensor]]  # one for each of a batch's arrays
+PLAIN_TENSORS: Converters = [torch.from_numpy] * 3
 
 
-def plain_batch(x: Array, y: Array) -> tuple[torch.Tensor, torch.Tensor]:
-    "A batch of ordinary tensors."
-    return torch.from_numpy(x), torch.from_numpy(y)
+def _converted(convert: Converters, arrays: Iterable[Array]) -> tuple[torch.Tensor, ...]:
+    return tuple(to_tensor(array) for to_tensor, array in zip(convert, arrays))
 
 
 @dataclass(frozen=True)
 class _Collate:
     function: Callable[[Any], Any]
-    wrap: Wrap
+    convert: Converters
     seed_by: list[int] | None
 
-    def __call__(self, item: tuple[int, Array, Array]) -> Any:
+    def __call__(self, numbered: tuple[int, tuple[Array, ...]]) -> Any:
+        number, arrays = numbered
         if self.seed_by:
-            seed = int(digest_of([*self.seed_by, item[0]]), 16) % 2**32
+            seed = int(digest_of([*self.seed_by, number]), 16) % 2**32
             for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
                 set_seed(seed)
-        return self.function(self.wrap(*item[1:]))
+        return self.function(_converted(self.convert, arrays))
 
-# %% ../../nbs/stream/feed.ipynb #01bbdb39
+# %% ../../nbs/stream/feed.ipynb #5e4e5fb8
 @dataclass(frozen=True)
-class Feed:
-    "How batches are collated."
+class Collator:
+    "A user's `collate_fn`, if there is one, and where it runs."
 
     collate_fn: Callable[[Any], Any] | None = None
     n_threads: int | None = None  # None: the settings' `n_workers`
@@ -79,27 +80,29 @@ class Feed:
         check_int("collate_workers", 0 if self.n_threads is None else self.n_threads)
         check_int("num_workers", self.n_processes)
 
-    def one(self, pre: LMPreLoader, wrap: Wrap, settings: Settings) -> Any:
+    def one(self, pre: LMPreLoader, convert: Converters, settings: Settings) -> Any:
         "This epoch's first batch, made here and without moving `pre`."
-        x, y = pre[0]
-        batch = wrap(x.numpy(), y.numpy())
+        batch = _converted(convert, (tensor.numpy() for tensor in pre[0]))
         return Job(self.collate_fn, settings)(batch) if self.collate_fn else batch
 
-    def _collated(self, pre: LMPreLoader, position: Position, wrap: Wrap, settings: Settings) -> Iterator[Any]:
-        arrays = pre._arrays(position)
-        if not self.collate_fn:
-            return map(wrap, arrays, arrays)
-        seed_by = [pre.seed, position.epoch, pre.rank] if self.n_processes else None
-        n_workers = self.n_processes or (settings.n_workers if self.n_threads is None else self.n_threads)
-        job, items = Job(_Collate(self.collate_fn, wrap, seed_by), settings), zip(count(position.batch), arrays, arrays)
-        return ordered_map(job, items, n_workers, processes if self.n_processes else threads)
-
     def batches(
-        self, pre: LMPreLoader, position: Position, wrap: Wrap, settings: Settings
+        self, pre: LMPreLoader, position: Position, convert: Converters, settings: Settings
     ) -> Generator[Any, None, None]:
         "The rest of the epoch at `position`, which counts the batches handed out and not those made ahead."
-        collated = self._collated(pre, position, wrap, settings)
-        with closing(collated) if isinstance(collated, Generator) else nullcontext():
-            for batch in collated:
-                position.batch, position.was_read = position.batch + 1, True
-                yield batch
+        if not self.collate_fn:
+            return position.counting(pre.batches_from(position, convert))
+        seed_by = [pre.seed, position.epoch, pre.rank] if self.n_processes else None
+        n_workers = self.n_processes or (settings.n_workers if self.n_threads is None else self.n_threads)
+        job, numbered = (
+            Job(_Collate(self.collate_fn, convert, seed_by), settings),
+            enumerate(pre.batches_from(position), position.batch),
+        )
+        return _counted(position, ordered_map(job, numbered, n_workers, processes if self.n_processes else threads))
+
+
+def _counted(position: Position, collated: Generator[Any, None, None]) -> Generator[Any, None, None]:
+    with closing(collated):  # ends the workers as soon as the training loop stops
+        yield from position.counting(collated)
+
+
+Feed = Collator  # the name in fastai 1's pickled loaders

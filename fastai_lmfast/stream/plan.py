@@ -5,17 +5,29 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/stream/plan.ipynb #c824c86a
+# %% ../../nbs/stream/plan.ipynb #8747799b
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from fastai_lmfast.arrays import Array
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.kernels import fill_block, fill_spans, seek
-from fastai_lmfast.text.tokenized import Array
 
-# %% ../../nbs/stream/plan.ipynb #fcc28401
+# %% ../../nbs/stream/plan.ipynb #32beb91f
+BS, SEQ_LEN = 64, 72  # fastai's defaults for a batch's shape
+
+
+def check_rows(n_tokens: int, n_rows: int, what: str = "The store", bs: str = "bs") -> None:
+    "Raise unless each of `n_rows` gets a token and its target."
+    if n_tokens <= n_rows:
+        raise ValueError(
+            f"{what} has {n_tokens:,} tokens, too few for one batch of {n_rows:,} rows, which needs {n_rows + 1:,}. "
+            f"Lower {bs}, or use more text."
+        )
+
+
 class Rows(NamedTuple):
     "How a stream is cut."
 
@@ -40,7 +52,7 @@ class Rows(NamedTuple):
     def n_batches(self) -> int:
         return -(-self.length // self.seq_len)
 
-# %% ../../nbs/stream/plan.ipynb #421d7216
+# %% ../../nbs/stream/plan.ipynb #c0966786
 _BLOCK_BYTES = 1_200_000  # 16 batches of 64x72; larger blocks fall out of the processor's cache
 
 
@@ -48,24 +60,27 @@ class Plan:
     "One epoch of `store`. `shuffle_by` is a seed and an epoch, or `None` for the store's order."
 
     def __init__(self, store: TokenStore, rows: Rows, backwards: bool, shuffle_by: tuple[int, int] | None) -> None:
-        self._tokens, self._rows, self._backwards = store._arrays.tokens, rows, backwards
-        indices = np.zeros(0, np.int64) if store._indices is None else store._indices
+        self._tokens, self._rows, self._backwards = store.arrays.tokens, rows, backwards
+        indices = np.zeros(0, np.int64) if store.chosen is None else store.chosen
         indices = store.indices[::-1].copy() if rows.from_end else indices.view()
         indices.flags.writeable = False  # numba would compile again for a writable array
         self._spans = np.empty((len(store) + 1, 2), np.int64)
         seed, epoch = map(np.uint64, shuffle_by or (0, 0))
-        fill_spans(self._spans, store._arrays.offsets, indices, shuffle_by is not None, seed, epoch)
+        fill_spans(self._spans, store.arrays.offsets, indices, shuffle_by is not None, seed, epoch)
 
-    def blocks(self, start: int, stop: int) -> Iterator[Array]:
-        "The batches from `start` to `stop`, several at a time, as `block[batch, 0 for x or 1 for y, row, column]`."
+    def blocks(self, start: int, stop: int, positions: bool = False) -> Iterator[Array]:
+        "The batches from `start` to `stop`, several at a time, as `block[batch, part, row, column]`."
+        n_parts = 3 if positions else 2  # x, any positions, and y
         starts, length, seq_len, _ = self._rows
         if start >= stop:
             return
         cursors = seek(self._spans, (starts + start * seq_len) % self._spans[-1, 1])
-        most = min(32, max(8 if len(starts) * seq_len <= 1 << 17 else 1, _BLOCK_BYTES // (16 * len(starts) * seq_len)))
+        most = min(
+            32, max(8 if len(starts) * seq_len <= 1 << 17 else 1, _BLOCK_BYTES // (8 * n_parts * len(starts) * seq_len))
+        )
         while start < stop:
             n_full = min(most, min(stop, length // seq_len) - start)
-            shape = (n_full, 2, len(starts), seq_len) if n_full else (1, 2, len(starts), length % seq_len)
+            shape = (n_full, n_parts, len(starts), seq_len) if n_full else (1, n_parts, len(starts), length % seq_len)
             block = np.empty(shape, np.int64)
             fill_block(block, self._tokens, self._spans, cursors, self._backwards)
             yield block

@@ -5,120 +5,59 @@
 # %% auto #0
 __all__ = ['LMPreLoader']
 
-# %% ../../nbs/stream/preloader.ipynb #70d54870
+# %% ../../nbs/stream/preloader.ipynb #27c96a16
 import operator
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from fastai_lmfast.errors import check_int
-from fastai_lmfast.report import counted, warn
+from fastai_lmfast.arrays import Array
+from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.stream.plan import Plan, Rows
-from fastai_lmfast.text.tokenized import Array
+from fastai_lmfast.store.sides import check_store
+from fastai_lmfast.stream.cursor import Cursor, Position
+from fastai_lmfast.stream.plan import BS, SEQ_LEN, Plan, Rows, check_rows
 
-# %% ../../nbs/stream/preloader.ipynb #9ba61b89
-Batch = tuple[torch.Tensor, torch.Tensor]
-
-
-@dataclass
-class Position:
-    "How far an epoch has been handed out."
-
-    epoch: int = 0
-    batch: int = 0
-    was_read: bool = False  # since it was set; if so, the next iteration moves on
-
-
-@dataclass
-class Cursor:
-    "Holds the newest position. Loaders that share one count their epochs together."
-
-    position: Position = field(default_factory=Position)
-
-    def begin(self, n_batches: int) -> Position:
-        "The position of an iteration that starts now."
-        last = self.position
-        moves_on = last.was_read or last.batch >= n_batches
-        self.position = Position(last.epoch + 1) if moves_on else Position(last.epoch, last.batch)
-        return self.position
-
-    def skip(self, done: int, n_batches: int) -> bool:
-        "Make the next iteration leave out its first `done` batches. If that is all of them, count it as read instead."
-        position = self.begin(n_batches)
-        position.batch += done
-        position.was_read = position.batch >= n_batches
-        return not position.was_read
-
-    def copy(self) -> "Cursor":
-        return Cursor(replace(self.position))
-
-
-def check_store(name: str, store: Any) -> TokenStore:
-    "`store`, if it is one."
-    if not isinstance(store, TokenStore):
-        raise TypeError(
-            f"{name} must be a TokenStore, not {repr(store)[:60]}. "
-            "Get one from build_store, TokenStore.from_ids or TokenStore.open."
-        )
-    return store
-
-
-def train_and_valid(train: Any, valid: Any, valid_pct: float, seed: int | None) -> tuple[TokenStore, TokenStore]:
-    "The two stores for a `from_store`, checked to go together."
-    if valid is None:
-        train, valid = check_store("train", train).split(valid_pct, seed)
-        if valid_pct and not len(valid):
-            warn(f"valid_pct={valid_pct} of {counted(len(train), 'article')} leaves none for validation.")
-    if check_store("train", train).vocab != check_store("valid", valid).vocab:
-        raise ValueError("train and valid have different vocabularies. Build valid with vocab=train.vocab.")
-    n_ids = max(train._arrays.n_ids, valid._arrays.n_ids)  # these differ for bare ids; a model needs a row for each
-    return train._with_ids(n_ids), valid._with_ids(n_ids)
-
-
-def check_rows(n_tokens: int, n_rows: int, what: str = "The store", bs: str = "bs") -> None:
-    "Raise unless each of `n_rows` gets a token and its target."
-    if n_tokens <= n_rows:
-        raise ValueError(
-            f"{what} has {n_tokens:,} tokens, too few for one batch of {n_rows:,} rows, which needs {n_rows + 1:,}. "
-            f"Lower {bs}, or use more text."
-        )
-
-# %% ../../nbs/stream/preloader.ipynb #cdaddd78
+# %% ../../nbs/stream/preloader.ipynb #ec41fd40
 class LMPreLoader:
     "Batches `(x, y)` of contiguous int64 tensors. Each row goes on where it stopped, and `y` is `x` one token later."
+
+    positions = False  # for a loader that was pickled without it
 
     def __init__(
         self,
         store: TokenStore,
-        bs: int = 64,  # Rows in a batch, for this rank
-        seq_len: int = 72,  # Columns in a batch; the last batch may have fewer
+        bs: int = BS,  # Rows in a batch, for this rank
+        seq_len: int = SEQ_LEN,  # Columns in a batch; the last batch may have fewer
         *,
         shuffle: bool = False,  # Put the articles in a new order each epoch
         backwards: bool = False,  # Reverse each article
         seed: int | None = None,  # With the epoch, decides the order; by default the settings' seed
         rank: int = 0,  # This loader gets rows `rank*bs` to `(rank+1)*bs`
         world_size: int = 1,  # The stream is cut into `bs * world_size` rows
+        positions: bool = False,  # Give `(x, positions, y)`, counted from 0 at each article's start and each row's
     ) -> None:
+        self.positions = check_switch("positions", positions)
         self.store, self.shuffle, self.backwards = check_store("store", store), bool(shuffle), bool(backwards)
         self.bs, self.seq_len, self.seed = check_int("bs", bs, 1), check_int("seq_len", seq_len, 1), resolve_seed(seed)
         self.rank, self.world_size = check_int("rank", rank), check_int("world_size", world_size, 1)
         if self.rank >= self.world_size:
             raise ValueError(f"rank must be below world_size={world_size}, not {rank}")
-        rows = self._cut(self.bs * self.world_size)
+        rows = self.cut_rows(self.bs * self.world_size)
         self._rows = rows._replace(starts=rows.starts[self.rank * self.bs :][: self.bs])
         self._cursor = Cursor()
         self._planned: tuple[tuple[int, int] | None, Plan] | None = None
 
-    def _cut(self, n_rows: int) -> Rows:
+    def cut_rows(self, n_rows: int) -> Rows:
         check_rows(self.store.n_tokens, n_rows)
         return Rows.fastai2(self.store.n_tokens, n_rows, self.seq_len)
 
-    def _plan(self, epoch: int) -> Plan:
+    def share_cursor(self, cursor: Cursor) -> None:
+        self._cursor = cursor
+
+    def plan(self, epoch: int) -> Plan:
         shuffle_by, planned = (self.seed, epoch) if self.shuffle else None, self._planned
         if planned is None or planned[0] != shuffle_by:
             planned = self._planned = None  # free the old plan first
@@ -137,28 +76,26 @@ class LMPreLoader:
         "Make the next iteration start `epoch`. Under torch's `DataLoader`, which only indexes, call this each epoch."
         self._cursor.position = Position(check_int("epoch", epoch))
 
-    def __getitem__(self, k: int) -> Batch:
+    def __getitem__(self, k: int) -> tuple[torch.Tensor, ...]:
         "Batch `k` of this epoch. Looking changes nothing."
         if not -len(self) <= (k := operator.index(k)) < len(self):
             raise IndexError(f"There is no batch {k} in an epoch of {len(self):,}")
-        block = next(self._plan(self.epoch).blocks(k % len(self), k % len(self) + 1))
-        return torch.from_numpy(block[0, 0]), torch.from_numpy(block[0, 1])
+        block = next(self.plan(self.epoch).blocks(k % len(self), k % len(self) + 1, self.positions))
+        return tuple(map(torch.from_numpy, block[0]))
 
-    def _arrays(self, position: Position) -> Iterator[Array]:
-        "The rest of an epoch as arrays: x, y, x, y and so on."
-        blocks = self._plan(position.epoch).blocks(position.batch, len(self))
-        return chain.from_iterable(block.reshape(-1, *block.shape[2:]) for block in blocks)
+    def batches_from(
+        self, position: Position, convert: Sequence[Callable[[Array], Any]] = ()
+    ) -> Iterator[tuple[Any, ...]]:
+        # The rest of an epoch, each batch a tuple of arrays. `convert` has a function for each of them, or none.
+        for block in self.plan(position.epoch).blocks(position.batch, len(self), self.positions):
+            parts = block.swapaxes(0, 1)
+            yield from zip(*(map(map, convert, parts) if convert else parts))
 
-    def _batches(self, position: Position) -> Iterator[Batch]:
-        # Each tensor gets a storage of its own, so that saving one batch doesn't save its whole block.
-        tensors = map(torch.from_numpy, self._arrays(position))
-        for batch in zip(tensors, tensors):
-            position.batch, position.was_read = position.batch + 1, True
-            yield batch
-
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
         "The next epoch if this one has been read from, and otherwise this one, from where a loaded state left it."
-        return self._batches(self._cursor.begin(len(self)))
+        position = self._cursor.begin(len(self))
+        # Each tensor gets a storage of its own, so that saving one batch doesn't save its whole block.
+        return position.counting(self.batches_from(position, [torch.from_numpy] * 3))
 
     def _order(self) -> dict[str, Any]:
         "All that decides which batch comes when."
@@ -173,18 +110,11 @@ class LMPreLoader:
 
     def state_dict(self) -> dict[str, Any]:
         "The place after the last batch that was handed out, as plain values."
-        return {"epoch": self.epoch, "batch": self._cursor.position.batch, **self._order()}
+        return self._cursor.state(self._order())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next iteration go on from `state`, which may come from another rank or number of ranks."
-        if not isinstance(state, Mapping) or not {"epoch", "batch", *self._order()} <= set(state):
-            raise ValueError(f"state must come from state_dict(), not {repr(state)[:80]}")
-        for name, value in self._order().items():
-            if state[name] != value:
-                raise ValueError(f"The state was saved with {name}={state[name]!r}, but this loader has {value!r}")
-        if check_int("batch", state["batch"]) > len(self):
-            raise ValueError(f"The state is at batch {state['batch']}, but an epoch has {len(self)}")
-        self._cursor.position = Position(check_int("epoch", state["epoch"]), int(state["batch"]))
+        self._cursor.load(state, self._order(), len(self))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_planned": None, "_cursor": self._cursor.copy()}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/fingerprint.ipynb #88fa156f
+# %% ../../nbs/text/fingerprint.ipynb #a46d8132
 import re
 import sys
 import sysconfig

@@ -5,91 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/memo.ipynb #356267f2
+# %% ../../nbs/text/memo.ipynb #582ea107
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from fastai_lmfast.text.tokenized import Array, Numbering, Tokenized
-from fastai_lmfast.text.words import (
-    has_affixes,
-    matchers_of,
-    plain_word,
-    sparing_long_words,
-    stock_spacy,
-    token_texts,
-    tuned,
-)
+from fastai_lmfast.arrays import Array, Lists
+from fastai_lmfast.compiling import compiled
+from fastai_lmfast.text.capitals import lowered
+from fastai_lmfast.text.engine import Engine
+from fastai_lmfast.text.shapes import Shapes
+from fastai_lmfast.text.spacing import spaced
+from fastai_lmfast.text.table import Pieces, Table
+from fastai_lmfast.text.tokenized import END, Tokenized, pack
+from fastai_lmfast.text.units import Units, are_gaps, units_of
+from fastai_lmfast.text.words import has_affixes, matchers_of
 
-# %% ../../nbs/text/memo.ipynb #a3b765cc
-_PIECE = 1 << 20  # characters of a long article that are worked on at once
-
-
-def _runs(text: str) -> Iterator[tuple[int, int]]:
-    "The start and end of each run of three or more of one character, other than spaces."
-    found = [np.zeros(0, np.int64)]
-    for start in range(0, len(text), _PIECE):
-        codes = np.frombuffer(text[start : start + _PIECE + 2].encode("utf-32-le", "surrogatepass"), np.uint32)
-        same = codes[1:] == codes[:-1]
-        triples = np.flatnonzero(same[1:] & same[:-1])
-        found.append(start + triples[codes[triples] != ord(" ")])
-    at = np.concatenate(found)
-    return zip(at[np.diff(at, prepend=-2) > 1].tolist(), (at[np.diff(at, append=len(text)) > 1] + 3).tolist())
-
-
-def _replace_reps(texts: list[str], rule: Any) -> list[str]:
-    "`[rule(text) for text in texts]`, for `replace_rep`."
-    parts: list[str] = []
-    joined, done = " ".join(texts), 0
-    ends = np.cumsum([len(text) + 1 for text in texts]) - 1
-    growth = np.zeros(len(texts), np.int64)
-    for start, end in _runs(joined):
-        parts += joined[done:start], rule(joined[start:end])
-        growth[ends.searchsorted(start)] += len(parts[-1]) - (end - start)
-        done = end
-    if not parts:
-        return texts
-    joined = "".join([*parts, joined[done:]])
-    return [joined[start + 1 : end] for start, end in pairwise([-1, *(ends + growth.cumsum()).tolist()])]
-
-# %% ../../nbs/text/memo.ipynb #ec62f23e
-_GAP = re.compile(r"([^\S ]\s*)")
-_WORD_END = re.compile(r"(?<=\S)\s")
-
-
-def _units(text: str) -> list[str]:
-    if text.isprintable():  # no gaps
-        return text.split()
-    parts = _GAP.split(text)
-    units = parts[0].split()
-    for i in range(1, len(parts), 2):
-        units.append(parts[i])
-        units += parts[i + 1].split()
-    return units
-
-
-def _pieces(text: str) -> Iterator[str]:
-    "`text`, cut at the ends of words, so that a huge article is never held as a list of strings."
-    start = 0
-    while cut := _WORD_END.search(text, start + _PIECE):
-        yield text[start : cut.start()]
-        start = cut.start()
-    yield text[start:]
-
-
-def _replaced(units: Array, ends: Array, which: list[int], new_units: Array, new_ends: Array) -> tuple[Array, Array]:
-    "Articles end to end, with others in place of those numbered `which`."
-    parts: list[Array] = []
-    lengths, done = np.diff(ends, prepend=0), 0
-    for i, article in zip(which, np.split(new_units, new_ends[:-1])):
-        parts += units[done : ends[i] - lengths[i]], article
-        done, lengths[i] = ends[i], len(article)
-    return np.concatenate([*parts, units[done:]]), lengths.cumsum()
-
-# %% ../../nbs/text/memo.ipynb #1548167d
+# %% ../../nbs/text/memo.ipynb #9601b23e
 def _adjacent_tokens(tokenizer: Any) -> set[tuple[str, str]]:
     "Pairs of tokens that must not be tokenised apart."
     plain = type(tokenizer)(tokenizer.vocab, rules={}, **matchers_of(tokenizer))
@@ -104,135 +39,107 @@ def _adjacent_tokens(tokenizer: Any) -> set[tuple[str, str]]:
             as_last.setdefault(before[-1], set()).add(after[-1])
     return {(x, y) for a, b in pairs for x in {a, *as_last.get(a, ())} for y in {b, *as_first.get(b, ())}}
 
-# %% ../../nbs/text/memo.ipynb #be96008d
-MEMO_CAP = 400_000  # units; bounds the memory of a worker
+
+@compiled
+def _are_joined(units: Array, tokens: Array, bounds: Array, adjacent: Array) -> Array:
+    "Whether each unit goes with the one before. The last row and column of `adjacent` stand for all other tokens."
+    joined, other = np.zeros(len(units) + 1, np.bool_), len(adjacent) - 1
+    tail = other
+    for i, unit in enumerate(units):
+        joined[i] = adjacent[tail, min(tokens[bounds[unit]], other)]
+        tail = min(tokens[bounds[unit + 1] - 1], other)
+    return joined
+
+# %% ../../nbs/text/memo.ipynb #f3cc7afb
+@compiled
+def _expanded(units: Array, firsts: Array, tokens: Array, bounds: Array, n_known: int) -> tuple[Array, Array, Array]:
+    "A batch's distinct tokens, its own number for each occurrence, and each article's length. Units below 0 are skipped."
+    lengths = np.zeros(len(firsts), np.int64)
+    for article in range(len(firsts)):
+        for unit in units[firsts[article] : firsts[article + 1] if article + 1 < len(firsts) else len(units)]:
+            if unit >= 0:
+                lengths[article] += bounds[unit + 1] - bounds[unit]
+    numbers, distinct, n = np.empty(lengths.sum(), np.int32), np.empty(lengths.sum(), np.int32), 0
+    place, n_distinct = np.zeros(n_known, np.int32), 0  # of each token in `distinct`, from 1
+    for unit in units:
+        for i in range(bounds[unit], bounds[unit + 1] if unit >= 0 else 0):
+            token = tokens[i]
+            if not place[token]:
+                distinct[n_distinct], place[token], n_distinct = token, n_distinct + 1, n_distinct + 1
+            numbers[n], n = place[token] - 1, n + 1
+    return distinct[:n_distinct], numbers, lengths
 
 
-class MemoEngine:
-    "An `Engine` for `TokenizeWithRules(SpacyTokenizer(lang, special_toks))` with fastai's default rules."
+class _Memo:
+    "The tokens of every unit met so far."
 
-    def __init__(self, lang: str, special_toks: Sequence[str]) -> None:
-        from fastai.text.core import replace_space
+    def __init__(self, tokenizer: Any) -> None:
+        self.shapes, self.units, self._tokens, self._tokens_of = Shapes(tokenizer), Table(), Table(), Lists()
+        self.pairs = sorted(_adjacent_tokens(self.shapes.spacy))
+        numbers = self._tokens.numbers(Pieces.of(pack(chain.from_iterable(self.pairs))))  # so these get the lowest
+        self._adjacent = np.zeros((len(self._tokens) + 1,) * 2, bool)
+        self._adjacent[numbers[::2], numbers[1::2]] = True
 
-        self._arguments = lang, special_toks
-        self._spacy = tuned(stock_spacy(*self._arguments))
-        self.usable = has_affixes(self._spacy)
-        self._is_plain = re.compile(f"(?:xxmaj |xxup )?({plain_word(self._spacy)})").fullmatch
-        pairs = sorted(_adjacent_tokens(self._spacy)) if self.usable else []
-        self.usable &= not any(token.isspace() for pair in pairs for token in pair)
-        pairs = [(replace_space(a), replace_space(b)) for a, b in pairs]
-        self._edge_tokens = sorted(set(chain.from_iterable(pairs)))
-        # Edge tokens are numbered first, so the last row and column stand for every other token.
-        self._adjacent = np.zeros((len(self._edge_tokens) + 1,) * 2, bool)
-        self._forget()
-        for a, b in pairs:
-            self._adjacent[self._tokens[a], self._tokens[b]] = True
+    def _learn(self, new: Pieces) -> None:
+        is_gap = are_gaps(new.data, new.starts)
+        pieces, counts = self.shapes.tokens(lowered(new.take(~is_gap).packed(ord("\n"))))
+        gaps = re.sub(b" +", b" ", new.take(is_gap).packed().tobytes())  # as `rm_useless_spaces` does
+        all_counts = np.ones(len(is_gap), np.int64)
+        all_counts[~is_gap] = counts
+        tokens, of_gap = np.empty(all_counts.sum(), np.int32), np.repeat(is_gap, all_counts)
+        tokens[~of_gap], tokens[of_gap] = self._tokens.numbers(pieces), self._tokens.numbers(Pieces.of(gaps))
+        self._tokens_of.extend(tokens, all_counts)
 
-    def _forget(self) -> None:
-        self._units, self._tokens = Numbering(), Numbering()
-        self._tokens.numbers(self._edge_tokens)
-        self._flat, self._starts = np.zeros(0, np.int32), np.zeros(1, np.int32)
-        self._head, self._tail = np.zeros(0, np.uint16), np.zeros(0, np.uint16)
-        self._is_gap = np.zeros(0, bool)
+    def _numbers(self, units: Pieces) -> Array:
+        numbers = self.units.numbers(units)
+        if len(self.units) > len(self._tokens_of):
+            self._learn(self.units.strings(len(self._tokens_of)))
+        return numbers
 
-    def __call__(self, texts: Sequence[str]) -> Tokenized:
-        from fastai.text import core
+    def _join_neighbours(self, units: Array) -> None:
+        "Put one unit in place of the first of each run that a special case could reach across, and -1 for the rest."
+        joined = _are_joined(units, self._tokens_of.values, self._tokens_of.bounds, self._adjacent)
+        members = np.flatnonzero(joined[:-1] | joined[1:])
+        runs = self.units.strings().take(units[members]).packed(np.where(joined[members + 1], ord(" "), END))
+        units[members] = -1
+        units[members[~joined[members]]] = self._numbers(Pieces.of(runs))
 
-        if len(self._units) > MEMO_CAP:
-            self._spacy = tuned(stock_spacy(*self._arguments))
-            self._forget()
-        try:
-            texts = _replace_reps([core.fix_html(text) for text in texts], core.replace_rep)
-            units, ends = self._cut(texts)
-            if suspects := self._with_repeated_words(units, ends):
-                units, ends = _replaced(
-                    units, ends, suspects, *self._cut([core.replace_wrep(texts[i]) for i in suspects])
-                )
-            return self._expand(*self._join_neighbours(units, ends))
-        except BaseException:  # don't keep units that were numbered but not learnt
-            self._forget()
-            raise
+    def tokenized(self, batch: Units) -> Tokenized:
+        units = self._numbers(Pieces.of(batch.packed)).take(batch.numbers)
+        self._join_neighbours(units)
+        lists = self._tokens_of
+        distinct, numbers, lengths = _expanded(units, batch.firsts, lists.values, lists.bounds, len(self._tokens))
+        packed = self._tokens.strings().take(distinct).packed().tobytes()
+        return Tokenized(packed.replace(b" ", "▁".encode()), numbers, lengths)  # as `replace_space` does
 
-    def _cut(self, texts: list[str]) -> tuple[Array, Array]:
-        "The numbers of the units of `texts`, all learnt, and where each article ends among them."
-        from fastai.text.core import spec_add_spaces
+# %% ../../nbs/text/memo.ipynb #d0e83efc
+MAX_UNITS, MAX_SHAPES = 2_000_000, 300_000  # about 150 MB each
 
-        numbers, ends, done = [], [], 0
-        units: list[str] = []
-        for text in texts:
-            units.append("xxbos")  # `lowercase` starts an article with this, and strips it
-            text = (spec_add_spaces(text) if "/" in text or "#" in text or "\\" in text else text).strip()
-            for piece in _pieces(text) if len(text) > _PIECE else (text,):
-                units += _units(piece)
-                if len(units) > 2000:  # look them up while they are still in the processor's cache
-                    numbers.append(self._units.numbers(units))
-                    units, done = [], done + len(units)
-            ends.append(done + len(units))
-        numbers.append(self._units.numbers(units))
-        self._learn()
-        return np.concatenate(numbers), np.array(ends)
 
-    def _with_repeated_words(self, units: Array, ends: Array) -> list[int]:
-        "The articles that `replace_wrep` might change."
-        is_word = ~self._is_gap[units]
-        words, strings = units[is_word], self._units.strings
-        doubled = np.flatnonzero(words[:-2] == words[1:-1])
-        triples = zip(doubled.tolist(), words[doubled].tolist(), words[doubled + 2].tolist())
-        found = [i for i, a, b in triples if strings[b].startswith(strings[a]) and re.fullmatch(r"\w+", strings[a])]
-        return sorted(set(ends.searchsorted(np.flatnonzero(is_word)[found], "right").tolist())) if found else []
+class MemoEngine(Engine):
+    "`TokenizeWithRules(SpacyTokenizer())` with fastai's default rules. `new_spacy` makes the tokenizer inside it."
 
-    def _join_neighbours(self, units: Array, ends: Array) -> tuple[Array, Array]:
-        "Make one unit of each run that a special case could reach across."
-        joined = np.zeros(len(units) + 1, bool)  # to the unit before
-        joined[1:-1] = self._adjacent[self._tail[units[:-1]], self._head[units[1:]]]
-        joined[ends] = False
-        edges = np.flatnonzero(joined[1:] != joined[:-1]).tolist()
-        string = self._units.strings.__getitem__
-        for first, last in zip(edges[::2], edges[1::2]):
-            units[first] = self._units[" ".join(map(string, units[first : last + 1].tolist()))]
-        self._learn()
-        return units[~joined[:-1]], ends - np.flatnonzero(joined).searchsorted(ends)
+    def __init__(self, new_spacy: Callable[[], Any], memo: _Memo) -> None:
+        self._new_spacy = new_spacy
+        self._memo: _Memo | None = memo
 
-    def _tokenize(self, units: list[str]) -> Iterator[list[str]]:
-        "The tokens of each unit, by one call of each remaining rule and one of spaCy. Newlines keep the units apart."
-        from fastai.text import core
+    def n_workers(self, n_cores: int) -> int:
+        self.prepare([""])  # loads the kernels once, for forked workers to inherit
+        return min(max(n_cores - 1, 0), 3)  # finishing takes a core, and can't keep up with more than three
 
-        text = "\n".join("x" if unit.isspace() else unit for unit in units)
-        lines = core.replace_maj(sparing_long_words(core.replace_all_caps)(text)).lower().split("\n")
-        cases, is_plain = self._spacy.rules, self._is_plain
-        skips = [(found := is_plain(line)) and found[1] not in cases for line in lines]
-        rest = "".join(f"{line}\n" for line, skip in zip(lines, skips) if not skip)
-        next_token = map(core.replace_space, token_texts(self._spacy, rest)).__next__
-        for unit, line, skip in zip(units, lines, skips):
-            tokens = line.split(" ") if skip else list(iter(next_token, "\n"))
-            yield [core.replace_space(core.rm_useless_spaces(unit))] if unit.isspace() else tokens
+    def prepare(self, texts: Sequence[str]) -> Units:
+        return units_of(spaced(texts))
 
-    def _learn(self) -> None:
-        "Tokenise the units that are new."
-        if not (new := self._units.strings[len(self._is_gap) :]):
-            return
-        is_gap = np.fromiter(map(str.isspace, new), bool, len(new))
-        numbers, counts = [], []
-        for start in range(0, len(new), 10_000):
-            tokens: list[str] = []
-            for unit_tokens in self._tokenize(new[start : start + 10_000]):
-                tokens += unit_tokens
-                counts.append(len(unit_tokens))
-            numbers.append(self._tokens.numbers(tokens))
-        flat, ends = np.concatenate(numbers), np.cumsum(counts)
-        starts = ends - counts
-        other = len(self._edge_tokens)
-        self._head = np.append(self._head, np.minimum(flat[starts], other).astype(np.uint16))
-        self._tail = np.append(self._tail, np.minimum(flat[ends - 1], other).astype(np.uint16))
-        self._starts = np.append(self._starts, (len(self._flat) + ends).astype(np.int32))
-        self._flat, self._is_gap = np.append(self._flat, flat), np.append(self._is_gap, is_gap)
+    def finish(self, prepared: Units) -> Tokenized:
+        memo, self._memo = self._memo or _Memo(self._new_spacy()), None  # an error may leave units half learnt
+        batch = memo.tokenized(prepared)
+        self._memo = memo if len(memo.units) < MAX_UNITS and len(memo.shapes) < MAX_SHAPES else None
+        return batch
 
-    def _expand(self, units: Array, ends: Array) -> Tokenized:
-        "Put each unit's tokens in its place."
-        starts = self._starts[units]
-        counts = self._starts[1:][units] - starts
-        totals = counts.cumsum(dtype=np.int32)
-        at = np.repeat(starts + counts - totals, counts)
-        at += np.arange(len(at), dtype=np.int32)
-        lengths = np.diff(totals[ends - 1], prepend=0).astype(np.int64)
-        return Tokenized.from_numbers(self._tokens.strings, self._flat[at], lengths)
+
+def memo_engine(new_spacy: Callable[[], Any]) -> MemoEngine | None:
+    "The fast engine, unless the tokenizer is a segmenter or has a special case with whitespace for a token."
+    if not has_affixes(tokenizer := new_spacy()):
+        return None
+    memo = _Memo(tokenizer)
+    return None if any(token.isspace() for pair in memo.pairs for token in pair) else MemoEngine(new_spacy, memo)

@@ -5,25 +5,21 @@
 # %% auto #0
 __all__ = ['Preprocessor']
 
-# %% ../../nbs/text/preprocessor.ipynb #326c5051
-import json
+# %% ../../nbs/text/preprocessor.ipynb #9dd4bed9
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import xxhash
+from fastai_lmfast.arrays import Array
+from fastai_lmfast.text.engine import Engine
+from fastai_lmfast.text.huggingface import is_huggingface
+from fastai_lmfast.text.kinds import rebound, recipe_of, saved_recipe
+from fastai_lmfast.text.recipe import NO_RECIPE, Recipe
+from fastai_lmfast.text.tokenized import Tokenized, utf8, vocab_index
 
-from fastai_lmfast.blobs import Blob
-from fastai_lmfast.manifest import Format
-from fastai_lmfast.text.engines import load_huggingface
-from fastai_lmfast.text.recipe import HF_FILE, SPM_FILE, Recipe
-from fastai_lmfast.text.tokenized import Engine
-
-# %% ../../nbs/text/preprocessor.ipynb #be0bf10a
-PREPROCESSOR_FILE = "preprocessor.json"
-_NO_TOKENIZER = {"kind": "none", "fastai": 0, "rules": []}
+# %% ../../nbs/text/preprocessor.ipynb #2a50f5d8
+SMALL_TEXT = 200_000  # characters that a plain engine gets through before a fast one has started
 
 
 def check_vocab(vocab: Any) -> list[str]:
@@ -40,104 +36,86 @@ def check_vocab(vocab: Any) -> list[str]:
         raise TypeError(f"vocab must hold strings, not {repr(wrong[0])[:60]}")
     return list(map(str, tokens))
 
-
-def vocab_index(vocab: Sequence[str]) -> dict[str, int]:
-    "The id of each token. fastai pads a vocabulary with `xxfake`, which no text gets."
-    return {token: i for i, token in enumerate(vocab) if token != "xxfake"}
-
-# %% ../../nbs/text/preprocessor.ipynb #839d20f8
+# %% ../../nbs/text/preprocessor.ipynb #e0e93d90
 class Preprocessor:
     "A vocabulary and the tokenizer that goes with it. Get one from a store or a checkpoint."
 
     def __init__(self, vocab: Iterable[str], recipe: Recipe | None = None) -> None:
-        self.vocab = check_vocab(vocab)
-        self._recipe = recipe or Recipe(_NO_TOKENIZER)
+        self.vocab, self.recipe = check_vocab(vocab), recipe or NO_RECIPE
+        self._engines: dict[bool, Engine] = {}  # for small and for large batches
         self._lock = threading.Lock()  # an engine has state
 
     @cached_property
-    def _engine(self) -> Engine:
-        return self._recipe.engine()
-
-    @cached_property
-    def _index(self) -> dict[str, int]:
+    def index(self) -> dict[bytes, int]:
         return vocab_index(self.vocab)
 
-    @cached_property
-    def _decoder(self) -> Any:
-        try:
-            return load_huggingface(self._recipe.files[HF_FILE]) if HF_FILE in self._recipe.files else None
-        except ImportError:
-            return None
-
-    def _tokens(self, text: str) -> list[str]:
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a str, not {repr(text)[:60]}")
+    def _tokenized(self, texts: Sequence[str]) -> Tokenized:
+        if wrong := [text for text in texts if not isinstance(text, str)]:
+            raise TypeError(f"text must be a str, not {repr(wrong[0])[:60]}")
+        is_small = sum(map(len, texts)) < SMALL_TEXT
         with self._lock:
-            batch = self._engine([text])
-        return [batch.tokens[i] for i in batch.numbers.tolist()]
+            if is_small not in self._engines:
+                self._engines[is_small] = self.recipe.engine(is_small)
+            return self._engines[is_small](texts)
+
+    def tokens(self, text: str) -> list[str]:
+        batch = self._tokenized([text])
+        return list(map((batch.tokens or self.vocab).__getitem__, batch.numbers.tolist()))
+
+    def encode_all(self, texts: Sequence[str]) -> tuple[Array, Array]:
+        # The ids of `texts` end to end, and the length of each.
+        batch = self._tokenized(texts)
+        return batch.ids(self.index), batch.lengths
 
     def encode(self, text: str) -> list[int]:
         "The ids that `text` gets as an article. As in fastai, an unknown token is 0."
-        return [self._index.get(token, 0) for token in self._tokens(text)]
+        return list(self.encode_all([text])[0].tolist())
 
-    def _encode_prompt(self, text: str) -> list[int]:
-        "The ids of a text that is to be continued, and so has no end-of-text id."
-        return self.encode(text)[: -1 if self._recipe.spec["kind"] == "huggingface" else None]
+    def encode_prompt(self, text: str) -> list[int]:
+        # A text that is to be continued has no end-of-text id.
+        return self.encode(text)[: None if self.recipe.eos_id is None else -1]
+
+    def numbered(self, tokens: Any) -> list[int]:
+        # The ids for tokens, or for what already are ids.
+        tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        ids = [self.index.get(utf8(o), 0) if isinstance(o, str) else int(o) for o in tokens]
+        if wrong := [i for i in ids if not 0 <= i < len(self.vocab)]:
+            raise ValueError(f"The id {wrong[0]} is not in the vocabulary of {len(self.vocab):,} tokens")
+        return ids
 
     def decode(self, ids: Any) -> str:
         "The tokens of `ids` with spaces between them, as fastai shows them, or a Hugging Face tokenizer's own text."
-        ids = ids.tolist() if hasattr(ids, "tolist") else [int(i) for i in ids]
-        if wrong := [i for i in ids if not 0 <= i < len(self.vocab)]:
-            raise ValueError(f"The id {wrong[0]} is not in the vocabulary of {len(self.vocab):,} tokens")
-        if self._decoder:
-            return str(self._decoder.decode(ids, skip_special_tokens=False))
-        return " ".join(self.vocab[i] for i in ids)
+        return self.recipe.decode(self.numbered(ids if hasattr(ids, "tolist") else map(int, ids)), self.vocab)
 
     def bind(self, tok: Any = None, rules: Any = None) -> "Preprocessor":
         "A copy with your own tokenizer or rules put back."
-        recipe = self._recipe
-        if recipe.spec == _NO_TOKENIZER:
-            return Preprocessor(self.vocab, Recipe.of(tok, rules))  # no rules were recorded, so the defaults apply
-        return Preprocessor(self.vocab, recipe.bind(tok, rules))
+        return Preprocessor(self.vocab, rebound(self.recipe, tok, rules))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"vocab": self.vocab, **vars(self._recipe)}  # plain data, which `Checkpoint` can read in an export
+        # Plain data, which `Checkpoint` can read in an export.
+        return {"vocab": self.vocab, **{name: getattr(self.recipe, name) for name in ("spec", "files", "tok", "rules")}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Preprocessor.__init__(self, state["vocab"], Recipe(state["spec"], state["files"], state["tok"], state["rules"]))
+        Preprocessor.__init__(
+            self, state["vocab"], saved_recipe(state["spec"], state["files"], state["tok"], state["rules"])
+        )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Preprocessor) and preprocessor_files(self) == preprocessor_files(other)
+        return isinstance(other, Preprocessor) and (self.vocab, self.recipe.spec, self.recipe.files) == (
+            other.vocab,
+            other.recipe.spec,
+            other.recipe.files,
+        )
 
     def __repr__(self) -> str:
-        spec = self._recipe.spec
-        kind = " ".join(str(spec[key]) for key in ("kind", "lang") if key in spec)
+        kind = " ".join(str(self.recipe.spec[key]) for key in ("kind", "lang") if key in self.recipe.spec)
         return f"Preprocessor({len(self.vocab):,} tokens, tokenizer: {kind})"
 
-# %% ../../nbs/text/preprocessor.ipynb #454b1593
-def preprocessor_files(preprocessor: Preprocessor) -> dict[str, bytes]:
-    "The files that hold `preprocessor`."
-    body = {"tokenizer": preprocessor._recipe.spec, "vocab": preprocessor.vocab}
-    return {PREPROCESSOR_FILE: json.dumps(body, sort_keys=True).encode(), **preprocessor._recipe.files}
-
-
-def write_preprocessor(preprocessor: Preprocessor | None, folder: Path) -> None:
-    "Write the files of `preprocessor`, if there is one."
-    for name, data in (preprocessor_files(preprocessor) if preprocessor else {}).items():
-        (folder / name).write_bytes(data)
-
-
-def read_preprocessor(
-    kind: Format, where: object, manifest: Mapping[str, Any], blobs: Mapping[str, Blob]
-) -> Preprocessor | None:
-    "The preprocessor among the open files of a store or a checkpoint, if it has one."
-    if PREPROCESSOR_FILE not in blobs:
-        return None
-    try:
-        files = {name: blobs[name].read() for name in (PREPROCESSOR_FILE, SPM_FILE, HF_FILE) if name in blobs}
-        for name, data in files.items():
-            kind.check(where, manifest, name, xxhash.xxh3_64_hexdigest(data))
-        body = json.loads(files.pop(PREPROCESSOR_FILE))
-        return Preprocessor(body["vocab"], Recipe(dict(body["tokenizer"]), files))
-    except (ValueError, KeyError, TypeError, EOFError) as e:
-        raise kind.damaged(where, f"{PREPROCESSOR_FILE} can't be read ({e})") from None
+# %% ../../nbs/text/preprocessor.ipynb #c238d0a1
+def preprocessor_for(vocab: Any) -> Preprocessor | None:
+    "For a list of tokens, a Hugging Face tokenizer or a `Preprocessor`."
+    if vocab is None or isinstance(vocab, Preprocessor):
+        return vocab
+    if is_huggingface(vocab) and not isinstance(vocab, str):
+        return Preprocessor((recipe := recipe_of(vocab)).own_vocab() or [], recipe)
+    return Preprocessor(vocab)

@@ -5,250 +5,108 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/recipe.ipynb #ecd39bff
+# %% ../../nbs/text/recipe.ipynb #d77e3e39
 import os
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from importlib import import_module
-from typing import Any
+from typing import Any, ClassVar
 
-from fastai_lmfast.errors import LMFastError, fastai_major, import_extra
-from fastai_lmfast.manifest import digest_of
+from typing_extensions import Self
+
+from fastai_lmfast.errors import LMFastError, fastai_major
+from fastai_lmfast.hashing import digest_of
 from fastai_lmfast.report import warn
-from fastai_lmfast.text.engines import (
-    Rule,
-    Splitter,
-    fastai1_engine,
-    huggingface_engine,
-    huggingface_vocab,
-    load_huggingface,
-    plain_engine,
-)
-from fastai_lmfast.text.fingerprint import fingerprint, package_version
-from fastai_lmfast.text.memo import MemoEngine
-from fastai_lmfast.text.tokenized import Engine
-from fastai_lmfast.text.words import spacy_digest, sparing_long_words, stock_spacy, token_texts, tuned
+from fastai_lmfast.text.engine import Engine
+from fastai_lmfast.text.fingerprint import fingerprint
+from fastai_lmfast.text.rules import DEFAULT_RULES, Rule, has_own, rule_names, rules_named
 
-# %% ../../nbs/text/recipe.ipynb #02a47f4d
-SPECIAL_TOKS = ["xxunk", "xxpad", "xxbos", "xxeos", "xxfld", "xxrep", "xxwrep", "xxup", "xxmaj"]
-_SHARED_RULES = ["fix_html", "replace_rep", "replace_wrep", "spec_add_spaces", "rm_useless_spaces", "replace_all_caps"]
-DEFAULT_RULES = [*_SHARED_RULES, "replace_maj", "lowercase"]
-HOMES = {1: "fastai.text.transform", 2: "fastai.text.core"}
-KNOWN_RULES = {1: [*_SHARED_RULES, "deal_caps"], 2: [*DEFAULT_RULES, "replace_space"]}
-OWN = "own:"
+# %% ../../nbs/text/recipe.ipynb #749e4e52
 SPM_FILE, HF_FILE = "sentencepiece.model", "tokenizer.json"
-_END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"
 
 
-def rule_name(module: str, name: str, major: int) -> str:
-    "How a spec names the rule `module.name`."
-    return name if module == HOMES[major] and name in KNOWN_RULES[major] else OWN + name
-
-
-def _rule_names(rules: Sequence[Any], major: int) -> list[str]:
-    home, names = sys.modules.get(HOMES[major]), []
-    for rule in rules:
-        name = getattr(rule, "__name__", type(rule).__name__)
-        names.append(rule_name(HOMES[major] if getattr(home, name, None) is rule else "", name, major))
-    return names
-
-
-def _fastai2_default(name: str, stock: list[Any]) -> list[Any]:
-    "One of fastai's `defaults`. If fastai isn't imported, nobody has changed them, and a cached build needn't wait."
-    core = sys.modules.get(HOMES[2])
-    return list(getattr(core.defaults, name)) if core else stock
-
-
-def _is(tok: Any, major: int, name: str) -> bool:
-    return (type(tok).__module__, type(tok).__name__) == (HOMES[major], name)
-
-# %% ../../nbs/text/recipe.ipynb #631f901c
-def _describe_huggingface(tok: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
-    backend = getattr(tok, "backend_tokenizer", tok)
-    if not hasattr(backend, "to_str"):
-        raise TypeError(f"tok must be one of Hugging Face's fast tokenizers, not a {type(tok).__name__}")
-    backend = load_huggingface(backend.to_str().encode())
-    candidates = [getattr(tok, "eos_token_id", None), *map(backend.token_to_id, _END_TOKENS)]
-    if (eos_id := next((i for i in candidates if i is not None), None)) is None:
-        raise ValueError(f"tok has no end-of-text token: set its eos_token, or add one of {', '.join(_END_TOKENS)}")
-    return {"kind": "huggingface", "eos_id": eos_id}, {HF_FILE: backend.to_str().encode()}
-
-
-def _describe_fastai1(tok: Any) -> dict[str, Any]:
-    home = import_module(HOMES[1])
-    kind = {home.SpacyTokenizer: "spacy", home.BaseTokenizer: "split"}.get(tok.tok_func)
-    post_rules = _rule_names(tok.post_rules, 1)
-    if not (kind and _is(tok, 1, "Tokenizer")) or any(name.startswith(OWN) for name in post_rules):
-        return {"kind": "own", "name": "Tokenizer"}
-    return {"kind": kind, "lang": tok.lang, "special_toks": list(tok.special_cases), "post_rules": post_rules}
-
-
-def _describe_fastai2(tok: Any) -> tuple[dict[str, Any], dict[str, bytes]]:
-    if _is(tok, 2, "SpacyTokenizer") and (nlp := getattr(tok.pipe, "__self__", None)) and not nlp.pipe_names:
-        special_toks = list(tok.special_toks)
-        if spacy_digest(nlp.tokenizer) == spacy_digest(stock_spacy(nlp.lang, special_toks)):
-            return {"kind": "spacy", "lang": nlp.lang, "special_toks": special_toks}, {}
-    if _is(tok, 2, "BaseTokenizer"):
-        return {"kind": "split", "split_char": tok.split_char}, {}
-    if _is(tok, 2, "SentencePieceTokenizer"):
-        return {"kind": "sentencepiece"}, {SPM_FILE: tok.tok.serialized_model_proto()} if tok.tok is not None else {}
-    if not callable(tok):
-        raise TypeError(f"tok must be a fastai or Hugging Face tokenizer, not {tok!r}")
-    return {"kind": "own", "name": getattr(tok, "__name__", type(tok).__name__)}, {}
-
-# %% ../../nbs/text/recipe.ipynb #2dadf20b
 @dataclass(frozen=True)
 class Recipe:
     "How text becomes tokens."
 
     spec: Mapping[str, Any]
     files: Mapping[str, bytes] = field(default_factory=dict)
-    tok: Any = None
-    rules: Sequence[Rule] | None = None
+    tok: Any = None  # the user's own, or one that is still to be trained
+    rules: Sequence[Rule] | None = None  # all of them, if any is the user's own
 
-    @classmethod
-    def of(cls, tok: Any = None, rules: Any = None, lang: str = "en") -> "Recipe":
-        "The recipe for `build_store`'s arguments."
-        tok = tok() if isinstance(tok, type) else tok
-        if _is(tok, 2, "Tokenizer"):
-            tok, rules = tok.tok, tok.rules if rules is None else rules
-        if rules is not None:
-            rules = [rules] if callable(rules) and not hasattr(rules, "__iter__") else list(rules)
-            if wrong := [rule for rule in rules if not callable(rule)]:
-                raise TypeError(f"rules must be functions from text to text, not {wrong[0]!r}")
-        files: dict[str, bytes] = {}
-        if any(c.__module__.partition(".")[0] in ("transformers", "tokenizers") for c in type(tok).__mro__):
-            (spec, files), major, rules = _describe_huggingface(tok), 0, rules or []
-        elif (major := fastai_major()) == 1:
-            tok = import_module(HOMES[1]).Tokenizer(lang=lang) if tok is None else tok
-            if not hasattr(tok, "process_text"):
-                raise TypeError(f"tok must be fastai 1's Tokenizer or a Hugging Face tokenizer, not {tok!r}")
-            spec, rules = (
-                {**_describe_fastai1(tok), "bos": True, "eos": False},
-                tok.pre_rules if rules is None else rules,
-            )
-        elif tok is None:
-            spec = {"kind": "spacy", "lang": lang, "special_toks": _fastai2_default("text_spec_tok", SPECIAL_TOKS)}
-        else:
-            spec, files = _describe_fastai2(tok)
-            rules = [] if rules is None and _is(tok, 2, "TokenizeWithRules") else rules
-        if rules is None and HOMES[2] in sys.modules:
-            rules = _fastai2_default("text_proc_rules", [])
-        names = DEFAULT_RULES if rules is None else _rule_names(rules, major or 2)
-        is_live = spec["kind"] == "own" or (spec["kind"] == "sentencepiece" and not files)
-        own_rules = rules if any(name.startswith(OWN) for name in names) else None
-        return cls({**spec, "fastai": major, "rules": names}, files, tok if is_live else None, own_rules)
+    is_saved_whole: ClassVar[bool] = True  # `False` if the tokenizer may learn things that its spec can't hold
 
-    def bind(self, tok: Any, rules: Any) -> "Recipe":
-        "This recipe with `tok` or `rules`, where given, in place of its own."
-        given = Recipe.of(tok, rules)
-        result = self
-        if tok is not None:
-            kept = {key: self.spec[key] for key in ("rules", "bos", "eos") if key in self.spec}
-            result = replace(given, spec={**given.spec, **kept}, rules=self.rules)
-        if rules is not None or hasattr(tok, "pre_rules") or _is(tok, 2, "Tokenizer"):
-            result = replace(result, spec={**result.spec, "rules": given.spec["rules"]}, rules=given.rules)
-        return result
+    def engine(self, is_small: bool = True) -> Engine:
+        "A new engine, or an error that says what is missing. For a little text, one that starts at once is best."
+        raise NotImplementedError
+
+    def own_vocab(self) -> list[str] | None:
+        "The vocabulary, if the tokenizer brings one."
+        return None
+
+    def make_vocab(self, most_common: list[str], max_vocab: int) -> list[str]:
+        "The vocabulary for tokens that are already ranked and frequent enough."
+        raise NotImplementedError
+
+    @property
+    def eos_id(self) -> int | None:
+        "The id that ends each article, if there is one."
+        return None
+
+    def decode(self, ids: list[int], vocab: list[str]) -> str:
+        return " ".join(vocab[i] for i in ids)
+
+    def trained(self, get_texts: Callable[[], list[str]]) -> "Recipe":
+        "This recipe, after its tokenizer has seen the corpus if it asks to."
+        return self
+
+    def joined_with(self, saved: "Recipe") -> "Recipe":
+        "What a build from this recipe has `saved`, with the user's own code put back."
+        return replace(saved, tok=self.tok, rules=self.rules)
+
+    def with_rules(self, rules: Sequence[Rule] | None) -> Self:
+        "A copy with `rules`; `None` stands for fastai 2's stock ones."
+        names = DEFAULT_RULES if rules is None else rule_names(rules, self.spec["fastai"] or 2)
+        return replace(self, spec={**self.spec, "rules": names}, rules=rules if has_own(names) else None)
+
+    def live_rules(self) -> list[Rule]:
+        "The rules, as functions."
+        return rules_named(self.spec["rules"], self.spec["fastai"] or 2) if self.rules is None else list(self.rules)
+
+    def _deciding(self) -> list[Any]:
+        "Whatever else decides the tokens and the vocabulary."
+        return []
 
     def key(self) -> str:
         "A fingerprint of all that decides the tokens and the vocabulary."
-        versions = [package_version(name) for name in ("fastai", "spacy")] if self.spec["fastai"] else []
-        special_toks = _fastai2_default("text_spec_tok", SPECIAL_TOKS)  # these start the vocabulary
-        if self.spec["fastai"] == 1:
-            special_toks = import_module(HOMES[1]).defaults.text_spec_tok
         try:
-            data = digest_of([self.spec, versions, special_toks])
-            return fingerprint([data, dict(self.files), self.tok, self.rules, self._after()])
+            return fingerprint([digest_of(self.spec), dict(self.files), self.tok, self.rules, self._deciding()])
         except Exception as e:
             warn(f"Can't tell whether tok and rules have changed ({e}), so the store is built afresh each time.")
             return os.urandom(16).hex()
 
-    @staticmethod
-    def _after() -> list[Any]:
-        "fastai 2's rules for tokens, if the user has changed them."
-        rules = _fastai2_default("text_postproc_rules", [])
-        return [] if HOMES[2] not in sys.modules or _rule_names(rules, 2) == ["replace_space"] else rules or [None]
+# %% ../../nbs/text/recipe.ipynb #a69ce0ff
+def check_fastai(needed: int) -> None:
+    if needed != fastai_major():
+        raise LMFastError(
+            f"The text was tokenised by fastai {needed}, whose tokens differ from those of the installed fastai "
+            f"{fastai_major()}. Encode under fastai {needed}; vocab and decode work here."
+        )
 
-    def _resolve(self, names: Sequence[str]) -> list[Rule]:
-        major = self.spec["fastai"] or 2
-        if own := [name.removeprefix(OWN) for name in names if name not in KNOWN_RULES[major]]:
-            raise LMFastError(
-                f"The text was tokenised with your own rules ({', '.join(own)}), and code is never saved. "
-                "Put the whole list back with preprocessor.bind(rules=[...])."
-            )
-        return [getattr(import_module(HOMES[major]), name) for name in names]
 
-    def live_rules(self) -> list[Rule]:
-        "The rules, as functions."
-        return self._resolve(self.spec["rules"]) if self.rules is None else list(self.rules)
+def own_tokenizer(recipe: Recipe) -> Any:
+    if recipe.tok is None:
+        raise LMFastError(
+            f"The text was tokenised with your own tokenizer ({recipe.spec.get('name')}), and code is never "
+            "saved. Put it back with preprocessor.bind(tok=...)."
+        )
+    return recipe.tok
 
-    def _check_usable(self) -> None:
-        spec = self.spec
-        needed = spec["fastai"] or (2 if self.rules is None and spec["rules"] else 0)
-        if needed and needed != fastai_major():
-            raise LMFastError(
-                f"The text was tokenised by fastai {needed}, whose tokens differ from those of the installed fastai "
-                f"{fastai_major()}. Encode under fastai {needed}; vocab and decode work here."
-            )
-        if spec["kind"] == "none":
-            raise LMFastError("This vocabulary came without a tokenizer. Give it one with preprocessor.bind(tok=...).")
-        if spec["kind"] not in ("spacy", "split", "sentencepiece", "huggingface") and self.tok is None:
-            raise LMFastError(
-                f"The text was tokenised with your own tokenizer ({spec.get('name')}), and code is never "
-                "saved. Put it back with preprocessor.bind(tok=...)."
-            )
 
-    def fastai1_tokenizer(self) -> Any:
-        "fastai 1's `Tokenizer` for this recipe."
-        self._check_usable()
-        home, spec = import_module(HOMES[1]), self.spec
-        if self.tok is not None:
-            tok = object.__new__(type(self.tok))
-            vars(tok).update(vars(self.tok), pre_rules=self.live_rules())
-            return tok
-        if not str(spec["lang"]).isalpha():
-            raise ValueError(f"lang must be a language code such as 'en', not {spec['lang']!r}")
-        func = home.SpacyTokenizer if spec["kind"] == "spacy" else home.BaseTokenizer
-        post_rules = self._resolve(spec["post_rules"])
-        return home.Tokenizer(func, spec["lang"], self.live_rules(), post_rules, spec["special_toks"])
+class NoRecipe(Recipe):
+    "That of a vocabulary which came with ids."
 
-    def _splitter(self) -> Splitter:
-        spec = self.spec
-        if spec["kind"] == "spacy":
-            spacy = tuned(stock_spacy(spec["lang"], spec["special_toks"]))
-            return lambda texts: (token_texts(spacy, text) for text in texts)
-        if spec["kind"] == "split":
-            return lambda texts: (text.split(spec["split_char"]) for text in texts)
-        if spec["kind"] == "sentencepiece":
-            model = self.sentencepiece()
-            return lambda texts: map(model.EncodeAsPieces, texts)
-        tok: Splitter = self.tok
-        return tok
+    def engine(self, is_small: bool = True) -> Engine:
+        raise LMFastError("This vocabulary came without a tokenizer. Give it one with preprocessor.bind(tok=...).")
 
-    def sentencepiece(self) -> Any:
-        "The saved SentencePiece model."
-        return import_extra("sentencepiece", "sentencepiece").SentencePieceProcessor(model_proto=self.files[SPM_FILE])
 
-    def own_vocab(self) -> list[str] | None:
-        "The vocabulary, if the tokenizer brings one."
-        return huggingface_vocab(load_huggingface(self.files[HF_FILE])) if HF_FILE in self.files else None
-
-    def engine(self) -> Engine:
-        "A new engine, or an error that says what is missing."
-        self._check_usable()
-        spec, rules = self.spec, self.live_rules()
-        if spec["kind"] == "huggingface":
-            return huggingface_engine(load_huggingface(self.files[HF_FILE]), spec["eos_id"], rules)
-        if spec["fastai"] == 1:
-            return fastai1_engine(self.fastai1_tokenizer(), spec["bos"], spec["eos"])
-        if "tables" in spec and spec["tables"] != spacy_digest(stock_spacy(spec["lang"], spec["special_toks"])):
-            raise LMFastError(
-                "The exported spaCy tokenizer was customised, or comes from another version of spaCy. "
-                "Say which to use with preprocessor.bind(tok=SpacyTokenizer(...))."
-            )
-        is_default = spec["kind"] == "spacy" and spec["rules"] == DEFAULT_RULES and not self._after()
-        if is_default and (memo := MemoEngine(spec["lang"], spec["special_toks"])).usable:
-            return memo
-        all_caps = import_module(HOMES[2]).replace_all_caps
-        return plain_engine(self._splitter(), [sparing_long_words(r) if r is all_caps else r for r in rules])
+NO_RECIPE = NoRecipe({"kind": "none", "fastai": 0, "rules": []})

@@ -5,71 +5,71 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/tokenized.ipynb #81067b43
-import struct
+# %% ../../nbs/text/tokenized.ipynb #5608ae50
+import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import count, islice
-from operator import itemgetter
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count, repeat
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-# %% ../../nbs/text/tokenized.ipynb #e4b8a341
-Array = NDArray[Any]
+from fastai_lmfast.arrays import Array
+
+# %% ../../nbs/text/tokenized.ipynb #80ff0cea
+END = 0xFF
 
 
-class Numbering:
-    "Gives each new string the next number, without running any Python for it."
+def utf8(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
 
-    def __init__(self) -> None:
-        self._index: dict[str, int] = defaultdict(count().__next__)
-        self._strings: list[str] = []
 
-    def __len__(self) -> int:
-        return len(self._index)
+def text_from(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
 
-    def __getitem__(self, string: str) -> int:
-        return self._index[string]
 
-    @property
-    def strings(self) -> list[str]:
-        "The string of each number."
-        self._strings += list(islice(reversed(self._index), len(self._index) - len(self._strings)))[::-1]
-        return self._strings
+def pack(strings: Iterable[str]) -> bytes:
+    return b"\xff".join([*map(utf8, strings), b""])
 
-    def numbers(self, strings: Iterable[str]) -> Array:
-        "The number of each of `strings`."
-        strings = strings if isinstance(strings, list) else list(strings)
-        found = itemgetter(*strings)(self._index) if len(strings) > 1 else [self[string] for string in strings]
-        return np.frombuffer(struct.pack(f"{len(found)}i", *found), np.int32)  # faster than `np.fromiter`
 
-# %% ../../nbs/text/tokenized.ipynb #3fc8eeca
+def unpack(packed: bytes) -> list[bytes]:
+    return packed.split(b"\xff")[:-1]
+
+# %% ../../nbs/text/tokenized.ipynb #53c2e45d
+def numbered_tokens(articles: Iterable[Iterable[str]]) -> tuple[list[str], Array, Array]:
+    "The distinct tokens of `articles`, the number of each occurrence, and each article's length."
+    index: dict[str, int] = defaultdict(count().__next__)  # numbers a new token without running any Python
+    numbers, ends = array.array("i"), [0]
+    for article in articles:
+        numbers.extend(map(index.__getitem__, article))
+        ends.append(len(numbers))
+    return list(index), np.array(numbers, np.int32), np.diff(np.array(ends, np.int64))
+
+
 class Tokenized(NamedTuple):
     "Articles as tokens."
 
-    tokens: list[str]  # distinct, in order of first appearance
-    numbers: Array  # into `tokens`, for all the articles end to end
+    packed: bytes  # the tokens in order of first appearance; none if `numbers` are a tokenizer's own ids
+    numbers: Array  # into the tokens, for all the articles end to end
     lengths: Array  # of each article
 
     @classmethod
-    def from_lists(cls, articles: Iterable[Iterable[str]]) -> "Tokenized":
+    def of(cls, articles: Iterable[Iterable[str]]) -> "Tokenized":
         "From each article's tokens."
-        numbering = Numbering()
-        parts = [numbering.numbers(article) for article in articles]
-        numbers = np.concatenate(parts) if parts else np.zeros(0, np.int32)
-        return cls(numbering.strings, numbers, np.array([len(part) for part in parts], np.int64))
+        tokens, numbers, lengths = numbered_tokens(articles)
+        return cls(pack(tokens), numbers, lengths)
 
-    @classmethod
-    def from_numbers(cls, strings: Sequence[str], numbers: Array, lengths: Array) -> "Tokenized":
-        "From numbers into a longer list of `strings`."
-        first = np.full(len(strings), len(numbers), np.int32)
-        np.minimum.at(first, numbers, np.arange(len(numbers), dtype=np.int32))
-        used = numbers[np.sort(first[first < len(numbers)])]
-        renumbered = np.empty(len(strings), np.int32)
-        renumbered[used] = np.arange(len(used))
-        return cls(list(map(strings.__getitem__, used.tolist())), renumbered[numbers], lengths)
+    @property
+    def tokens(self) -> list[str]:
+        return list(map(text_from, unpack(self.packed)))
+
+    def ids(self, index: Mapping[bytes, int]) -> Array:
+        "The id of each occurrence by the `index` of a vocabulary. As in fastai, an unknown token is 0."
+        if not self.packed:
+            return self.numbers
+        return np.fromiter(map(index.get, unpack(self.packed), repeat(0)), np.uint32).take(self.numbers)
 
 
-Engine = Callable[[Sequence[str]], Tokenized]
+def vocab_index(vocab: Sequence[str]) -> dict[bytes, int]:
+    "The id of each token. fastai pads a vocabulary with `xxfake`, which no text gets."
+    return {utf8(token): i for i, token in enumerate(vocab) if token != "xxfake"}

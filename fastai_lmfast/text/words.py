@@ -5,18 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/words.ipynb #542659a9
+# %% ../../nbs/text/words.ipynb #53939cfc
 import re
-import sys
 from collections.abc import Callable, Sequence
-from functools import cache, wraps
 from importlib import import_module
 from typing import Any
 
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.manifest import digest_of
+from fastai_lmfast.hashing import digest_of
 
-# %% ../../nbs/text/words.ipynb #81f88801
+# %% ../../nbs/text/words.ipynb #13dfc28a
 MAX_WORD = 100_000  # characters without a space, after the rules have added theirs
 MAX_MARKS = 25_000  # the same, for a word that starts or ends in a long row of punctuation or emoji
 
@@ -52,49 +50,6 @@ def matchers_of(tokenizer: Any) -> dict[str, Any]:
     names = "prefix_search", "suffix_search", "infix_finditer", "token_match", "url_match"
     return {name: getattr(tokenizer, name) for name in names}
 
-# %% ../../nbs/text/words.ipynb #d889f126
-_ALPHABETS = "a-zß-öø-ÿāăąćčďēėęěğīįıľłńňōőœřśşšťūůűźżžșțά-ώа-яё-џ", "a-z"
-
-
-def _might_match(nodes: Any, codes: set[int]) -> bool:
-    "Whether a parsed pattern might match in a text that has only the characters `codes`."
-
-    def might(kind: str, value: Any) -> bool:
-        if kind == "LITERAL":
-            return value in codes
-        if kind == "RANGE":
-            return not codes.isdisjoint(range(value[0], min(value[1], max(codes)) + 1))
-        if kind == "CATEGORY":
-            return str(value) not in ("CATEGORY_DIGIT", "CATEGORY_SPACE")
-        if kind == "IN":
-            return any(might(str(kind), value) for kind, value in value)
-        if kind == "BRANCH":
-            return any(_might_match(branch, codes) for branch in value[1])
-        if kind == "ASSERT" or (kind == "SUBPATTERN" and not value[1]) or (kind.endswith("_REPEAT") and value[0]):
-            return _might_match(value[-1], codes)
-        return True
-
-    return all(might(str(kind), value) for kind, value in nodes)
-
-
-@cache
-def _plain_word(*patterns: re.Pattern[str]) -> str:
-    parser = import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
-    parsed = [parser.parse(pattern.pattern, pattern.flags) for pattern in patterns]
-    for alphabet in _ALPHABETS if not any(pattern.flags & re.IGNORECASE for pattern in patterns) else ():
-        codes = set(map(ord, re.findall(f"[{alphabet}]", "".join(map(chr, range(0x500))))))
-        if not any(_might_match(nodes, codes) for nodes in parsed):
-            return f"[{alphabet}]{{1,100}}"
-    return "(?!)"
-
-
-def plain_word(tokenizer: Any) -> str:
-    "A pattern for words in which `tokenizer` finds no prefix, suffix or infix."
-    if not has_affixes(tokenizer):
-        return "(?!)"
-    matchers = tokenizer.prefix_search, tokenizer.suffix_search, tokenizer.infix_finditer
-    return _plain_word(*(getattr(matcher, "__wrapped__", matcher).__self__ for matcher in matchers))
-
 
 def token_texts(tokenizer: Any, text: str) -> list[str]:
     "`[token.text for token in tokenizer(text)]`, without an object for each token."
@@ -102,10 +57,30 @@ def token_texts(tokenizer: Any, text: str) -> list[str]:
     ends = (lengths + spaces).cumsum() - spaces
     return [text[start:end] for start, end in zip((ends - lengths).tolist(), ends.tolist())]
 
-# %% ../../nbs/text/words.ipynb #3ca25264
+# %% ../../nbs/text/words.ipynb #975d19c2
 _TAIL = 32  # longer than any suffix but a row of dots
 _MARKS = re.compile(r"[^\w\s]{1000}")
 _LONG_WORD = re.compile(r"(?<!\S)(\S{200,})")
+
+
+def _check_word(word: str) -> None:
+    if len(word) > MAX_WORD and not word.isspace():
+        raise WordTooLong(f"an unbroken word of {len(word):,} characters is over the limit of {MAX_WORD:,}")
+    if len(word) > MAX_MARKS and (_MARKS.match(word) or _MARKS.match(word, len(word) - 1000)):
+        raise WordTooLong(f"an unbroken run of {len(word):,} marks is over the limit of {MAX_MARKS:,}")
+
+
+class _Remembered(dict[str, Any]):
+    "A function's answers for short words. Looking one up runs no Python."
+
+    def __init__(self, function: Callable[[str], Any]) -> None:
+        self._function = function
+
+    def __missing__(self, word: str) -> Any:
+        answer = self._function(word)
+        if len(word) <= _TAIL and len(self) < 100_000:
+            self[word] = answer
+        return answer
 
 
 def tuned(tokenizer: Any) -> Any:
@@ -113,30 +88,20 @@ def tuned(tokenizer: Any) -> Any:
     tokenizer.vocab.lex_attr_getters = {}
     if not has_affixes(tokenizer):
         return tokenizer
-    search, finditer = tokenizer.suffix_search, tokenizer.infix_finditer
-    is_plain = re.compile(plain_word(tokenizer)).fullmatch
+    matchers, search, finditer = matchers_of(tokenizer), tokenizer.suffix_search, tokenizer.infix_finditer
 
-    @wraps(finditer)
-    def infix_finditer(word: str) -> Any:
-        return () if is_plain(word) else finditer(word)
-
-    @wraps(search)
     def suffix_search(word: str) -> Any:
-        if is_plain(word):
-            return None
         if len(word) <= _TAIL:
             return search(word)
-        if len(word) > MAX_WORD and not word.isspace():
-            raise WordTooLong(f"an unbroken word of {len(word):,} characters is over the limit of {MAX_WORD:,}")
-        if len(word) > MAX_MARKS and (_MARKS.match(word) or _MARKS.match(word, len(word) - 1000)):
-            raise WordTooLong(f"an unbroken run of {len(word):,} marks is over the limit of {MAX_MARKS:,}")
+        _check_word(word)
         found = search(word, len(word) - _TAIL)
         return search(word) if found and found.start() == len(word) - _TAIL else found
 
-    matchers = matchers_of(tokenizer) | {"suffix_search": suffix_search, "infix_finditer": infix_finditer}
+    matchers |= {"suffix_search": suffix_search, "infix_finditer": lambda word: list(finditer(word))}
     if tokenizer.url_match:
         url = tokenizer.url_match.__self__
         matchers["url_match"] = re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags).match
+    matchers = {name: matcher and _Remembered(matcher).__getitem__ for name, matcher in matchers.items()}
     # A new one, because setting a matcher on the old one loads all its special cases again.
     return type(tokenizer)(tokenizer.vocab, tokenizer.rules, faster_heuristics=tokenizer.faster_heuristics, **matchers)
 

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/callbacks.ipynb #63ffa0d3
+# %% ../../nbs/v1/callbacks.ipynb #fcc073c9
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain, islice, pairwise, repeat
@@ -72,7 +72,7 @@ def _preloader(loader: Any) -> LanguageModelPreLoader:
         )
     return loader.dataset
 
-# %% ../../nbs/v1/callbacks.ipynb #ec95ebf7
+# %% ../../nbs/v1/callbacks.ipynb #6f6802a6
 class DataFraction(LearnerCallback):
     "Train on a seeded fraction of the data. With one seed, smaller fractions lie inside larger ones."
 
@@ -109,7 +109,7 @@ class DataFraction(LearnerCallback):
         self._coming, sizes = chain(self._windows[epoch:], repeat(self._windows[-1])), {}
         for at in dict.fromkeys(self._windows):
             view = self._view(train, at)
-            sizes[at] = len(train._on(view)), store_usage(view, train.store)
+            sizes[at] = len(train.preloader_on(view)), store_usage(view, train.store)
         if self.in_lr_find:
             return
         schedule.announce_epochs(self._windows, {at: used for at, (_, used) in sizes.items()})
@@ -121,13 +121,15 @@ class DataFraction(LearnerCallback):
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         data, train = self.learn.data, _preloader(self._whole)
-        train._part, _preloader(data.valid_dl)._part = self._view(train, next(self._coming)), self._valid_part
+        train.use_part(self._view(train, next(self._coming)))
+        _preloader(data.valid_dl).use_part(self._valid_part)
         if self.in_lr_find:
             data.train_dl = _Repeated(self._whole, self._n_batches)
 
     def on_train_end(self, **kwargs: Any) -> None:
         self.learn.data.train_dl = self._whole
-        _preloader(self._whole)._part = _preloader(self.learn.data.valid_dl)._part = None
+        for loader in self._whole, self.learn.data.valid_dl:
+            _preloader(loader).use_part(None)
 
 # %% ../../nbs/v1/callbacks.ipynb #9ce8d9f5
 class LazyCheckpoint(LearnerCallback):

@@ -10,59 +10,52 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/databunch.ipynb #4d3fbb64
-from collections.abc import Callable, Sequence
-from copy import copy
-from dataclasses import replace
+# %% ../../nbs/v1/databunch.ipynb #9c15a8cf
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from fastai.basic_data import DatasetType
 from fastai.data_block import LabelLists
 from fastai.text.data import NumericalizeProcessor, TextLMDataBunch, TokenizeProcessor
 from fastai.text.transform import Vocab
 from fastai.torch_core import data_collate
+from typing_extensions import Unpack
 
-from fastai_lmfast.advice import in_python, spelt
-from fastai_lmfast.errors import SourceError, check_share
+from fastai_lmfast.advice import spelt
+from fastai_lmfast.arguments import given_of, shows_arguments
+from fastai_lmfast.errors import SourceError
 from fastai_lmfast.files import StrPath
+from fastai_lmfast.read.files import Files
+from fastai_lmfast.read.listing import files_in
+from fastai_lmfast.read.opening import open_source
 from fastai_lmfast.settings import resolve_seed
-from fastai_lmfast.store.build import build, checked_options
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.stream.feed import Feed
-from fastai_lmfast.stream.preloader import Cursor, Position, train_and_valid
-from fastai_lmfast.text.columns import wanted_columns
-from fastai_lmfast.text.delimited import Dialect
-from fastai_lmfast.text.folders import files_in
-from fastai_lmfast.text.sources import Files, Reading, Source, Subset, open_source
-from fastai_lmfast.v1.lists import fastai1_recipe, label_list
-from fastai_lmfast.v1.preloader import BatchLoader, LanguageModelPreLoader
+from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ
+from fastai_lmfast.store.sides import train_and_valid
+from fastai_lmfast.store.views import VALID_PCT
+from fastai_lmfast.stream.feed import Collator
+from fastai_lmfast.stream.plan import BS
+from fastai_lmfast.v1.lists import label_list
+from fastai_lmfast.v1.options import (
+    BPTT,
+    BunchArguments,
+    TextArguments,
+    TorchArguments,
+    csv_sides,
+    in_fastai1,
+    reading_for,
+    text_lists,
+)
+from fastai_lmfast.v1.preloader import LanguageModelPreLoader, batch_loaders
 
-# %% ../../nbs/v1/databunch.ipynb #b23cc910
-_FOR_LABELS = "classes", "label_cols", "label_delim", "chunksize"  # a language model has no use for these
-_FOR_BUNCH = {"bs", "val_bs", "bptt", "backwards", "seed", "collate_fn", "collate_workers", "num_workers", "device"}
-_FOR_BUNCH |= {"dl_tfms", "no_check", "pin_memory", "drop_last", "timeout"}
-
-
-def _in_fastai1(name: str, value: object) -> str:
-    return in_python("text_cols" if name == "text_col" else name, value)
-
-
-def _check_arguments(kwargs: dict[str, Any]) -> None:
-    if unknown := sorted(set(kwargs) - _FOR_BUNCH):
-        raise TypeError(f"Unknown argument {unknown[0]!r}. A FastLMDataBunch takes {', '.join(sorted(_FOR_BUNCH))}.")
-
-
-def _take_reading(kwargs: dict[str, Any], text_cols: Any = None) -> Reading:
-    options = kwargs.pop("articles", "auto"), kwargs.pop("encoding", None), bool(kwargs.pop("mark_fields", False))
-    return Reading(wanted_columns(text_cols), *options)
-
-# %% ../../nbs/v1/databunch.ipynb #32c6e784
+# %% ../../nbs/v1/databunch.ipynb #d925916a
 class FastLMDataBunch(TextLMDataBunch):
     "A `TextLMDataBunch` whose batches come from a token store."
 
     @classmethod
+    @shows_arguments
     def create(
         cls,
         train_ds: Any,  # A `LabelList` or a `TokenStore`
@@ -70,33 +63,25 @@ class FastLMDataBunch(TextLMDataBunch):
         test_ds: Any = None,
         path: StrPath = ".",
         no_check: bool = False,
-        bs: int = 64,
+        bs: int = BS,
         val_bs: int | None = None,
         num_workers: int = 0,  # Run `collate_fn` in processes instead of threads
         device: Any = None,
         collate_fn: Callable[[Any], Any] | None = None,  # Takes a whole batch `(x, y)`, and returns the one to use
         dl_tfms: Any = None,
-        bptt: int = 70,
+        bptt: int = BPTT,
         backwards: bool = False,
         *,
         seed: int | None = None,  # Of the shuffle; by default the settings' seed
         collate_workers: int | None = None,  # Threads for `collate_fn`; by default the settings' `n_workers`
-        **dl_kwargs: Any,
+        **dl_kwargs: Unpack[TorchArguments],
     ) -> "FastLMDataBunch":
         "A bunch from labelled lists or stores."
-        _check_arguments(dl_kwargs)
-        feed = Feed(None if collate_fn is data_collate else collate_fn, collate_workers, num_workers)
-        val_bs, seed = bs if val_bs is None else val_bs, resolve_seed(seed)
-        train = LanguageModelPreLoader(train_ds, bs=bs, bptt=bptt, backwards=backwards, shuffle=True)
-        train.seed = seed
-        fix = copy(train)
-        fix.shuffle = False
-        valid, test = (
-            None if ds is None else LanguageModelPreLoader(ds, bs=val_bs, bptt=bptt, backwards=backwards)
-            for ds in (valid_ds, test_ds)
+        collator = Collator(None if collate_fn is data_collate else collate_fn, collate_workers, num_workers)
+        val_bs = bs if val_bs is None else val_bs
+        loaders = batch_loaders(
+            [train_ds, valid_ds, test_ds], bs, val_bs, bptt, backwards, resolve_seed(seed), collator
         )
-        sizes = (train, bs), (valid, val_bs), (fix, val_bs), (test, val_bs)
-        loaders = [None if pre is None else BatchLoader(pre, size, feed) for pre, size in sizes]
         data = cls(*loaders, path=path, device=device, dl_tfms=dl_tfms, no_check=no_check)
         data.label_list = _FastLabelLists(path, data.train_ds, data.valid_ds)
         data.label_list.test = data.test_ds
@@ -105,41 +90,45 @@ class FastLMDataBunch(TextLMDataBunch):
     def one_batch(self, ds_type: Any = DatasetType.Train, *args: Any, **kwargs: Any) -> Any:
         "This epoch's first batch. Looking changes nothing."
         pre = self.dl(ds_type).dataset
-        if not isinstance(pre, LanguageModelPreLoader):
+        with pre.looking() if isinstance(pre, LanguageModelPreLoader) else nullcontext():
             return super().one_batch(ds_type, *args, **kwargs)
-        cursor = pre._cursor
-        pre._cursor = Cursor(Position(cursor.position.epoch))
-        try:
-            return super().one_batch(ds_type, *args, **kwargs)
-        finally:
-            pre._cursor = cursor
 
     @classmethod
+    def _of(cls, lists: Sequence[Any], path: StrPath, arguments: Mapping[str, Any]) -> "FastLMDataBunch":
+        train, valid, test = [*lists, None][:3]
+        return cls.create(train, valid, test, path, **given_of(BunchArguments, arguments))
+
+    @classmethod
+    @shows_arguments
     def from_store(
         cls,
         train: TokenStore,
         valid: TokenStore | None = None,  # By default, split off from `train`
         *,
-        valid_pct: float = 0.2,
-        seed: int | None = None,  # For the split and the shuffle
+        valid_pct: float = VALID_PCT,
+        stable_split: bool = False,  # Split by content, so that a text keeps its side as the corpus grows
         path: StrPath = ".",
-        **kwargs: Any,  # `create`'s arguments
+        **kwargs: Unpack[BunchArguments],
     ) -> "FastLMDataBunch":
         "A bunch from stores or views, written under either fastai."
-        train, valid = train_and_valid(train, valid, valid_pct, seed)
-        return cls.create(label_list(train, path), label_list(valid, path), path=path, seed=seed, **kwargs)
+        sides = train_and_valid(train, valid, valid_pct, kwargs.get("seed"), stable_split)
+        return cls._of([label_list(store, path) for store in sides], path, kwargs)
 
     @classmethod
-    def from_databunch(cls, data: Any, **kwargs: Any) -> "FastLMDataBunch":
+    @shows_arguments
+    def from_databunch(
+        cls, data: Any, *, path: StrPath | None = None, **kwargs: Unpack[BunchArguments]
+    ) -> "FastLMDataBunch":
         "The same texts, split and batch shape as a stock bunch, such as one from the data block API."
         if not isinstance(data, TextLMDataBunch):
             raise TypeError(f"data must be a TextLMDataBunch, as label_for_lm gives, not a {type(data).__name__}")
-        own = {"bs": data.batch_size, "bptt": data.bptt, "backwards": data.backwards, "path": data.path}
+        own = {"bs": data.batch_size, "bptt": data.bptt, "backwards": data.backwards}
         own |= {"device": data.device, "dl_tfms": data.train_dl.tfms}
         own |= {} if "bs" in kwargs else {"val_bs": data.valid_dl.dataset.bs}
-        return cls.create(data.train_ds, data.valid_ds, data.test_ds, **(own | kwargs))
+        return cls._of([data.train_ds, data.valid_ds, data.test_ds], path or data.path, {**own, **kwargs})
 
     @classmethod
+    @shows_arguments
     def from_ids(
         cls,
         path: StrPath,
@@ -151,16 +140,17 @@ class FastLMDataBunch(TextLMDataBunch):
         valid_lbls: Any = None,
         classes: Any = None,
         processor: Any = None,  # For texts to predict from; by default fastai's tokenizer with `vocab`
-        **kwargs: Any,
+        **kwargs: Unpack[BunchArguments],
     ) -> "FastLMDataBunch":
         "A bunch from sequences of ids."
         stores = [TokenStore.from_ids(ids, vocab=vocab) for ids in (train_ids, valid_ids, test_ids) if ids is not None]
         lists = [label_list(store, path) for store in stores]
         for texts in lists:
             texts.x.processor = processor or [TokenizeProcessor(), NumericalizeProcessor(vocab=texts.x.vocab)]
-        return cls.create(*lists, **kwargs, path=path)  # type: ignore[misc]
+        return cls._of(lists, path, kwargs)
 
     @classmethod
+    @shows_arguments
     def from_tokens(
         cls,
         path: StrPath,
@@ -171,37 +161,22 @@ class FastLMDataBunch(TextLMDataBunch):
         vocab: Any = None,
         tst_tok: Any = None,
         classes: Any = None,
-        max_vocab: int = 60000,
-        min_freq: int = 3,
-        **kwargs: Any,
+        max_vocab: int = MAX_VOCAB,
+        min_freq: int = MIN_FREQ,
+        *,
+        processor: Any = None,
+        **kwargs: Unpack[BunchArguments],
     ) -> "FastLMDataBunch":
         "A bunch from sequences of tokens."
         vocab = Vocab.create(trn_tok, max_vocab, min_freq) if vocab is None else vocab
-        ids = [None if texts is None else map(vocab.numericalize, texts) for texts in (trn_tok, val_tok, tst_tok)]
-        return cls.from_ids(path, vocab, *ids, **kwargs)
+        train, valid, test = (
+            None if texts is None else map(vocab.numericalize, texts) for texts in (trn_tok, val_tok, tst_tok)
+        )
+        return cls.from_ids(path, vocab, train, valid, test, processor=processor, **kwargs)
 
     @classmethod
-    def _from_sources(
-        cls, path: StrPath, sources: Sequence[Source | None], tokenizer: Any, vocab: Any, kwargs: dict[str, Any]
-    ) -> "FastLMDataBunch":
-        for name in _FOR_LABELS:
-            kwargs.pop(name, None)
-        ends = kwargs.pop("include_bos", True), kwargs.pop("include_eos", False)
-        recipe = fastai1_recipe(tokenizer, *ends, kwargs.pop("rules", None), kwargs.pop("lang", "en"))
-        counting = kwargs.pop("min_freq", 2), kwargs.pop("max_vocab", 60000)
-        options = checked_options(vocab, *counting, kwargs.pop("sample", 1.0), kwargs.get("seed"))
-        _check_arguments(kwargs)
-        train, *others = sources
-        assert train
-        store = build(train, recipe, options).store
-        options = options if recipe.own_vocab() else replace(options, vocab=store.vocab)
-        stores = [store, *(None if s is None else build(s, recipe, options).store for s in others)]
-        stores[1] = store[:0] if stores[1] is None else stores[1]
-        lists: list[Any] = [None if s is None else label_list(s, path, bool(train.reading.mark_fields)) for s in stores]
-        return cls.create(*lists, **kwargs, path=path)  # type: ignore[misc]
-
-    @classmethod
-    @spelt(_in_fastai1)
+    @spelt(in_fastai1)
+    @shows_arguments
     def from_df(
         cls,
         path: StrPath,
@@ -212,20 +187,21 @@ class FastLMDataBunch(TextLMDataBunch):
         vocab: Any = None,
         classes: Any = None,
         text_cols: Any = 1,
-        **kwargs: Any,  # The rest of fastai's arguments, `sample`, and those of `create`
+        **kwargs: Unpack[TextArguments],
     ) -> "FastLMDataBunch":
         "A bunch from the texts of DataFrames."
-        reading = _take_reading(kwargs, text_cols)
+        reading = reading_for(kwargs, text_col=text_cols)
         others = [open_source(df, reading) if df is not None and len(df) else None for df in (valid_df, test_df)]
-        return cls._from_sources(path, [open_source(train_df, reading), *others], tokenizer, vocab, kwargs)
+        return cls._of(text_lists(path, open_source(train_df, reading), others, tokenizer, vocab, kwargs), path, kwargs)
 
     @classmethod
-    @spelt(_in_fastai1)
+    @spelt(in_fastai1)
+    @shows_arguments
     def from_csv(
         cls,
         path: StrPath,
         csv_name: StrPath,
-        valid_pct: float = 0.2,
+        valid_pct: float = VALID_PCT,
         test: StrPath | None = None,
         tokenizer: Any = None,
         vocab: Any = None,
@@ -233,22 +209,17 @@ class FastLMDataBunch(TextLMDataBunch):
         delimiter: str | None = None,
         header: int | str | None = "infer",
         text_cols: Any = 1,
-        **kwargs: Any,  # The rest of fastai's arguments, `sample`, and those of `create`
+        **kwargs: Unpack[TextArguments],
     ) -> "FastLMDataBunch":
         "A bunch from the texts of a CSV file, split as fastai would after `np.random.seed(seed)`."
-        reading = replace(_take_reading(kwargs, text_cols), dialect=Dialect(header, delimiter))
+        reading = reading_for(kwargs, text_col=text_cols, header=header, delimiter=delimiter)
         files = [Path(path) / name for name in (csv_name, test) if name is not None]
         table, *tests = (Files(str(file), reading, [file], "csv") for file in files)
-        n_texts = sum(1 for _ in table)
-        table.warn()
-        is_valid = np.zeros(n_texts, bool)
-        cut = int(check_share("valid_pct", valid_pct, zero=True) * n_texts) + 1
-        is_valid[np.random.RandomState(resolve_seed(kwargs.get("seed")) % 2**32).permutation(n_texts)[:cut]] = True
-        return cls._from_sources(
-            path, [Subset(table, ~is_valid), Subset(table, is_valid), *tests], tokenizer, vocab, kwargs
-        )
+        train, valid = csv_sides(table, valid_pct, kwargs.get("seed"))
+        return cls._of(text_lists(path, train, [valid, *tests], tokenizer, vocab, kwargs), path, kwargs)
 
     @classmethod
+    @shows_arguments
     def from_folder(
         cls,
         path: StrPath,
@@ -258,15 +229,15 @@ class FastLMDataBunch(TextLMDataBunch):
         classes: Any = None,
         tokenizer: Any = None,
         vocab: Any = None,
-        **kwargs: Any,  # The rest of fastai's arguments, `articles`, `encoding`, `sample`, and those of `create`
+        **kwargs: Unpack[TextArguments],
     ) -> "FastLMDataBunch":
         "A bunch from the `.txt` files below `path/train` and `path/valid`, in sorted order."
-        reading, path = _take_reading(kwargs), Path(path).absolute()
+        reading, path = reading_for(kwargs), Path(path).absolute()
         folders = [path / name for name in (train, valid, test) if name is not None]
         if missing := [folder for folder in folders if not folder.is_dir()]:
             raise SourceError(f"There is no folder {missing[0]}. Name the folders with train= and valid=.")
-        sources = [Files(str(folder), reading, files_in(folder, None)) for folder in folders]
-        return cls._from_sources(path, sources, tokenizer, vocab, kwargs)
+        first, *others = (Files(str(folder), reading, files_in(folder, None)) for folder in folders)
+        return cls._of(text_lists(path, first, others, tokenizer, vocab, kwargs), path, kwargs)
 
 # %% ../../nbs/v1/databunch.ipynb #53887391
 class _FastLabelLists(LabelLists):

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/lists.ipynb #1c794178
+# %% ../../nbs/v1/lists.ipynb #a87f1bcc
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
@@ -20,13 +20,14 @@ from fastai.data_block import LabelList, PreProcessor
 from fastai.text.data import LMLabelList, LMTextList, NumericalizeProcessor, TokenizeProcessor
 from fastai.text.transform import Vocab
 
+from fastai_lmfast.arrays import Array
 from fastai_lmfast.errors import LMFastError
 from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.text.fastai1 import Fastai1Recipe, with_ends
+from fastai_lmfast.text.kinds import recipe_of
 from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.recipe import Recipe
-from fastai_lmfast.text.tokenized import Array
 
-# %% ../../nbs/v1/lists.ipynb #57ea20e9
+# %% ../../nbs/v1/lists.ipynb #cc52a9bc
 class StoreItems:
     "Stands in for the array of arrays in a `TextList`."
 
@@ -53,19 +54,19 @@ class _Encode(PreProcessor):
         self.preprocessor = preprocessor
 
     def process_one(self, item: str) -> Array:
-        return np.array(self.preprocessor._encode_prompt(item), np.int64)
+        return np.array(self.preprocessor.encode_prompt(item), np.int64)
 
     def process(self, ds: Any) -> None:
         ds.vocab = Vocab(self.preprocessor.vocab)
         super().process(ds)
 
-# %% ../../nbs/v1/lists.ipynb #d4392c0a
+# %% ../../nbs/v1/lists.ipynb #890ed38d
 def _processors(preprocessor: Preprocessor, vocab: Any, mark_fields: bool) -> list[Any]:
-    spec = preprocessor._recipe.spec
+    recipe = preprocessor.recipe
     try:
-        if spec["fastai"] == 1:
-            options = {"mark_fields": mark_fields, "include_bos": spec["bos"], "include_eos": spec["eos"]}
-            tokenize = TokenizeProcessor(tokenizer=preprocessor._recipe.fastai1_tokenizer(), **options)
+        if isinstance(recipe, Fastai1Recipe):
+            options = {"mark_fields": mark_fields, "include_bos": recipe.spec["bos"], "include_eos": recipe.spec["eos"]}
+            tokenize = TokenizeProcessor(tokenizer=recipe.tokenizer(), **options)
             return [tokenize, NumericalizeProcessor(vocab=vocab)]
     except LMFastError:
         pass  # it needs `bind`, which only matters to someone who predicts
@@ -74,13 +75,13 @@ def _processors(preprocessor: Preprocessor, vocab: Any, mark_fields: bool) -> li
 
 def label_list(store: TokenStore, path: Any = ".", mark_fields: bool = False) -> Any:
     "A `LabelList` for a language model, whose items are read from `store` when asked for."
-    preprocessor = store._any_preprocessor()
+    preprocessor = store.any_preprocessor()
     vocab = Vocab(preprocessor.vocab)
     x = LMTextList([], vocab, path=path, processor=_processors(preprocessor, vocab, mark_fields), ignore_empty=True)
     x.items = StoreItems(store)
     return LabelList(x, LMLabelList(np.broadcast_to(np.int8(0), len(store)), path=path, processor=[]))
 
-# %% ../../nbs/v1/lists.ipynb #81945798
+# %% ../../nbs/v1/lists.ipynb #1155ced4
 def store_of(dataset: Any, lengths: Any = None) -> TokenStore:
     "The articles of a `LabelList` as a store, each cut to its entry in `lengths` if that is given."
     items = dataset.x.items
@@ -91,12 +92,6 @@ def store_of(dataset: Any, lengths: Any = None) -> TokenStore:
     vocab, recipe = getattr(dataset.x, "vocab", None), None
     for processor in getattr(dataset.x, "processor", None) or []:
         if type(processor) is TokenizeProcessor:
-            recipe = fastai1_recipe(processor.tokenizer, processor.include_bos, processor.include_eos)
+            recipe = with_ends(recipe_of(processor.tokenizer), processor.include_bos, processor.include_eos)
     articles = items if lengths is None else (item[:n] for item, n in zip(items, lengths))
     return TokenStore.from_ids(articles, vocab=None if vocab is None else Preprocessor(vocab.itos, recipe))
-
-
-def fastai1_recipe(tokenizer: Any, bos: bool, eos: bool, rules: Any = None, lang: str = "en") -> Recipe:
-    "The recipe for `TokenizeProcessor`'s arguments."
-    recipe = Recipe.of(tokenizer, rules, lang)
-    return Recipe({**recipe.spec, "bos": bool(bos), "eos": bool(eos)}, recipe.files, recipe.tok, recipe.rules)

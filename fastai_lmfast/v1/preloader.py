@@ -10,8 +10,9 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/preloader.ipynb #035ddb04
-from collections.abc import Generator
+# %% ../../nbs/v1/preloader.ipynb #f20d3cc4
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -21,17 +22,18 @@ from fastai.torch_core import data_collate, num_distrib
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.settings import get_settings, resolve_seed
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.stream.feed import Feed, plain_batch
+from fastai_lmfast.stream.cursor import Cursor, Position
+from fastai_lmfast.stream.feed import PLAIN_TENSORS, Collator
 from fastai_lmfast.stream.plan import Rows
-from fastai_lmfast.stream.preloader import Cursor, LMPreLoader, Position
+from fastai_lmfast.stream.preloader import LMPreLoader
 from fastai_lmfast.v1.lists import label_list, store_of
 
-# %% ../../nbs/v1/preloader.ipynb #3d427568
+# %% ../../nbs/v1/preloader.ipynb #b930a9f3
 class _WrappingPreLoader(LMPreLoader):
-    def _cut(self, n_rows: int) -> Rows:
+    def cut_rows(self, n_rows: int) -> Rows:
         return Rows.fastai1(self.store.n_tokens, n_rows, self.seq_len, self.backwards)
 
-# %% ../../nbs/v1/preloader.ipynb #be507418
+# %% ../../nbs/v1/preloader.ipynb #2dcbdfc0
 class LanguageModelPreLoader(Callback):
     "The rows of a language model's batches, one at a time, for a `DataLoader` with a batch size of `bs`."
 
@@ -61,7 +63,7 @@ class LanguageModelPreLoader(Callback):
         return getattr(self.dataset, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_built": None, "_block": None, "_cursor": Cursor(copy(self._cursor.position))}
+        return {**vars(self), "_built": None, "_block": None, "_cursor": self._cursor.copy()}
 
     @property
     def lengths(self) -> Any:
@@ -71,16 +73,28 @@ class LanguageModelPreLoader(Callback):
     def totalToks(self) -> int:
         return self.store.n_tokens
 
-    def _on(self, store: TokenStore) -> LMPreLoader:
+    def preloader_on(self, store: TokenStore) -> LMPreLoader:
         options = {"shuffle": self.shuffle, "backwards": self.backwards, "seed": self.seed}
         if not self._built or self._built[0] != (store, self.bs, self.bptt, options):
             self._built = (store, self.bs, self.bptt, options), _WrappingPreLoader(store, self.bs, self.bptt, **options)  # type: ignore[arg-type]
-        self._built[1]._cursor = self._cursor
+        self._built[1].share_cursor(self._cursor)
         return self._built[1]
 
     @property
     def _preloader(self) -> LMPreLoader:
-        return self._on(self.store if self._part is None else self._part)
+        return self.preloader_on(self.store if self._part is None else self._part)
+
+    def use_part(self, part: TokenStore | None) -> None:
+        self._part = part
+
+    @contextmanager
+    def looking(self) -> Iterator[None]:
+        # Whatever is read in the block comes from this epoch's start, and moves nothing.
+        cursor, self._cursor = self._cursor, Cursor(Position(self._cursor.position.epoch))
+        try:
+            yield
+        finally:
+            self._cursor = cursor
 
     def __len__(self) -> int:
         return 1 if getattr(self.dataset, "item", None) is not None else self.bs * len(self._preloader)
@@ -92,14 +106,14 @@ class LanguageModelPreLoader(Callback):
         pre, (batch, row) = self._preloader, divmod(k, self.bs)
         if not 0 <= batch < len(pre):
             raise IndexError(f"There is no row {k} in an epoch of {len(self):,}")
-        plan = pre._plan(pre.epoch)
+        plan = pre.plan(pre.epoch)
         if not (self._block and self._block[0] is plan and 0 <= batch - self._block[1] < len(self._block[2])):
             self._block, self._has_begun = (plan, batch, next(plan.blocks(batch, len(pre)))), True
         return tuple(self._block[2][batch - self._block[1], :, row])
 
     def allocate_buffers(self) -> None:
         "Make this epoch's plan now instead of at its first row."
-        self._preloader._plan(self._cursor.position.epoch)
+        self._preloader.plan(self._cursor.position.epoch)
 
     def on_epoch_begin(self, **kwargs: Any) -> None:
         "Start the next epoch. fastai calls this on the training data, and `on_epoch_end` on the validation data."
@@ -114,11 +128,11 @@ class LanguageModelPreLoader(Callback):
     def __repr__(self) -> str:
         return f"LanguageModelPreLoader({len(self._preloader):,} batches of {self.bs}x{self.bptt} from {self.store})"
 
-# %% ../../nbs/v1/preloader.ipynb #9dde9a37
+# %% ../../nbs/v1/preloader.ipynb #1132c17e
 class BatchLoader:
     "Whole batches from a `LanguageModelPreLoader`, where fastai 1 expects a `DataLoader`."
 
-    def __init__(self, dataset: LanguageModelPreLoader, batch_size: int, feed: Feed, **kwargs: Any) -> None:
+    def __init__(self, dataset: LanguageModelPreLoader, batch_size: int, feed: Collator, **kwargs: Any) -> None:
         if kwargs.get("sampler") is not None:
             raise TypeError("A FastLMDataBunch makes whole batches, so it takes no sampler and can't be distributed")
         if dataset.bs != batch_size:
@@ -145,5 +159,21 @@ class BatchLoader:
 
     def __iter__(self) -> Generator[Any, None, None]:
         collate_fn = self.feed.collate_fn if self.collate_fn is data_collate else self.collate_fn
-        feed, pre = Feed(collate_fn, self.feed.n_threads, self.num_workers), self.dataset._preloader
-        return feed.batches(pre, pre._cursor.begin(len(pre)), plain_batch, self.settings)
+        collator, pre = Collator(collate_fn, self.feed.n_threads, self.num_workers), self.dataset._preloader
+        return collator.batches(pre, self.dataset._cursor.begin(len(pre)), PLAIN_TENSORS, self.settings)
+
+# %% ../../nbs/v1/preloader.ipynb #b98d59dd
+def batch_loaders(
+    datasets: Sequence[Any], bs: int, val_bs: int, bptt: int, backwards: bool, seed: int, collator: Collator
+) -> list[BatchLoader | None]:
+    "A bunch's training, validation, unshuffled training and test loaders, from its three `datasets`."
+    train = LanguageModelPreLoader(datasets[0], bs=bs, bptt=bptt, backwards=backwards, shuffle=True)
+    train.seed = seed
+    unshuffled = copy(train)
+    unshuffled.shuffle = False
+    valid, test = (
+        None if ds is None else LanguageModelPreLoader(ds, bs=val_bs, bptt=bptt, backwards=backwards)
+        for ds in datasets[1:]
+    )
+    sizes = (train, bs), (valid, val_bs), (unshuffled, val_bs), (test, val_bs)
+    return [None if pre is None else BatchLoader(pre, size, collator) for pre, size in sizes]
