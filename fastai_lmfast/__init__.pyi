@@ -4,6 +4,7 @@ from .callback.lazy import LazyCheckpoint as LazyCheckpoint
 from .callback.metrics import TokenLoss as TokenLoss
 from .callback.metrics import TokenPerplexity as TokenPerplexity
 from .callback.save import SaveCheckpoint as SaveCheckpoint
+from .callback.step import FastStep as FastStep
 from .callback.throughput import Throughput as Throughput
 from .checkpoint.core import Checkpoint as Checkpoint
 from .data.block import FastTextBlock as FastTextBlock
@@ -14,6 +15,7 @@ from .errors import CheckpointError as CheckpointError
 from .errors import LMFastError as LMFastError
 from .errors import SourceError as SourceError
 from .errors import StoreError as StoreError
+from .hf import causal_lm_learner as causal_lm_learner
 from .settings import Settings as Settings
 from .settings import get_settings as get_settings
 from .settings import set_settings as set_settings

@@ -10,7 +10,7 @@ import html
 import re
 from collections.abc import Mapping
 
-# %% ../nbs/display.ipynb #ac35a6e0
+# %% ../nbs/display.ipynb #519a76ae
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -21,7 +21,7 @@ def printable(text: str, keep: str = "") -> str:
 
 def counted(n: int, noun: str) -> str:
     "`n` and `noun`, in the plural where it takes one."
-    return f"{n:,} {noun}{'' if n == 1 else 'es' if noun.endswith('ch') else 's'}"
+    return f"{n:,} {noun}{'' if n == 1 else 'es' if noun.endswith('tch') else 's'}"
 
 # %% ../nbs/display.ipynb #124a47b6
 def as_text(rows: Mapping[str, str] | list[tuple[str, str]]) -> str:

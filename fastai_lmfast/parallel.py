@@ -26,6 +26,7 @@ from typing import Any
 
 import cloudpickle
 
+from fastai_lmfast.advice import option
 from fastai_lmfast.errors import LMFastError
 from fastai_lmfast.settings import Settings, in_force
 
@@ -99,7 +100,7 @@ def _serve(job: Job, pipe: Connection, inherited: list[Connection]) -> None:
         except Exception as e:
             outbox.put(cloudpickle.dumps((_portable(e), traceback.format_exc())))
 
-# %% ../nbs/parallel.ipynb #af29c382
+# %% ../nbs/parallel.ipynb #a16698c1
 class _WorkerTraceback(Exception):
     "Shows a worker's traceback above the error that it raised."
 
@@ -127,7 +128,7 @@ class _Worker:
             self.process.join(5)
             raise LMFastError(
                 f"A worker process died with exit code {self.process.exitcode}. It may have run out of memory. "
-                "With no workers (n_workers=0) the work runs here."
+                f"With {option('n_workers', 0)} the work runs here."
             ) from None
         value, trace = pickle.loads(reply)
         if trace:

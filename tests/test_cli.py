@@ -89,3 +89,18 @@ def test_the_installed_command():
         [Path(sys.executable).with_name("lmfast"), "info", "nowhere"], capture_output=True, text=True
     )
     assert (result.returncode, result.stderr) == (1, "lmfast: error: There is no store or checkpoint at nowhere.\n")
+
+
+def test_several_sources_a_validation_source_and_the_cache(lmfast):
+    for i, name in enumerate(["a.csv", "b.csv", "held.csv"]):
+        Path(name).write_text("".join(f"{text}<|>x\n" for text in sentences(30, i)))
+    table = "--header", "none", "--delimiter", "<|>", "--text-col", 0
+    assert re.search(r"articles +60\n", lmfast("build", "a.csv", "b.csv", *table))
+    assert re.search(r"articles +90\n", lmfast("build", "[ab].csv", "held.csv", "--out", "s", *table))
+    assert (
+        len(perplexities(lmfast("train", "a.csv", "b.csv", "--valid", "held.csv", "--epochs", 1, *table, *SMALL))) == 1
+    )
+    assert re.search(r"held.csv\n.*a.csv and 1 other\n2 stores", lmfast("cache"))
+    assert "2 cached stores match" in lmfast("cache", "remove", ".csv", status=1)
+    assert "Removed 1 store" in lmfast("cache", "remove", "held")
+    assert "held" not in lmfast("cache")

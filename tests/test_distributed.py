@@ -9,16 +9,20 @@ from pathlib import Path
 
 import fastai.text.all as fa
 import pytest
-from helpers import run, sentences
-from learners import Crash, CrashAt, Watch, lm, weights
+import torch
+from helpers import random_store, run, sentences
+from learners import Crash, CrashAt, Watch, classifier, frame, lm, weights
 
 from fastai_lmfast import (
     DataFraction,
     FastLMDataLoaders,
+    FastStep,
+    FastTextDataLoaders,
     SaveCheckpoint,
     Throughput,
     TokenLoss,
     build_store,
+    causal_lm_learner,
     use_settings,
 )
 
@@ -33,6 +37,17 @@ def logged(text):
 def make(bs):
     store = build_store(sentences(60), tok=fa.BaseTokenizer(), rules=[logged])
     return lm(FastLMDataLoaders.from_store(store, bs=bs, seq_len=20), metrics=[TokenLoss(), fa.accuracy])
+
+
+def others(bs):
+    "A classifier with a last batch that doesn't divide, and two models without dropout."
+    from test_huggingface import tiny, tiny_dls
+
+    return {
+        "classifier": classifier(FastTextDataLoaders.from_df(frame(56), bs=bs)),
+        "lstm": lm(FastLMDataLoaders.from_store(random_store(40), bs=bs, seq_len=20), drop_mult=1e-12),
+        "llama": causal_lm_learner(tiny_dls(bs=bs), tiny("llama"), isolate_articles=True),
+    }
 
 
 def fit(learn, *cbs):
@@ -58,6 +73,12 @@ def in_each_rank():
     result["resumed"] = attempt(make(2), SaveCheckpoint("run"))
     with use_settings(cache_dir=f"node{rank}"):
         result["own store"] = str(build_store(["a b"], tok=fa.BaseTokenizer()).path.parts[-3])
+    result["others"] = {}
+    for name, other in others(2).items():
+        with other.distrib_ctx(sync_bn=False, cpu=True):
+            other.fit(1, 1e-2, cbs=[FastStep(), watch := Watch()])
+            targets = other.get_preds()[1].tolist()
+        result["others"][name] = {"trained": watch.trained, "targets": targets, "weights": weights(other)}
     Path(f"rank{rank}.json").write_text(json.dumps(result))
 
 
@@ -88,5 +109,14 @@ def test_two_ranks_are_one_process_with_twice_the_rows():
     assert first["whole"]["metrics"] == pytest.approx(list(learn.validate()), rel=1e-5)
     assert first["validate"] == pytest.approx(first["whole"]["metrics"])
     assert first["targets"] == learn.get_preds()[1].tolist()
+
+    for name, other in others(4).items():
+        ours, theirs = first["others"][name], second["others"][name]
+        other.fit(1, 1e-2, cbs=(watch := Watch()))
+        assert stacked(ours["trained"], theirs["trained"]) == watch.trained
+        assert (ours["targets"], theirs["targets"]) == (other.get_preds()[1].tolist(),) * 2
+        for key, value in other.model.named_parameters():
+            assert ours["weights"][key] == theirs["weights"][key]
+            assert name == "classifier" or torch.allclose(torch.tensor(ours["weights"][key]), value, atol=1e-4)
 
     assert fit(make(4), SaveCheckpoint("run-for-one"))["trained"] == [alone[0][3:], *alone[1:]]

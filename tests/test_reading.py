@@ -1,17 +1,17 @@
 import bz2
 import csv
-import lzma
-import tarfile
-from contextlib import nullcontext
-from helpers import TESTS
 import gzip
 import io
 import json
+import lzma
 import os
+import tarfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from helpers import TESTS
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -1,7 +1,7 @@
 import json
 import random
 import shutil
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
@@ -174,3 +174,16 @@ def test_a_state_of_another_loader_is_refused():
     store = counting_store([100])
     with pytest.raises(ValueError, match="seq_len=5"):
         LMPreLoader(store, 2, 6).load_state_dict(LMPreLoader(store, 2, 5).state_dict())
+
+
+@given(article_lengths, st.integers(1, 4), st.integers(1, 9), st.booleans(), st.booleans())
+def test_positions_start_again_at_each_article_and_each_row(lengths, bs, seq_len, shuffle, backwards):
+    assume(sum(lengths) > bs)
+    store, options = counting_store(lengths), {"shuffle": shuffle, "backwards": backwards}
+    article_of = [i for i, length in enumerate(lengths) for _ in range(length)]
+    batches = lists(LMPreLoader(store, bs, seq_len, positions=True, **options))
+    assert [[x, y] for x, _, y in batches] == lists(LMPreLoader(store, bs, seq_len, **options))
+    for x, positions, _ in batches:
+        assert positions == [
+            [i for _, run in groupby(row, article_of.__getitem__) for i, _ in enumerate(run)] for row in x
+        ]

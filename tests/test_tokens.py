@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import sysconfig
 from collections import Counter
 from functools import cache

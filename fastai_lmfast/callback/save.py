@@ -19,6 +19,7 @@ from typing import Any
 from fastai.callback.core import CancelFitException
 from fastai.callback.tracker import EarlyStoppingCallback, TrackerCallback
 
+from fastai_lmfast.advice import option
 from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.callback.memory import Memory, memory_with, weights_digest
 from fastai_lmfast.callback.resume import Resumption
@@ -32,12 +33,14 @@ from fastai_lmfast.fit.group import from_first_process
 from fastai_lmfast.fit.history import History, Step
 from fastai_lmfast.report import notice
 
-# %% ../../nbs/callback/save.ipynb #5140e59b
+# %% ../../nbs/callback/save.ipynb #75a3b3dd
 def _newest_record(run: Run) -> tuple[Path | None, dict[str, Any]]:
     if not (checkpoint := run.newest()):
         return None, {}
     if not checkpoint.record:
-        raise CheckpointError(f"{checkpoint.path} has no training state. Use another folder, or resume=False.")
+        raise CheckpointError(
+            f"{checkpoint.path} has no training state. Use another folder, or {option('resume', False)}."
+        )
     return checkpoint.path, checkpoint.record
 
 

@@ -11,6 +11,7 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/callback/stage.ipynb #6640db98
+import json
 import math
 import re
 from contextlib import suppress
@@ -19,9 +20,10 @@ from typing import Any
 
 from fastai_lmfast.callback.memory import weights_digest
 from fastai_lmfast.callback.state import capture
-from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
+from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.names import unwrapped
 from fastai_lmfast.checkpoint.run import BEST, Fit, Run, RunWriter, relay
+from fastai_lmfast.checkpoint.writing import write_checkpoint
 from fastai_lmfast.data.stock import preprocessor_of
 from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.fit.group import from_first_process, rank_and_world
@@ -47,7 +49,7 @@ def _not_finite(model: Any) -> dict[str, bool]:
     parameters = unwrapped(model).named_parameters()
     return {name: bool(p.isnan().any()) for name, p in parameters if not p.isfinite().all()}
 
-# %% ../../nbs/callback/stage.ipynb #c422dea1
+# %% ../../nbs/callback/stage.ipynb #3f14cc05
 class StageWriter:
     "Saves the checkpoints of the last of `fits`. Every process calls each method, and the first has the `writer`."
 
@@ -58,6 +60,10 @@ class StageWriter:
         self.rows: list[list[Any]] = []  # of the table, one for each finished epoch
         self.scores: dict[str, Scores] = {}  # by the digest of the weights that got them
         self.has_saved = self.has_diverged = False
+        config = getattr(unwrapped(learn.model), "config", None)  # by which a transformers model can be made again
+        self._about = (
+            {"config": json.loads(config.to_json_string())} if config and hasattr(config, "to_json_string") else {}
+        )
 
     def end_epoch(self, monitor: str | None) -> Scores:
         "Note the scores of the epoch that has just ended, and keep its weights if they are the best."
@@ -97,13 +103,13 @@ class StageWriter:
             best = Checkpoint.open(folder).meta.get(monitor)
         if _is_better(monitor, scores[monitor], best):
             meta = self._meta(0, False, scores)
-            write_checkpoint(folder, self._learn.model, self._preprocessor, meta, {"monitor": monitor})
+            write_checkpoint(folder, self._learn.model, self._preprocessor, meta, {"monitor": monitor, **self._about})
 
     def save(self, order: dict[str, Any], scores: Scores, batch: int = 0, finished: bool = False) -> None:
         "Write a checkpoint after `batch` batches of an epoch whose `data_order` is `order`."
         state = {**capture(self._learn, order), "rows": self.rows, "scores": self.scores}
         meta = self._meta(batch, finished, scores)
-        record = {"fits": self._fits, "epoch": len(self.rows), "batch": batch, "finished": finished}
+        record = {"fits": self._fits, "epoch": len(self.rows), "batch": batch, "finished": finished, **self._about}
 
         def write() -> Path | None:
             if not (self._writer and self._may_write()):

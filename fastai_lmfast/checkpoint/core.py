@@ -17,70 +17,25 @@ from typing import Any
 from fastai_lmfast.blobs import BytesBlob
 from fastai_lmfast.checkpoint.archives import write_zip
 from fastai_lmfast.checkpoint.loading import Mismatch, WeightTransfer
-from fastai_lmfast.checkpoint.names import unwrapped
-from fastai_lmfast.checkpoint.safetensors_file import check_tensors, split_extra, write_safetensors
 from fastai_lmfast.checkpoint.sources import (
     CHECKPOINT,
     STATE,
     STATE_TENSORS,
-    WEIGHTS,
     Contents,
     open_blob,
     open_dict,
     open_path,
     tensors_of,
 )
-from fastai_lmfast.checkpoint.tree import flatten, unflatten
+from fastai_lmfast.checkpoint.tree import unflatten
+from fastai_lmfast.checkpoint.writing import write_checkpoint
 from fastai_lmfast.errors import CheckpointError
-from fastai_lmfast.files import StrPath, as_path, staged
+from fastai_lmfast.files import StrPath, as_path
 from fastai_lmfast.manifest import MANIFEST
 from fastai_lmfast.store.summary import as_html, as_text
 from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.saved import write_preprocessor
 
-# %% ../../nbs/checkpoint/core.ipynb #5f4e636c
-def _checked_meta(meta: Any) -> Any:
-    def plain(value: Any) -> Any:
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        raise TypeError(f"meta must hold only what JSON can, not the {type(value).__name__} {repr(value)[:60]}")
-
-    if not (meta is None or isinstance(meta, Mapping)):
-        raise TypeError(f"meta must be a dict, not {repr(meta)[:60]}")
-    return json.loads(json.dumps(dict(meta or {}), default=plain))
-
-
-def write_checkpoint(
-    target: Path, weights: Any, preprocessor: Any, meta: Any, run: Any = None, state: Any = None
-) -> None:
-    "Write and publish a checkpoint. `run` and `state` are `SaveCheckpoint`'s record and training state."
-    weights = unwrapped(weights).state_dict() if hasattr(weights, "state_dict") else weights
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"weights must be a module or a state dict, not {repr(weights)[:60]}")
-    if not (preprocessor is None or isinstance(preprocessor, Preprocessor)):
-        raise TypeError(
-            f"preprocessor must be a Preprocessor, such as store.preprocessor, not {repr(preprocessor)[:60]}"
-        )
-    weights, extra = split_extra(weights)
-    files, fields = {WEIGHTS: weights}, {"meta": _checked_meta(meta), "run": run, "tensors": {}}
-    if extra:
-        fields["extra"] = flatten(extra, None)
-    tree = None if state is None else flatten(state, files.setdefault(STATE_TENSORS, {}))
-    for tensors in files.values():
-        check_tensors(tensors)
-    CHECKPOINT.check_replaceable(target)
-    with staged(target.parent, CheckpointError) as stage:
-        digests = {}
-        for name, tensors in files.items():
-            fields["tensors"][name], digests[name] = write_safetensors(stage.folder / name, tensors)
-        if tree is not None:
-            (stage.folder / STATE).write_text(json.dumps(tree))
-        write_preprocessor(preprocessor, stage.folder)
-        CHECKPOINT.write(stage.folder, fields, digests)
-        CHECKPOINT.check_replaceable(target)
-        stage.publish(target)
-
-# %% ../../nbs/checkpoint/core.ipynb #c9471d4e
+# %% ../../nbs/checkpoint/core.ipynb #12339f61
 class Checkpoint:
     "An open checkpoint. It holds its files open, so pruning or replacing the folder can't harm it."
 
@@ -92,7 +47,7 @@ class Checkpoint:
     @classmethod
     def open(
         cls,
-        source: Any,  # Our folder, a run folder, bytes or a dict; or a `.pth`, `.safetensors` or `export.pkl`
+        source: Any,  # Our folder, a run's or `save_pretrained`'s; bytes, a dict, a `.pth`, `.safetensors` or export
     ) -> "Checkpoint":
         "Open a checkpoint without reading a tensor, and without running anything that it holds."
         if isinstance(source, cls):
@@ -167,6 +122,10 @@ class Checkpoint:
     @property
     def record(self) -> dict[str, Any]:
         return dict(self._contents.manifest.get("run") or {})  # empty unless `SaveCheckpoint` wrote it
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(self._contents.config or self.record.get("config", {}))  # empty unless it is a transformers model
 
     @property
     def file_names(self) -> list[str]:

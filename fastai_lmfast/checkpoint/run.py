@@ -13,8 +13,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
 
-from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
+from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, first_whole, numbered
+from fastai_lmfast.checkpoint.writing import write_checkpoint
 from fastai_lmfast.display import counted
 from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.files import remove_folder, staged

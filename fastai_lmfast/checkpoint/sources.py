@@ -9,13 +9,19 @@ __all__ = []
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from fastai_lmfast.blobs import Blob, FileBlob
 from fastai_lmfast.checkpoint.archives import read_zip
 from fastai_lmfast.checkpoint.foreign.exports import MODEL_KEYS, model_in, preprocessor_in
+from fastai_lmfast.checkpoint.foreign.pretrained import (
+    is_pretrained,
+    pretrained_preprocessor,
+    settings_in,
+    weight_files,
+)
 from fastai_lmfast.checkpoint.foreign.torch_file import TorchFile
 from fastai_lmfast.checkpoint.safetensors_file import check_tensors, read_safetensors, split_extra
 from fastai_lmfast.checkpoint.tree import unflatten
@@ -26,7 +32,7 @@ from fastai_lmfast.report import warn
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.saved import read_preprocessor
 
-# %% ../../nbs/checkpoint/sources.ipynb #9e628fcb
+# %% ../../nbs/checkpoint/sources.ipynb #c83cf23e
 CHECKPOINT = Format("checkpoint", 1, CheckpointError, "Use an earlier checkpoint, or copy it again.", NewerCheckpoint)
 WEIGHTS, STATE_TENSORS, STATE = "weights.safetensors", "state.safetensors", "state.json"
 
@@ -41,6 +47,7 @@ class Contents:
     meta: dict[str, Any] = field(default_factory=dict)
     manifest: Mapping[str, Any] = field(default_factory=dict)  # with `blobs`, for our own format only
     blobs: Mapping[str, Blob] = field(default_factory=dict)
+    config: Mapping[str, Any] = field(default_factory=dict)  # of one of transformers' folders
 
 
 def tensors_of(name: str, where: object, manifest: Mapping[str, Any], blobs: Mapping[str, Blob]) -> Weights:
@@ -56,7 +63,7 @@ def _ours(where: object, manifest: Mapping[str, Any], blobs: Mapping[str, Blob])
     preprocessor = partial(read_preprocessor, CHECKPOINT, where, manifest, blobs)
     return Contents(where, tensors_of(WEIGHTS, where, manifest, blobs), preprocessor, manifest["meta"], manifest, blobs)
 
-# %% ../../nbs/checkpoint/sources.ipynb #b4490225
+# %% ../../nbs/checkpoint/sources.ipynb #ba5ab094
 def numbered(run: Path) -> list[Path]:
     "The checkpoints in a run folder, newest first."
     found = [path for path in run.glob("[0-9]*/") if re.fullmatch("[0-9]{6,}", path.name) and path.is_dir()]
@@ -80,9 +87,26 @@ def first_whole(folders: list[Path], check: Callable[[Contents], Any] = lambda c
     raise errors[0]
 
 
+def _pretrained(folder: Path) -> Contents:
+    entries: dict[str, Any] = {}
+    for file, names in weight_files(folder).items():
+        entries |= (found := open_path(file).weights.entries)
+        if missing := [name for name in names if name not in found]:
+            raise CheckpointError(
+                f"The shard {file} lacks {missing[0]}, which the index puts there. Copy or download it again."
+            )
+    config = settings_in(folder, "config.json")
+    meta = {name: config[name] for name in ("model_type", "architectures") if name in config}
+    return Contents(
+        folder, Weights(entries, folder), cache(partial(pretrained_preprocessor, folder)), meta, config=config
+    )
+
+
 def open_path(path: Path) -> Contents:
-    "A checkpoint folder, a run folder or a file."
+    "A checkpoint folder, a run folder, one of transformers' folders, or a file."
     if not path.is_file():
+        if not (path / MANIFEST).exists() and not numbered(path) and is_pretrained(path):
+            return _pretrained(path)
         return first_whole([path] if (path / MANIFEST).exists() else numbered(path) or [path])
     try:
         return open_blob(FileBlob(path), path)

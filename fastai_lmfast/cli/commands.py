@@ -7,32 +7,47 @@ __all__ = []
 
 # %% ../../nbs/cli/commands.ipynb #d9f0ad36
 import json
+import os
+import re
 import time
 from argparse import Namespace
+from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from fastai_lmfast.advice import option
 from fastai_lmfast.checkpoint.core import Checkpoint
+from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
 from fastai_lmfast.checkpoint.run import BEST, Run, run_summary
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
+from fastai_lmfast.cli.flags import changed_build_arguments
 from fastai_lmfast.display import counted, printable
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.manifest import MANIFEST
+from fastai_lmfast.read.files import open_files
+from fastai_lmfast.read.listing import TABLES, ending
+from fastai_lmfast.read.opening import open_source
+from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings, resolve_seed
-from fastai_lmfast.store.build import build_store
+from fastai_lmfast.store.building import build as build_source
 from fastai_lmfast.store.cache import Cache
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import TOKENS
+from fastai_lmfast.store.options import recipe_and_options
+from fastai_lmfast.store.sides import build_alike
 from fastai_lmfast.store.summary import as_text
 
-# %% ../../nbs/cli/commands.ipynb #a9181a1d
+# %% ../../nbs/cli/commands.ipynb #78fdfa45
 def _open(path: str) -> TokenStore | Checkpoint:
     "The store or the checkpoint in `path`. A damaged one is told by its files, so that its own error is raised."
     folder = Path(path).expanduser()
     if not folder.exists():
         raise StoreError(f"There is no store or checkpoint at {path}.")
-    is_checkpoint = folder.is_file() or bool(numbered(folder)) or any(folder.glob("*.safetensors"))
+    is_checkpoint = (
+        folder.is_file() or bool(numbered(folder)) or any(folder.glob("*.safetensors")) or is_pretrained(folder)
+    )
     with suppress(OSError, ValueError, LookupError, TypeError):
         is_checkpoint = json.loads((folder / MANIFEST).read_bytes())["format"] == CHECKPOINT.name
     return Checkpoint.open(folder) if is_checkpoint else TokenStore.open(folder)
@@ -43,15 +58,36 @@ def _describe(opened: TokenStore | Checkpoint) -> None:
     print(as_text({kind: str(opened.path), **opened.summary()}))
 
 
-def _build_options(args: Namespace) -> dict[str, Any]:
-    "The arguments of `build_store` that the flags have changed."
-    columns = args.text_col and [int(c) if c.isascii() and c.isdigit() else c for c in args.text_col]
-    given, defaults = {**vars(args), "text_col": columns}, build_store.__kwdefaults__ or {}
-    return {name: given[name] for name, default in defaults.items() if given.get(name, default) != default}
+def _is_store(name: str) -> bool:
+    return os.path.exists(os.path.join(name, TOKENS))
 
 
-def _build(source: Any, path: str | None, args: Namespace) -> TokenStore:
-    return build_store(source, path, **_build_options(args))
+def _given_store(names: list[str], arguments: Mapping[str, Any]) -> TokenStore | None:
+    "The store that `names` are, if they aren't text."
+    if not (names and all(map(_is_store, names))):
+        return None
+    if arguments:
+        raise ValueError(f"{names[0]} is already a store, so {option(min(arguments))} can't change it.")
+    stores = list(map(TokenStore.open, names))
+    return TokenStore.concat(stores) if stores[1:] else stores[0]
+
+
+def _training_stores(args: Namespace) -> tuple[TokenStore, TokenStore | None]:
+    changed = changed_build_arguments(args)
+    arguments = {"tok": args.model} | changed
+    if (store := _given_store(args.sources, changed)) is None:
+        texts = list(dict.fromkeys(import_module("pydoc_data.topics").topics.values()))
+        source = (
+            open_files(args.sources, Reading.of(arguments))
+            if args.sources
+            else open_source(texts, Reading.of(arguments))
+        )
+        store = build_source(source, *recipe_and_options(arguments)).store
+    if (valid := _given_store(args.valid or [], {})) is None and args.valid:
+        valid = build_alike(
+            open_files(args.valid, Reading.of(arguments)), store, recipe_and_options({"sample": args.sample})[1]
+        )
+    return store, valid
 
 
 def _print_generated(checkpoint: Checkpoint, args: Namespace) -> None:
@@ -60,11 +96,19 @@ def _print_generated(checkpoint: Checkpoint, args: Namespace) -> None:
     text = generate(checkpoint, args.prompt, args.words, args.temperature, resolve_seed(None))
     print(*(printable(line.strip()) for line in text.split("\n") if line.strip()), sep="\n")
 
-# %% ../../nbs/cli/commands.ipynb #67d480e7
+# %% ../../nbs/cli/commands.ipynb #3fe4ced4
+def _is_output(name: str) -> bool:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _is_store(str(path)) or not any(path.iterdir())
+    return not (path.exists() or re.search(r"://|[*?\[]", name) or ending(name) in (".txt", *TABLES))
+
+
 def build(args: Namespace) -> None:
-    if args.out and args.path:
-        raise ValueError(f"The store's folder is given twice, as {args.path} and as --out {args.out}.")
-    _describe(_build(args.source, args.out or args.path, args))
+    names, out, arguments = args.sources, args.out, changed_build_arguments(args)
+    if len(names) == 2 and not out and _is_output(names[1]):
+        names, out = names[:1], names[1]
+    _describe(build_source(open_files(names, Reading.of(arguments)), *recipe_and_options(arguments), out).store)
 
 
 def info(args: Namespace) -> None:
@@ -86,35 +130,47 @@ def generate(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    if args.source is None:
-        from pydoc_data.topics import topics
-
-        store = _build(list(dict.fromkeys(topics.values())), None, args)
-    elif not (Path(args.source) / TOKENS).exists():
-        store = _build(args.source, None, args)
-    elif options := _build_options(args):
-        raise ValueError(f"{args.source} is already a store, so --{min(options).replace('_', '-')} can't change it.")
-    else:
-        store = TokenStore.open(args.source)
+    store, valid = _training_stores(args)
     _describe(store)
     from fastai_lmfast.cli.train import run_folder, train
 
-    checkpoint = train(store, args, run := run_folder(store, args))
+    checkpoint = train(store, valid, args, run := run_folder(store, valid, args))
     print(printable(f"Saved the model in {run}"), end="\n\n")
     if store.preprocessor and args.words:
         _print_generated(checkpoint, args)
 
 
+def _chosen(stored: Cache, wanted: str | None) -> Path:
+    "The one cached store that `wanted` names."
+    if not wanted:
+        raise ValueError("Say which store to remove, by its key or its name. `lmfast cache` lists them.")
+    exact = [folder for folder in stored.entries() if wanted in (folder.name, str(folder), stored.name_of(folder))]
+    found = exact or [
+        folder for folder in stored.entries() if folder.name.startswith(wanted) or wanted in stored.name_of(folder)
+    ]
+    if len(found) != 1:
+        raise ValueError(
+            f"{counted(len(found), 'cached store')} match {wanted!r}. Give a key that `lmfast cache` lists."
+        )
+    return found[0]
+
+
 def cache(args: Namespace) -> None:
     stored = Cache(get_settings().cache_dir)
-    sizes = {folder: sum(file.stat().st_size for file in folder.iterdir()) for folder in stored.entries()}
-    if args.action == "clear":
-        stored.clear()
-    else:
+    if args.store and args.action != "remove":
+        raise ValueError(f"{args.action} is for all the stores. For one, use `lmfast cache remove {args.store}`.")
+    folders = [_chosen(stored, args.store)] if args.action == "remove" else stored.entries()
+    sizes = {folder: sum(file.stat().st_size for file in folder.iterdir()) for folder in folders}
+    if args.action == "list":
         for folder, size in sizes.items():
             made = time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.stat().st_mtime))
-            print(
-                printable(f"{folder}  {size / 1e6:9,.1f} MB  {made}  {stored.record(folder.name).get('source', 'ids')}")
-            )
+            print(printable(f"{folder.name}  {size / 1e6:9,.1f} MB  {made}  {stored.name_of(folder)}"))
+    elif args.action == "remove":
+        stored.remove(*folders)
+    else:
+        stored.clear()
     total = f"{counted(len(sizes), 'store')}, {sum(sizes.values()) / 1e6:,.1f} MB"
-    print(printable(f"{'Removed ' * (args.action == 'clear')}{total} in {stored.root}"))
+    print(printable(f"{'Removed ' * (args.action != 'list')}{total} in {stored.root}"))
+
+
+COMMANDS = {command.__name__: command for command in (build, info, verify, generate, train, cache)}

@@ -20,6 +20,7 @@ from fastai.text.models.core import get_language_model
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.errors import CheckpointError
+from fastai_lmfast.fit.causal import causal_model_in, continued
 
 # %% ../../nbs/cli/generate.ipynb #7f4ff05f
 def _undo_marks(text: str) -> str:
@@ -29,7 +30,7 @@ def _undo_marks(text: str) -> str:
     text = re.sub(r"\bxx(maj|up|w?rep|fld \d+|fld)\b ?", "", text)
     return re.sub(r"\bxx[be]os\b", "\n", text).replace("▁", " ")
 
-# %% ../../nbs/cli/generate.ipynb #8a624a9b
+# %% ../../nbs/cli/generate.ipynb #68cce694
 def _model(checkpoint: Checkpoint) -> Any:
     shapes = checkpoint.weights.shapes
     layers = [shape for name, shape in shapes.items() if re.fullmatch(r"0\.rnns\.\d+\.weight_hh_l0_raw", name)]
@@ -49,6 +50,9 @@ def generate(checkpoint: Checkpoint, prompt: str, n_words: int, temperature: flo
     "`prompt`, and `n_words` tokens sampled after it."
     if not (preprocessor := checkpoint.get_preprocessor()):
         raise CheckpointError(f"{checkpoint.path} has no vocabulary. Use a checkpoint of a run, or an export.pkl.")
+    if checkpoint.config:
+        torch.manual_seed(seed)
+        return continued(causal_model_in(checkpoint), preprocessor, prompt, n_words, temperature)
     model, vocab, generator = _model(checkpoint), preprocessor.vocab, torch.Generator().manual_seed(seed)
     unwanted = [i for i, token in enumerate(vocab) if token in ("xxunk", "xxpad", "xxfake")]
     ids, new = preprocessor.encode_prompt(prompt) or [0], []

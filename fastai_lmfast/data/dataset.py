@@ -14,7 +14,7 @@ require_fastai(2)
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fastai.text.core import Tokenizer
@@ -26,7 +26,7 @@ from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.text.preprocessor import Preprocessor
 
-# %% ../../nbs/data/dataset.ipynb #8eb82daf
+# %% ../../nbs/data/dataset.ipynb #70158583
 class _Items(Sequence[Any]):
     "The articles as tensors, made when asked for."
 
@@ -41,7 +41,24 @@ class _Items(Sequence[Any]):
             return [self[j] for j in range(len(self))[i]]
         return TensorText(torch.from_numpy(self._store[i][:: self._step].astype("int64")))
 
+# %% ../../nbs/data/dataset.ipynb #a7af85fa
+class _ForeignVocab(list[str]):
+    def index(self, token: str, *bounds: Any) -> Any:
+        return (
+            slice(0) if token == "xxunk" and token not in self else super().index(token, *bounds)
+        )  # rules out nothing
 
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+class _Decoding(NamedTuple):
+    preprocessor: Preprocessor
+
+    def join(self, tokens: Iterable[str]) -> str:
+        return self.preprocessor.decode(self.preprocessor.numbered(tokens))
+
+# %% ../../nbs/data/dataset.ipynb #27682545
 class StoreDataset:
     "The articles of `store`, for fastai."
 
@@ -68,9 +85,13 @@ class StoreDataset:
     def preprocessor(self) -> Preprocessor:
         return self.store.any_preprocessor()
 
-    @property
+    @cached_property
     def vocab(self) -> list[str]:
-        return self.preprocessor.vocab
+        return (
+            self.preprocessor.vocab
+            if self.preprocessor.recipe.eos_id is None
+            else _ForeignVocab(self.preprocessor.vocab)
+        )
 
     @cached_property
     def numericalize(self) -> Any:
@@ -82,7 +103,11 @@ class StoreDataset:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return Tokenizer(self._tokenize, rules=[])
+        return Tokenizer(
+            self._tokenize,
+            rules=[],
+            sep=" " if self.preprocessor.recipe.eos_id is None else _Decoding(self.preprocessor),
+        )
 
     def _tokenize(self, texts: Iterable[str]) -> Iterator[list[str]]:
         return map(self.preprocessor.tokens, texts)

@@ -50,7 +50,7 @@ def _are_joined(units: Array, tokens: Array, bounds: Array, adjacent: Array) -> 
         tail = min(tokens[bounds[unit + 1] - 1], other)
     return joined
 
-# %% ../../nbs/text/memo.ipynb #f3cc7afb
+# %% ../../nbs/text/memo.ipynb #0532a5b9
 @compiled
 def _expanded(units: Array, firsts: Array, tokens: Array, bounds: Array, n_known: int) -> tuple[Array, Array, Array]:
     "A batch's distinct tokens, its own number for each occurrence, and each article's length. Units below 0 are skipped."
@@ -62,7 +62,9 @@ def _expanded(units: Array, firsts: Array, tokens: Array, bounds: Array, n_known
     numbers, distinct, n = np.empty(lengths.sum(), np.int32), np.empty(lengths.sum(), np.int32), 0
     place, n_distinct = np.zeros(n_known, np.int32), 0  # of each token in `distinct`, from 1
     for unit in units:
-        for i in range(bounds[unit], bounds[unit + 1] if unit >= 0 else 0):
+        if unit < 0:
+            continue
+        for i in range(bounds[unit], bounds[unit + 1]):
             token = tokens[i]
             if not place[token]:
                 distinct[n_distinct], place[token], n_distinct = token, n_distinct + 1, n_distinct + 1

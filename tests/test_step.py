@@ -1,0 +1,256 @@
+"""The standard is the same Learner without `FastStep`, and the judge of rounding is that Learner in float64."""
+
+import copy
+from contextlib import contextmanager
+from functools import partial
+
+import fastai.text.all as fa
+import pytest
+import torch
+from helpers import random_store
+from hypothesis import given
+from hypothesis import strategies as st
+from learners import TINY, Crash, CrashAt, classifier, frame, lm, weights
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastai_lmfast import DataFraction, FastLMDataLoaders, FastStep, FastTextDataLoaders, LazyCheckpoint, SaveCheckpoint
+from fastai_lmfast.fit import loss as fused
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+@pytest.fixture(autouse=True)
+def several_chunks(monkeypatch):
+    monkeypatch.setattr(fused, "_chunk_rows", lambda n_tokens, device: 17)
+
+
+def loaders(device="cpu"):
+    return FastLMDataLoaders.from_store(random_store(60), bs=5, seq_len=10, device=device)
+
+
+class Record(fa.Callback):
+    "Keeps every loss and every gradient."
+
+    order = fa.GradientClip.order + 1
+
+    def before_fit(self):
+        self.seen = getattr(self, "seen", [])
+
+    def before_step(self):
+        gradients = [p.grad for p in self.learn.model.parameters() if p.grad is not None]
+        self.seen.append(
+            torch.cat([t.detach().as_subclass(torch.Tensor).double().flatten() for t in (self.loss, *gradients)])
+        )
+
+
+class CpuAutocast(fa.MixedPrecision):
+    "fastai's callback and a real scaler, on the CPU."
+
+    def before_fit(self):
+        dtype = torch.float16 if self.amp_mode == fa.AMPMode.FP16 else torch.bfloat16
+        self.autocast, self.scales = torch.autocast("cpu", dtype), fa.L()
+        self.learn.scaler = torch.amp.GradScaler("cpu", enabled=dtype == torch.float16, **self.kwargs)
+
+
+def trained(*cbs, double=False, device="cpu", config=(), fit=None, **kwargs):
+    fa.set_seed(0)
+    config = fa.awd_lstm_lm_config | TINY | dict(config)
+    learn = fa.language_model_learner(
+        loaders(device), fa.AWD_LSTM, config, 1e-12, pretrained=False, cbs=[*cbs, record := Record()], **kwargs
+    )
+    learn.model.to(device, torch.float64 if double else torch.float32)
+    (fit or partial(fa.Learner.fit_one_cycle, n_epoch=1, lr_max=slice(1e-3, 1e-2), wd=0.1))(learn)
+    assert len(record.seen) >= 6
+    return torch.cat(record.seen), torch.cat([p.detach().double().flatten() for p in learn.model.parameters()])
+
+
+def fine_tune(learn):
+    learn.fine_tune(1, 1e-2)
+
+
+CASES = {
+    "default": {},
+    "untied, without a bias": {"config": {"tie_weights": False, "out_bias": False}},
+    "torch's smoothing": {"loss_func": fa.CrossEntropyLossFlat(label_smoothing=0.2, ignore_index=5)},
+    "fastai's smoothing": {"loss_func": fa.LabelSmoothingCrossEntropyFlat(eps=0.2)},
+    "sum": {"loss_func": fa.CrossEntropyLossFlat(reduction="sum")},
+    "no penalties": {"alpha": 0, "beta": 0, "wd_bn_bias": True},
+    "frozen, then not": {"fit": fine_tune},
+    "accumulated and clipped": {"cbs": [partial(fa.GradientAccumulation, 10), partial(fa.GradientClip, 0.05)]},
+    "a fraction": {"cbs": [partial(DataFraction, 0.5)]},
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("case", CASES)
+def test_losses_gradients_and_weights_are_the_plain_learners(case, device, capsys):
+    def result(*more, **options):
+        cbs = [make() for make in CASES[case].get("cbs", [])]
+        return trained(*cbs, *more, device=device, **{k: v for k, v in CASES[case].items() if k != "cbs"}, **options)
+
+    for ours, plain, exact in zip(result(FastStep()), result(), result(double=True)):
+        assert (ours - exact).abs().max() <= 4 * (plain - exact).abs().max() + 1e-7
+    assert "FastStep" not in capsys.readouterr().out
+
+
+def embedding_model(*more):
+    fa.set_seed(0)
+    return nn.Sequential(nn.Embedding(24, 8), nn.Linear(8, 24), *more)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("mode", "options"), [("bf16", {}), ("fp16", {}), ("fp16", {"init_scale": 2.0**26})])
+def test_half_precision_and_skipped_steps(mode, options, device):
+    def result(*cbs, dtype=torch.float32):
+        learn = fa.Learner(
+            loaders(device),
+            embedding_model().to(device, dtype),
+            fa.CrossEntropyLossFlat(),
+            cbs=[*cbs, record := Record()],
+        )
+        learn.fit(1, 1e-2)
+        return torch.cat([p.detach().double().flatten() for p in learn.model.parameters()]), len(record.seen)
+
+    half = partial(CpuAutocast if device == "cpu" else fa.MixedPrecision, mode, **options)
+    (ours, n_steps), (plain, n_plain), (exact, n_all) = (
+        result(half(), FastStep()),
+        result(half()),
+        result(dtype=torch.float64),
+    )
+    assert (n_steps < n_all) == bool(options)
+    assert abs(n_steps - n_plain) <= 1
+    assert ours.isfinite().all()
+    assert (ours - exact).norm() <= 1.5 * (plain - exact).norm()
+
+
+@given(
+    st.integers(1, 40), st.integers(2, 30), st.sampled_from([0, 0.3]), st.sampled_from(["mean", "sum"]), st.booleans()
+)
+def test_the_fused_loss_is_torchs(n_rows, n_tokens, smoothing, reduction, has_bias):
+    torch.manual_seed(n_rows)
+    head, targets = nn.Linear(3, n_tokens, has_bias).double(), torch.randint(n_tokens, [n_rows])
+    inputs = [hidden := (30 * torch.randn(n_rows, 3)).double().requires_grad_(), *head.parameters()]
+    ours = fused.linear_cross_entropy(
+        hidden, head, targets, fused.CrossEntropy(1, smoothing, reduction), torch.float64, 8.0
+    )
+    plain = nn.functional.cross_entropy(
+        head(hidden), targets, ignore_index=1, label_smoothing=smoothing, reduction=reduction
+    )
+    torch.testing.assert_close(ours, plain, equal_nan=True)
+    if plain.isfinite():
+        torch.testing.assert_close(torch.autograd.grad(3 * ours, inputs), torch.autograd.grad(3 * plain, inputs))
+
+
+@contextmanager
+def shapes_seen():
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            seen.add(tuple(getattr(result, "shape", ())))
+            return result
+
+    seen = set()
+    with Spy():
+        yield seen
+
+
+def test_the_whole_logits_never_exist_in_training():
+    for cbs in [], [FastStep()]:
+        learn = lm(FastLMDataLoaders.from_store(random_store(60), valid_pct=0, bs=5, seq_len=10), cbs=cbs)
+        with shapes_seen() as seen:
+            learn.fit(1)
+        assert bool(seen & {(50, 24), (5, 10, 24)}) == (not cbs)
+
+
+class Sharpen(fa.Callback):
+    def after_pred(self):
+        self.learn.pred = 2 * self.pred
+
+
+class TrainMetrics(fa.Callback):
+    def after_create(self):
+        self.recorder.train_metrics = True
+
+
+@pytest.mark.parametrize(
+    ("options", "notice"),
+    [
+        (lambda: {"model": embedding_model(nn.Tanh())}, "does more"),
+        (lambda: {"cbs": [Sharpen()]}, "does more"),
+        (lambda: {"loss_func": fa.FocalLossFlat()}, "the loss isn't"),
+        (lambda: {"loss_func": fa.CrossEntropyLossFlat(weight=torch.arange(24.0))}, "the loss isn't"),
+        (lambda: {"cbs": [TrainMetrics()], "metrics": fa.accuracy}, "metrics on training"),
+        (lambda: {"opt_func": fa.ranger}, "the optimizer"),
+        (lambda: {"opt_func": partial(fa.Adam, decouple_wd=False)}, "the optimizer"),
+    ],
+)
+def test_what_it_cannot_speed_up_runs_as_before_with_one_notice(options, notice, capsys):
+    results = []
+    for cbs in [], [FastStep()]:
+        learn = fa.Learner(
+            loaders(), **{"model": embedding_model(), "loss_func": fa.CrossEntropyLossFlat(), **options()}
+        ).add_cbs(cbs)
+        for _ in range(2):
+            learn.fit(1, 1e-2)
+        results.append([learn.model.state_dict(), list(map(float, learn.recorder.values[0]))])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+    out = capsys.readouterr().out
+    assert (out.count("FastStep:"), notice in out) == (1, True)
+
+
+def test_stock_loaders_classifiers_lr_find_and_predictions():
+    def results(make, dls, *cbs):
+        learn = make(copy.deepcopy(dls), cbs=list(cbs))
+        learn.lr_find(num_it=12, end_lr=0.01, show_plot=False, suggest_funcs=None)
+        learn.fit(1)
+        return learn.get_preds(dl=[learn.dls.valid.one_batch()])[0].as_subclass(torch.Tensor), learn.validate()[0]
+
+    stock = fa.TextDataLoaders.from_df(frame(60), is_lm=True, bs=4, seq_len=20, num_workers=0)
+    for make, dls in (lm, stock), (classifier, FastTextDataLoaders.from_df(frame(60), bs=8)):
+        torch.testing.assert_close(results(make, dls, FastStep()), results(make, dls), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("first", "second"), [(True, True), (True, False), (False, True)])
+def test_a_run_resumes_with_or_without_it(first, second):
+    def fit(is_fast, *cbs):
+        (learn := lm(loaders(), cbs=[FastStep()] * is_fast)).fit_one_cycle(2, 1e-2, cbs=list(cbs))
+        return learn.model.state_dict()
+
+    with pytest.raises(Crash):
+        fit(first, SaveCheckpoint("run", every=1), CrashAt(7))
+    tolerance = 0 if first and second else 1e-5
+    torch.testing.assert_close(fit(second, SaveCheckpoint("run")), fit(True), atol=tolerance, rtol=0)
+    assert weights(lm(loaders(), 1, cbs=[FastStep(), LazyCheckpoint("run")])) == weights(
+        lm(loaders(), 2, cbs=LazyCheckpoint("run"))
+    )
+
+
+class Interrupt(fa.Callback):
+    def after_loss(self):
+        if self.train_iter == 3:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("when", ["before_step", "after_batch", "interrupted"])
+def test_files_are_stock_ones_at_any_time(when):
+    def write(learn):
+        learn.save("model")
+        learn.export()
+
+    class Write(fa.Callback):
+        def __call__(self, event):
+            if event == when and self.learn.train_iter == 2:
+                write(self.learn.remove_cb(self))
+                raise Crash
+
+    learn = lm(fa.TextDataLoaders.from_df(frame(60), is_lm=True, bs=4, seq_len=20, num_workers=0), cbs=FastStep())
+    with pytest.raises((Crash, KeyboardInterrupt)):
+        learn.fit(1, cbs=Interrupt() if when == "interrupted" else Write())
+    if when == "interrupted":
+        write(learn)
+    assert [name for o in (*learn.model.modules(), learn.opt) for name in ("forward", "step") if name in vars(o)] == []
+    assert type(learn.loss_func) is fa.CrossEntropyLossFlat
+    assert set(torch.load("models/model.pth", weights_only=False)["opt"]["state"][0]) == {"grad_avg", "sqr_avg", "step"}
+    assert b"fastai_lmfast" not in fa.Path("export.pkl").read_bytes()
+    assert fa.load_learner("export.pkl").predict("The cat", 2, no_bar=True).startswith("The cat")
