@@ -13,7 +13,20 @@ import psutil
 from benchmarks.measure import SCRATCH, apart
 
 PAGE = Path("nbs/benchmarks.md")
-NAMES = ["training", "loader", "build", "fraction", "checkpoint", "collate", "fastai1", "quality"]
+NAMES = [
+    "training",
+    "step",
+    "build",
+    "classifier",
+    "loader",
+    "stores",
+    "huggingface",
+    "fraction",
+    "checkpoint",
+    "collate",
+    "fastai1",
+    "quality",
+]
 
 
 def title(name):
@@ -23,11 +36,12 @@ def title(name):
 def introduction():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = ", ".join(
-        f"{name} {version(name)}" for name in ("fastai", "torch", "numpy", "numba", "spacy", "litdata", "datasets")
+        f"{name} {version(name)}"
+        for name in ("fastai", "torch", "numpy", "numba", "spacy", "transformers", "gigatoken", "litdata", "datasets")
     )
     return (
         "# Benchmarks\n\n`make bench` measures every figure here and writes this page; `ONLY=loader` does one "
-        "section. Each ratio is taken beside its peer in one run. Nothing here ran on a GPU. "
+        "section. Each ratio is taken beside its peer in one run. A figure is from a CPU unless it says otherwise. "
         "The machine is a shared virtual one, whose speed drifts by a half within minutes, so ratios are rough.\n\n"
         f"Hardware: {cpu[1] if cpu else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory, {platform.system()}. "

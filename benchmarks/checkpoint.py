@@ -1,8 +1,10 @@
 """Checkpoints"""
 
+import json
 import shutil
 import statistics
-from pathlib import Path
+
+import xxhash
 
 from benchmarks import corpora
 from benchmarks.measure import (
@@ -13,14 +15,16 @@ from benchmarks.measure import (
     duration,
     median_seconds,
     megabytes,
+    resident_growth,
     seconds,
     table,
     targets,
 )
 from fastai_lmfast import Checkpoint
+from fastai_lmfast.checkpoint.sources import CHECKPOINT, WEIGHTS
 
 METHOD = """\
-Every checkpoint has a vocabulary of 30,000 tokens. The 25 GB one is 400 tensors of zeros, which are stored as holes;
+Every checkpoint has a vocabulary of 30,000 tokens. The 25 GB one is 400 tensors of zeros, in a sparse file;
 the 1 GB one is 60 random matrices of 16.8 MB. Each figure comes from a new process, after its imports, with the files
 in the page cache, and a time is the median of five. Memory is the growth of the process's peak resident size. Loading
 everything is `torch.load` of the same weights and vocabulary.
@@ -28,14 +32,21 @@ everything is `torch.load` of the same weights and vocabulary.
 FOLDER, WIDTH = SCRATCH / "checkpoints", 2048
 
 
-def peak_growth(function):
-    def status(name):
-        return next(1024 * int(s.split()[1]) for s in Path("/proc/self/status").read_text().splitlines() if name in s)
-
-    Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
-    before = status("VmRSS")
-    function()
-    return status("VmHWM") - before
+def write_holes(folder, n_tensors=400, size=62_500_000):
+    "Turn a tiny checkpoint into one of 25 GB of zeros, which take no room on disk."
+    digest, names = xxhash.xxh3_64_hexdigest(bytes(size)), [f"layer{i}" for i in range(n_tensors)]
+    entries = {
+        name: {"dtype": "U8", "shape": [size], "data_offsets": [i * size, (i + 1) * size]}
+        for i, name in enumerate(names)
+    }
+    with (folder / WEIGHTS).open("wb") as file:
+        file.write(len(header := json.dumps(entries).encode()).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + n_tensors * size)
+    (folder / "manifest.json").unlink()
+    index = {"header": xxhash.xxh3_64_hexdigest(header), "tensors": {name: [name, digest] for name in names}}
+    CHECKPOINT.write(
+        folder, {"meta": {}, "run": None, "tensors": {WEIGHTS: index}}, {WEIGHTS: "only verify reads this"}
+    )
 
 
 def learner():
@@ -49,16 +60,16 @@ def write():
     import torch
 
     preprocessor, learn = corpora.store("50k").preprocessor, learner()
-    zeros = {f"layer{i}": torch.zeros(1).expand(15_625_000) for i in range(400)}
-    for name, weights in ("tiny", {"w": torch.ones(1)}), ("1 GB", learn.model), ("25 GB", zeros):
+    for name, weights in ("tiny", {"w": torch.ones(1)}), ("1 GB", learn.model), ("25 GB", {"w": torch.ones(1)}):
         Checkpoint.save(FOLDER / name, weights, preprocessor=preprocessor)
+    write_holes(FOLDER / "25 GB")
     learn.save("model")
     torch.save({"model": learn.model.state_dict(), "vocab": preprocessor.vocab}, FOLDER / "everything.pth")
 
 
 def preprocessor_of(name):
     taken = []
-    grown = peak_growth(lambda: taken.append(seconds(lambda: Checkpoint.open(FOLDER / name).get_preprocessor())))
+    grown = resident_growth(lambda: taken.append(seconds(lambda: Checkpoint.open(FOLDER / name).get_preprocessor())))
     return taken[0], grown
 
 
@@ -74,7 +85,7 @@ def loading(ours):
     def load():
         return Checkpoint.open(FOLDER / "1 GB").load_into(learn.model) if ours else learn.load("model", with_opt=False)
 
-    return peak_growth(load), median_seconds(load)
+    return resident_growth(load), median_seconds(load)
 
 
 def report():

@@ -4,12 +4,14 @@ import csv
 import os
 import random
 import string
+import sysconfig
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.measure import SCRATCH
-from fastai_lmfast import TokenStore, read_articles
+from fastai_lmfast import TokenStore, build_store, read_articles
 
 VOCAB = ["xxunk", "xxpad", *map("w{}".format, range(29_998))]
 SIZES = {"50k": (50_000, 50), "500k": (500_000, 50), "5M": (5_000_000, 50), "28k long": (28_000, 3600)}
@@ -29,6 +31,40 @@ def store(size):
         ids = rng.integers(len(VOCAB), size=ends[-1], dtype=np.uint16)
         TokenStore.from_ids(np.split(ids, ends[:-1]), path, vocab=VOCAB)
     return TokenStore.open(path)
+
+
+def imdb():
+    "The 25,000 reviews of IMDB's training set, with their labels, in a fixed random order."
+    if not (path := SCRATCH / "imdb.csv").exists():
+        pd.read_csv(real("imdb-train.csv.xz"))[["text", "label"]].sample(frac=1, random_state=0).to_csv(
+            path, index=False
+        )
+    return pd.read_csv(path)
+
+
+def imdb_tree(n=25_000, repeats=1):
+    "The first `n` reviews as files in `train` and `test`, with a folder for each label. Each is `repeats` times as long."
+    if not (root := SCRATCH / f"imdb-{n}-{repeats}").exists():
+        for i, (review, label) in enumerate(imdb().values[:n]):
+            (folder := root / ("test" if i % 2 else "train") / str(label)).mkdir(parents=True, exist_ok=True)
+            (folder / f"{i}.txt").write_text(" ".join([review] * repeats), encoding="utf-8")
+    return root
+
+
+def imdb_vocab():
+    "60,008 tokens, as in fastai's tutorial. That has four times the text, so here rarer tokens count."
+    return build_store(imdb(), min_freq=1).vocab
+
+
+def source_code(megabytes=20):
+    "Python files of the installed packages, in a fixed random order. They have many rare words."
+    paths, texts, size = sorted(Path(sysconfig.get_path("purelib")).rglob("*.py")), [], 0
+    random.Random(0).shuffle(paths)
+    while size < megabytes * 10**6:
+        if 0 < (path := paths.pop()).stat().st_size < 200_000 and (code := path.read_text("utf-8", "replace")).strip():
+            texts.append(code)
+            size += len(code)
+    return texts
 
 
 def all_tokens(tokens):
@@ -57,11 +93,7 @@ def text(megabytes, new_words=0.06):
     return path
 
 
-def chinese(rounds):
-    "Real Chinese paragraphs, one a line. Each round after the first has every line's characters shuffled."
+def chinese():
+    "XQuAD's Chinese paragraphs."
     with real("xquad-de-ru-zh.csv").open(encoding="utf-8", newline="") as file:
-        lines = [line for row in csv.DictReader(file) if row["lang"] == "zh" for line in row["text"].split("\n")]
-    rng = random.Random(0)
-    lines += ["".join(rng.sample(line, len(line))) for line in lines * (rounds - 1)]
-    (path := SCRATCH / f"chinese-{rounds}.txt").write_text("\n".join(lines), encoding="utf-8")
-    return path
+        return [line for row in csv.DictReader(file) if row["lang"] == "zh" for line in row["text"].split("\n") if line]

@@ -21,7 +21,7 @@ from benchmarks.measure import (
     table,
     targets,
 )
-from benchmarks.training import small_lm
+from benchmarks.step import awd_lstm
 from fastai_lmfast import DataFraction, FastLMDataLoader, FastLMDataLoaders, TokenStore, build_store, use_settings
 
 METHOD = """\
@@ -55,7 +55,7 @@ class TrainingPhase(fa.Callback):
 
 
 def fit(dls, fraction):
-    learn, phase = small_lm(dls), TrainingPhase()
+    learn, phase = awd_lstm(dls, is_small=True), TrainingPhase()
     whole = seconds(lambda: learn.fit_one_cycle(1, 1e-2, cbs=[DataFraction(fraction), phase]))
     return phase.taken, whole
 

@@ -28,15 +28,15 @@ from fastai_lmfast import LMPreLoader, TokenStore
 
 METHOD = """\
 Time for one shuffled 64×72 batch, after the epoch's first. The corpora are random ids in 50 thousand, 500 thousand
-and 5 million articles of about 50 tokens, and 28 thousand of about 3,600. Our figures and the limit's are medians of
+and 5 million articles of about 50 tokens, and 28 thousand of about 3,600. Our figures and the baseline's are medians of
 nine whole epochs, taken in turn; a peer's is the median of three runs of up to 200 batches. No loader has worker
-processes. The limit is slicing one unshuffled uint16 array in memory into the same two int64 tensors. `from_df` must
+processes. The baseline is slicing one unshuffled uint16 array in memory into the same two int64 tensors. `from_df` must
 tokenise its corpus first, so it runs on the smallest only. litdata, `datasets` and the nanoGPT loop shuffle fixed
 blocks, not articles, and their rows don't go on from batch to batch.
 """
 
 
-def limit(tokens):
+def baseline(tokens):
     length = (len(tokens) - 1) // BS
     xs, ys = (tokens[shift : BS * length + shift].reshape(BS, length) for shift in (0, 1))
     for at in range(0, length, SEQ_LEN):
@@ -52,14 +52,14 @@ def ours(size):
     dls = FastLMDataLoaders.from_store(store, store[:1000])
     drain(pre)
     loaders = {
-        "The limit": lambda: limit(tokens),
+        "The baseline": lambda: baseline(tokens),
         "`LMPreLoader`": lambda: pre,
         "`FastLMDataLoaders`": lambda: dls.train,
     }
     rounds = [
         [
             *(per_batch(make, repeats=1) for make in loaders.values()),
-            seconds(lambda: drain(pre)) / seconds(lambda: drain(limit(tokens))),
+            seconds(lambda: drain(pre)) / seconds(lambda: drain(baseline(tokens))),
         ]
         for _ in range(9)
     ]
@@ -130,7 +130,7 @@ def report():
     def ratios(a, b):
         return [columns[size][a] / columns[size][b] for size in sizes]
 
-    over_limit = ratios("`LMPreLoader`", "The limit")
+    over_baseline = ratios("`LMPreLoader`", "The baseline")
     of_50k, of_5m, in_order = apart(growth)
     colds = {size: apart(cold, size) for size in ("5M", "28k long")}
     return [
@@ -138,8 +138,8 @@ def report():
         "![](images/batches.png)\n",
         table(["Loader", *sizes], *rows),
         targets(
-            at_most("`LMPreLoader` over the limit, worst corpus", max(over_limit), 2),
-            at_most("A whole epoch of 5M, shuffle included, over the limit's", epoch["5M"], 3),
+            at_most("`LMPreLoader` over the baseline, worst corpus", max(over_baseline), 2),
+            at_most("A whole epoch of 5M, shuffle included, over the baseline's", epoch["5M"], 3),
             at_least(
                 "Stock on ready tensors over ours, worst corpus", min(ratios(peers.READY, "`FastLMDataLoaders`")), 100
             ),
@@ -156,7 +156,7 @@ def report():
             ),
             at_most("`import fastai_lmfast`", import_time(), 0.1, duration),
         ),
-        f"Against the limit, a shuffled batch costs {', '.join(map(times, over_limit))} on the four corpora. Short "
+        f"Against the baseline, a shuffled batch costs {', '.join(map(times, over_baseline))} on the four corpora. Short "
         "articles in a store larger than the processor's cache cost the most, because each is a few reads from a "
         f"random place in main memory. Taken in turn, a batch is {duration(of_50k)} on 50k, {duration(of_5m)} on 5M, "
         f"and {duration(in_order)} on 5M unshuffled, where the same code reads in order.\n",

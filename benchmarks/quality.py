@@ -6,11 +6,11 @@ import fastai.text.all as fa
 
 from benchmarks import corpora
 from benchmarks.measure import table
-from benchmarks.training import small_lm
-from fastai_lmfast import FastLMDataLoaders, TokenPerplexity, build_store
+from benchmarks.step import awd_lstm
+from fastai_lmfast import FastLMDataLoaders, FastStep, TokenPerplexity, build_store
 
 METHOD = """\
-The same small AWD-LSTM is trained for three one-cycle epochs at 32×72 on the 60 articles of WikiText-2's `valid.txt`,
+The same small AWD-LSTM is trained for two one-cycle epochs at 32×72 on the 60 articles of WikiText-2's `valid.txt`,
 and scored on `test.txt` by perplexity over all tokens. A seed decides the initial weights, the dropout and the
 shuffle. All loaders get the same ids, and all models are scored on the same batches.
 """
@@ -18,11 +18,12 @@ SEEDS, SHAPE = (0, 1, 2), {"bs": 32, "seq_len": 72}
 
 
 def perplexity(train, test, loader, seed):
-    dls = FastLMDataLoaders.from_store(train, test, seed=seed, shuffle=loader != "Ours, unshuffled", **SHAPE)
-    learn = small_lm(dls, seed, metrics=TokenPerplexity())
+    dls = FastLMDataLoaders.from_store(train, test, seed=seed, **SHAPE)
+    fa.set_seed(seed)
+    learn = awd_lstm(dls, is_small=True, metrics=TokenPerplexity(), cbs=[FastStep()] * ("FastStep" in loader))
     if loader.startswith("Stock"):
         dls.train = fa.LMDataLoader(list(dls.train_ds.items), shuffle=True, **SHAPE)
-    learn.fit_one_cycle(3, 2e-2, cbs=fa.Callback(before_validate=skip_validation))
+    learn.fit_one_cycle(2, 2e-2, cbs=fa.Callback(before_validate=skip_validation))
     return learn.validate()[1]
 
 
@@ -33,7 +34,7 @@ def skip_validation(cb):
 def report():
     train = build_store(corpora.real("wikitext-2/valid.txt"))
     test = build_store(corpora.real("wikitext-2/test.txt"), vocab=train.vocab)
-    loaders = "Stock `LMDataLoader`, shuffled", "Ours, shuffled", "Ours, unshuffled"
+    loaders = "Stock `LMDataLoader`", "Our loader", "Our loader and `FastStep`"
     results = [[perplexity(train, test, loader, seed) for seed in SEEDS] for loader in loaders]
     means, spread = list(map(statistics.mean, results)), max(max(scores) - min(scores) for scores in results)
     rows = [
@@ -43,6 +44,6 @@ def report():
     return [
         METHOD,
         table(["Loader", *map("Seed {}".format, SEEDS), "Mean ± s.d."], *rows),
-        f"Against stock's mean, ours is {means[1] - means[0]:+.1f} shuffled and {means[2] - means[0]:+.1f} unshuffled; "
+        f"Against stock's mean, ours is {means[1] - means[0]:+.1f}, and {means[2] - means[0]:+.1f} with `FastStep`; "
         f"lower is better. The seeds of one loader differ by up to {spread:.1f}.\n",
     ]

@@ -59,8 +59,9 @@ def _rename(call: inspect.BoundArguments, rest: dict[str, Any], group: type) -> 
                 raise TypeError(f"{name} and {arg.same_as} are the same argument; give one of them")
             home[arg.same_as] = value
 
-# %% ../nbs/arguments.ipynb #e357f0c2
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+# %% ../nbs/arguments.ipynb #2976a16e
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def shows_arguments(function: Callable[_P, _R]) -> Callable[_P, _R]:

@@ -6,12 +6,12 @@
 __all__ = []
 
 # %% ../nbs/arrays.ipynb #9f77cfab
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-# %% ../nbs/arrays.ipynb #c7c8bf37
+# %% ../nbs/arrays.ipynb #d4f9bea5
 Array = NDArray[Any]
 
 
@@ -23,7 +23,7 @@ def frozen(array: Array) -> Array:
 
 def ranges(starts: Array, counts: Array) -> Array:
     "`range(start, start + count)` for each start and count, end to end."
-    return np.repeat(starts + counts - counts.cumsum(), counts) + np.arange(counts.sum())
+    return cast(Array, np.repeat(starts + counts - counts.cumsum(), counts) + np.arange(counts.sum()))
 
 # %% ../nbs/arrays.ipynb #9eb7b147
 def with_room(array: Array, size: int) -> Array:

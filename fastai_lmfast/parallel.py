@@ -100,7 +100,7 @@ def _serve(job: Job, pipe: Connection, inherited: list[Connection]) -> None:
         except Exception as e:
             outbox.put(cloudpickle.dumps((_portable(e), traceback.format_exc())))
 
-# %% ../nbs/parallel.ipynb #a16698c1
+# %% ../nbs/parallel.ipynb #b806c0d4
 class _WorkerTraceback(Exception):
     "Shows a worker's traceback above the error that it raised."
 
@@ -108,7 +108,11 @@ class _WorkerTraceback(Exception):
 class _Worker:
     def __init__(self, job: Job, siblings: list["_Worker"]) -> None:
         method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        context = import_module("loky.backend.context").get_context("fork" if method == "fork" else "loky")
+        context: Any = (
+            multiprocessing.get_context("fork")
+            if method == "fork"
+            else import_module("loky.backend.context").get_context("loky")
+        )
         self.pipe, workers_end = context.Pipe()
         inherited = [self.pipe, *(w.pipe for w in siblings)] if method == "fork" else []
         self.process = context.Process(target=_serve, args=(job, workers_end, inherited), daemon=True)
@@ -136,7 +140,8 @@ class _Worker:
         return value
 
     def stop(self) -> None:
-        self.process.kill()
+        if self.process.is_alive():
+            os.kill(self.process.pid, signal.SIGKILL)  # loky's processes have no `kill`
         self.process.join()
         self.process.close()
         self.pipe.close()

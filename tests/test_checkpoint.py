@@ -286,7 +286,7 @@ def test_untied_weights_of_any_file_are_refused_by_a_tied_model(learn):
 @pytest.mark.parametrize("zipped", [True, False])
 def test_flagged_and_unknown_tensors(zipped):
     z = torch.tensor([1 + 2j, 3 - 4j])
-    tensors = {"z": z, "conj": z.conj(), "neg": z.conj().imag}
+    tensors = {"z": z, "conj": z.conj(), "neg": z.clone().conj().imag}
     odd = {"wide": z.to(torch.complex128), "sparse": torch.eye(2).to_sparse()}
     torch.save(tensors | odd, "w.pth", _use_new_zipfile_serialization=zipped)
     for saved in Checkpoint.save("ck", tensors).weights, Checkpoint.open("w.pth").weights:

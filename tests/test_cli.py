@@ -58,7 +58,7 @@ def test_build_info_verify_and_cache(lmfast):
     assert "tokens.bin does not match" in lmfast("verify", "s", status=1)
     lmfast("build", "t.csv", "--text-col", 0, "--text-col", "b")
     (mine := get_settings().cache_dir / "stores/mine").mkdir()
-    assert re.search(r"t\.csv\n1 store,", lmfast("cache", "list"))
+    assert re.search(r"/t\.csv\n1 store,", lmfast("cache", "list"))
     assert "Removed 1 store" in lmfast("cache", "clear")
     assert ("0 stores" in lmfast("cache"), mine.exists()) == (True, True)
 

@@ -31,11 +31,11 @@ def write_shards(folder):
 
 
 def test_shards_by_folder_glob_and_url(tmp_path):
-    for folder in "shards", memory := f"memory://{tmp_path.name}":
+    for folder in "shards", (memory := f"memory://{tmp_path.name}"):
         write_shards(folder)
     for source in "shards", "shards/*.jsonl*", f"file://{tmp_path}/shards", memory, f"{memory}/*":
         assert list(read_articles(source)) == TEXTS, source
-    assert build_store(memory).path == build_store("shards").path
+    assert build_store(memory).identity == build_store("shards").identity
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_remote_file_is_fetched_once_a_build(server):
     assert fetched == {"/shards/1.jsonl.gz?download=1": 1}
     assert list(read_articles(f"{url}/shards/*.jsonl*")) == TEXTS
     assert fetched["/shards/3.jsonl.xz"] == 1
-    with pytest.raises(SourceError, match="Can't read .*gone.txt"):
+    with pytest.raises(SourceError, match=r"Can't read .*gone.txt"):
         build_store(f"{url}/gone.txt")
 
 
@@ -96,7 +96,9 @@ def test_from_files_numbers_validation_by_the_training_set():
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=80), st.randoms(), st.integers(0, 9))
 def test_a_stable_split_keeps_every_side(ids, rng, seed):
     def sides(ids):
-        return [{int(a[0]) for a in side} for side in TokenStore.from_ids([i] for i in ids).split(0.3, seed, stable=True)]
+        return [
+            {int(a[0]) for a in side} for side in TokenStore.from_ids([i] for i in ids).split(0.3, seed, stable=True)
+        ]
 
     grown = [*ids, *ids[:3], *range(280, 330)]
     rng.shuffle(grown)
@@ -111,7 +113,9 @@ def test_a_stable_split_is_independent_of_fractions_and_pickles():
     assert 1850 < len(valid) < 2150
     assert 150 < len(set(valid.indices) & set(store.fraction(0.1).indices)) < 250
     assert articles_of(pickle.loads(pickle.dumps(valid))) == articles_of(valid)
-    assert FastLMDataLoaders.from_store(store, valid_pct=0.1, stable_split=True).valid_ds.store.identity == valid.identity
+    assert (
+        FastLMDataLoaders.from_store(store, valid_pct=0.1, stable_split=True).valid_ds.store.identity == valid.identity
+    )
 
 
 def test_a_random_split_warns_of_repeats():
@@ -129,7 +133,10 @@ def test_concat_keeps_articles_keys_and_vocabulary():
 @given(st.floats(0.05, 0.95), st.sampled_from([None, 500, 30_000]))
 def test_a_mixtures_shares_are_right_to_one_article(share, n_tokens):
     rng = np.random.default_rng(0)
-    stores = [TokenStore.from_ids([[i] * n for n in rng.integers(1, 20, size)], vocab=["a", "b"]) for i, size in enumerate([30, 900])]
+    stores = [
+        TokenStore.from_ids([[i] * n for n in rng.integers(1, 20, size)], vocab=["a", "b"])
+        for i, size in enumerate([30, 900])
+    ]
     counts = np.bincount(np.concatenate(list(TokenStore.mix(stores, [share, 1 - share], n_tokens=n_tokens))))
     total = n_tokens or min(stores[0].n_tokens / share, stores[1].n_tokens / (1 - share))
     assert all(-1e-6 < count - total * weight < 20 for count, weight in zip(counts, [share, 1 - share], strict=True))

@@ -146,7 +146,8 @@ def test_a_sharded_folder_opens_without_reading_weights_or_importing_torch(capsy
         import sys
         from fastai_lmfast import Checkpoint
         opened = Checkpoint.open("saved")
-        print(len(opened.weights), opened.get_preprocessor().encode("the cat"), {"torch", "transformers"} & set(sys.modules))
+        ids = opened.get_preprocessor().encode("the cat")
+        print(len(opened.weights), ids, {"torch", "transformers"} & set(sys.modules))
     """
     assert run(script) == f"{len(model.state_dict())} [2, 4, 0] set()\n"
     lazy = causal_lm_learner(tiny_dls(), tiny("llama", initializer_range=0.1), cbs=LazyCheckpoint("saved"))

@@ -354,7 +354,7 @@ def test_an_archive_and_bad_links_name_their_cause():
     Path("a.txt").write_text("some text")
     with tarfile.open("corpus.tar.gz", "w:gz") as archive:
         archive.add("a.txt")
-    with pytest.raises(SourceError, match="x-tar.*Unpack it"):
+    with pytest.raises(SourceError, match=r"x-tar.*Unpack it"):
         list(read_articles("corpus.tar.gz"))
     Path("t").mkdir()
     for target, cause in ("gone.txt", "a broken link to gone.txt"), ("link.txt", "a circular link"):

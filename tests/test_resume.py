@@ -70,6 +70,9 @@ class MasterWeights(fa.Callback):
 
 
 class Graph(fa.ShowGraphCallback):
+    def before_fit(self):
+        self.nb_batches = []  # as fastai's does, without asking for a progress bar
+
     def after_epoch(self):
         assert len(self.nb_batches) == len(self.recorder.values)  # or it couldn't plot one against the other
 
@@ -213,11 +216,6 @@ def test_a_damaged_newest_checkpoint_falls_back_on_the_one_before():
     shutil.move("run", "moved")
     with pytest.warns(UserWarning, match="000003"):
         assert attempt("one cycle", SaveCheckpoint("moved")) == attempt("one cycle")
-
-
-def with_attribute(name, value, learn):
-    setattr(learn, name, value)
-    one_cycle(learn, [])
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,10 @@ def trained(*cbs, double=False, device="cpu", config=(), fit=None, **kwargs):
         loaders(device), fa.AWD_LSTM, config, 1e-12, pretrained=False, cbs=[*cbs, record := Record()], **kwargs
     )
     learn.model.to(device, torch.float64 if double else torch.float32)
+    if double:  # fastai's flat losses would cast the logits to float32
+        learn.loss_func = lambda pred, y, loss=learn.loss_func.func: loss(
+            pred.flatten(0, 1), y.flatten().as_subclass(type(pred))
+        )
     (fit or partial(fa.Learner.fit_one_cycle, n_epoch=1, lr_max=slice(1e-3, 1e-2), wd=0.1))(learn)
     assert len(record.seen) >= 6
     return torch.cat(record.seen), torch.cat([p.detach().double().flatten() for p in learn.model.parameters()])

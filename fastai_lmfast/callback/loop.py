@@ -19,7 +19,7 @@ from typing import Any
 from fastai_lmfast.callback.fits import FitCallback
 from fastai_lmfast.fit.shadow import Shadow
 
-# %% ../../nbs/callback/loop.ipynb #3a0a161c
+# %% ../../nbs/callback/loop.ipynb #bf5720c5
 def _with_events(learn: Any, body: Callable[[], None], event: str, *args: Any, **kwargs: Any) -> None:
     with ExitStack() as stack:
         for cb in learn.cbs.items:
@@ -50,4 +50,4 @@ class LoopCallback(FitCallback):
 
     def _leave(self) -> None:
         if self.learn is not None and not any(isinstance(cb, LoopCallback) and cb is not self for cb in self.cbs):
-            vars(self.learn).pop("_with_events", None)
+            self.learn.__dict__.pop("_with_events", None)

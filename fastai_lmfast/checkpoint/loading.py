@@ -67,7 +67,7 @@ def _tied_names(state: Mapping[str, Any]) -> dict[tuple[Any, ...], list[str]]:
         tied.setdefault(memory_of(tensor), []).append(name)
     return tied
 
-# %% ../../nbs/checkpoint/loading.ipynb #874d47ea
+# %% ../../nbs/checkpoint/loading.ipynb #89341736
 class WeightTransfer:
     "A checked plan to copy into `model` those `weights` whose names start with `within`."
 
@@ -80,7 +80,8 @@ class WeightTransfer:
         self._copies: dict[str, str] = {}  # from the model's name to the checkpoint's
         state = self._model.state_dict(keep_vars=True)
         tensors = {name: tensor for name, tensor in state.items() if not name.endswith(EXTRA_STATE)}
-        missing, faults = [], []
+        missing: list[str] = []
+        faults: list[str] = []
         for names in [*_tied_names(tensors).values(), *([name] for name in state if name not in tensors)]:
             if sources := [source for name in names if (source := self._source(name))]:
                 self._copies[names[0]] = sources[0]

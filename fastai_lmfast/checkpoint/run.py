@@ -119,7 +119,7 @@ class RunWriter(ExitStack):
             CHECKPOINT.check_replaceable(folder)
             remove_folder(folder, CheckpointError)
 
-# %% ../../nbs/checkpoint/run.ipynb #fe5668db
+# %% ../../nbs/checkpoint/run.ipynb #2d052e8e
 def _checkpoint_in_words(meta: Mapping[str, Any]) -> str:
     batch = f" and {counted(meta['batch'], 'batch')}" if meta.get("batch") else ""
     place = f"after {counted(meta.get('epoch', 0), 'epoch')}{batch}{', finished' * bool(meta.get('finished'))}"
@@ -131,7 +131,8 @@ def run_summary(run: Run) -> list[tuple[str, str]]:
     records, rows = run.records(), []
     fits = next(iter(records.values()))["fits"] if records else []
     stage_of = {folder: len(r["fits"]) if r["fits"] == fits[: len(r["fits"])] else 0 for folder, r in records.items()}
-    for n, fit in [*enumerate(fits, 1), *[(0, {})] * (0 in stage_of.values())]:
+    replaced: list[tuple[int, Fit]] = [(0, {})] if 0 in stage_of.values() else []
+    for n, fit in [*enumerate(fits, 1), *replaced]:
         facts = (f"{name} {fit[name]}" for name in ("length in epochs", "lr", "wd", "frozen groups") if name in fit)
         rows.append((f"stage {n}", ", ".join(facts)) if n else ("replaced", "of a fit that another has replaced"))
         for folder in (folder for folder in reversed(records) if stage_of[folder] == n):

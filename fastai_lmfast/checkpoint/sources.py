@@ -63,7 +63,7 @@ def _ours(where: object, manifest: Mapping[str, Any], blobs: Mapping[str, Blob])
     preprocessor = partial(read_preprocessor, CHECKPOINT, where, manifest, blobs)
     return Contents(where, tensors_of(WEIGHTS, where, manifest, blobs), preprocessor, manifest["meta"], manifest, blobs)
 
-# %% ../../nbs/checkpoint/sources.ipynb #ba5ab094
+# %% ../../nbs/checkpoint/sources.ipynb #d2cfa80d
 def numbered(run: Path) -> list[Path]:
     "The checkpoints in a run folder, newest first."
     found = [path for path in run.glob("[0-9]*/") if re.fullmatch("[0-9]{6,}", path.name) and path.is_dir()]
@@ -96,7 +96,7 @@ def _pretrained(folder: Path) -> Contents:
                 f"The shard {file} lacks {missing[0]}, which the index puts there. Copy or download it again."
             )
     config = settings_in(folder, "config.json")
-    meta = {name: config[name] for name in ("model_type", "architectures") if name in config}
+    meta: dict[str, Any] = {name: config[name] for name in ("model_type", "architectures") if name in config}
     return Contents(
         folder, Weights(entries, folder), cache(partial(pretrained_preprocessor, folder)), meta, config=config
     )

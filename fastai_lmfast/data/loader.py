@@ -44,7 +44,7 @@ from fastai_lmfast.text.sources import read_articles
 def _blank(kind: type) -> Any:
     return blank(kind)  # released pickles name this function
 
-# %% ../../nbs/data/loader.ipynb #985ab59b
+# %% ../../nbs/data/loader.ipynb #9e4718ff
 class FastLMDataLoader(WholeBatchLoader):
     "Batches `(x, y)` for a language model. In a group of processes, each takes `bs` rows of one shared order."
 
@@ -164,7 +164,7 @@ class FastLMDataLoader(WholeBatchLoader):
         "Show the first rows of `b`, by default `one_batch`, as text."
         b = self.one_batch() if b is None else b
         if not isinstance(b, tuple | list):  # fastai can't show a dict
-            b = self.new(collate_fn=None, after_batch=None).one_batch()
+            return self.new(collate_fn=None, after_batch=None).show_batch(None, *args, unique=unique, **kwargs)
         if self.positions and len(b) == 3:
             return self.new(positions=False, collate_fn=None).show_batch((b[0], b[2]), *args, unique=unique, **kwargs)
         return super().show_batch(tuple(t[:1].expand_as(t) for t in b) if unique else b, *args, **kwargs)

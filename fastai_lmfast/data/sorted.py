@@ -17,9 +17,11 @@ from types import MethodType
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from fastai.data.core import TfmdDL
 from fastai.text.data import Pad_Chunk
 from fastai.torch_basics import Pipeline, explode_types
+from fastai.torch_core import display_df, get_empty_df
 from fastai.torch_core import to_detach as fastai_to_detach
 from fastcore.basics import compose
 
@@ -57,7 +59,7 @@ _NOT_HERE = (
     "positions",
 )
 
-# %% ../../nbs/data/sorted.ipynb #53a05a75
+# %% ../../nbs/data/sorted.ipynb #85bb96d6
 class FastSortedDL(WholeBatchLoader):
     "Padded batches of texts of similar length, with their labels."
 
@@ -140,10 +142,24 @@ class FastSortedDL(WholeBatchLoader):
     def one_batch(self) -> Any:
         if not len(self):
             raise ValueError(
-                f"This DataLoader does not contain any batches: it has {counted(len(self.store), 'text')} for bs={self.bs}"
+                "This DataLoader does not contain any batches: "
+                f"it has {counted(len(self.store), 'text')} for bs={self.bs}"
             )
         TfmdDL.before_iter(self)  # tells the transforms which split this is
         return next(self._batches(self.epoch, 0))
+
+    def show_results(
+        self, b: Any, out: Any, max_n: int = 9, ctxs: Any = None, show: bool = True, trunc_at: int = 150, **kwargs: Any
+    ) -> Any:
+        # fastai 2.8.12 raises a TypeError as it makes this table for any text classifier.
+        x, y, samples, outs = super().show_results(b, out, max_n, show=False)
+        if not show:
+            return x, y, samples, outs
+        rows = get_empty_df(len(samples)) if ctxs is None else ctxs
+        for i, ((text, *labels), predicted) in enumerate(zip(samples, outs)):
+            for cell in text.truncate(trunc_at), *labels, *predicted:
+                rows[i] = cell.show(ctx=rows[i], **kwargs)
+        return display_df(pd.DataFrame(rows))
 
     def _one_pass(self) -> None:
         if len(self.store):

@@ -92,7 +92,7 @@ def _by_top_folder(path: Path, train: Any, valid: Any, files: Sequence[Path]) ->
     tops = [file.parts[len(path.parts)] for file in files]
     return [[i for name in L(names) for i, top in enumerate(tops) if top == name] for names in (train, valid)]
 
-# %% ../../nbs/data/stock_blocks.ipynb #c3a5a00f
+# %% ../../nbs/data/stock_blocks.ipynb #2d37a99a
 def label_reader(df: Any, label_col: Any, label_delim: str | None) -> tuple[Any, Any]:
     "`df` with its labels checked, and the getter for them."
     names = [df.columns[i] for i in choose_columns(list(df.columns), wanted_columns(label_col), "the DataFrame")]
@@ -100,7 +100,8 @@ def label_reader(df: Any, label_col: Any, label_delim: str | None) -> tuple[Any,
         df = df.fillna(dict.fromkeys(names, ""))
     elif len(missing := df.index[df[names].isna().any(axis=1)]):
         raise ValueError(
-            f"The label of row {missing[0]} is missing ({counted(len(missing), 'row')} in all). Give each one, or drop those rows."
+            f"The label of row {missing[0]} is missing ({counted(len(missing), 'row')} in all). Give each one, "
+            "or drop those rows."
         )
     return df, ColReader(names, label_delim=label_delim)
 

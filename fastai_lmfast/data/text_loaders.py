@@ -48,7 +48,7 @@ from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.store.views import VALID_PCT
 from fastai_lmfast.stream.plan import SEQ_LEN
 
-# %% ../../nbs/data/text_loaders.ipynb #2f47d7e1
+# %% ../../nbs/data/text_loaders.ipynb #dcee9824
 class FastTextDataLoaders(DataLoaders):
     "Loaders for a classifier or, with `is_lm=True`, for a language model."
 

@@ -68,25 +68,28 @@ class _Index:
         at = np.minimum(self._keys.searchsorted(keys), len(self._keys) - 1)
         return (self._built.store.select(self._by_key[at]), has_text) if (self._keys[at] == keys).all() else None
 
-# %% ../../nbs/data/transform.ipynb #2606d697
+# %% ../../nbs/data/transform.ipynb #a610243a
 def file_texts(paths: Sequence[Path], reading: Reading) -> Iterator[str]:
     "The whole text of each file."
     return (text for _, text in Files("the files", replace(reading, articles="file", separator=None), paths).records())
 
 
+def _kind(value: Any) -> type:
+    return str if isinstance(value, str) or is_missing(value) else Path if isinstance(value, Path) else list
+
+
 def _encoded(values: Sequence[Any], preprocessor: Preprocessor, reading: Reading) -> Iterator[Any]:
-    for kind, group in groupby(
-        values, lambda o: str if isinstance(o, str) or is_missing(o) else Path if isinstance(o, Path) else list
-    ):
+    for kind, run in groupby(values, _kind):
+        group = list(run)
         if kind is list:
             yield from map(preprocessor.numbered, group)
             continue
-        texts = file_texts(list(group), reading) if kind is Path else (o if isinstance(o, str) else "" for o in group)
+        texts = file_texts(group, reading) if kind is Path else (o if isinstance(o, str) else "" for o in group)
         while batch := list(islice(texts, 1000)):
             ids, lengths = preprocessor.encode_all(batch)
             yield from np.split(ids, lengths.cumsum()[:-1])
 
-# %% ../../nbs/data/transform.ipynb #7e8afe3b
+# %% ../../nbs/data/transform.ipynb #d5ac4492
 class StoreText(Transform):
     "Turns a text or a file into its ids."
 
@@ -103,7 +106,7 @@ class StoreText(Transform):
 
     def __getstate__(self) -> dict[str, Any]:
         if "preprocessor" not in vars(self):
-            return vars(self)
+            return dict(vars(self))
         return {**vars(self), "_index": None, "_recipe": None, "_options": replace(self._options, vocab=None)}
 
     def with_text(self, items: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-# %% ../../nbs/fit/adam.ipynb #67688a7f
+# %% ../../nbs/fit/adam.ipynb #7f15c20c
 @cache
 def _can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
     "Whether this torch has the fused kernel for such parameters."
@@ -39,10 +39,22 @@ def _step(
     is_fused = is_dense and _can_fuse(first.device, first.dtype)
     steps = torch.full([len(states)], float(states[0].get("step", 0)), device=first.device if is_fused else "cpu")
     adamw(
-        parameters, gradients, averages, squares, [], list(steps), fused=is_fused, foreach=not is_fused, amsgrad=False, maximize=False,
-        lr=float(hypers["lr"]), beta1=float(hypers["mom"]), beta2=float(hypers["sqr_mom"]), eps=float(hypers["eps"]),
+        parameters,
+        gradients,
+        averages,
+        squares,
+        [],
+        list(steps),
+        fused=is_fused,
+        foreach=not is_fused,
+        amsgrad=False,
+        maximize=False,
+        lr=float(hypers["lr"]),
+        beta1=float(hypers["mom"]),
+        beta2=float(hypers["sqr_mom"]),
+        eps=float(hypers["eps"]),
         weight_decay=float(hypers["wd"]) * decays,
-    )  # fmt: skip
+    )
     for state in states:
         state["step"] = state.get("step", 0) + 1
 

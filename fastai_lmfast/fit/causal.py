@@ -53,7 +53,7 @@ def causal_model_in(checkpoint: Checkpoint) -> Any:
     checkpoint.load_into(model)
     return model
 
-# %% ../../nbs/fit/causal.ipynb #e7638ba2
+# %% ../../nbs/fit/causal.ipynb #f82932fc
 def logits_of(
     forward: Callable[..., Any], isolate: bool, ids: torch.Tensor, positions: torch.Tensor | None = None
 ) -> Any:
@@ -85,7 +85,8 @@ def check_isolates(model: Any) -> None:
         if (first - second).abs().max() <= 8 * rounding and (first - alone).abs().max() <= 500 * rounding:
             return
     raise ValueError(
-        f"{type(model).__name__} doesn't keep articles apart by their positions, so isolate_articles=True can't be had. Leave it out."
+        f"{type(model).__name__} doesn't keep articles apart by their positions, "
+        "so isolate_articles=True can't be had. Leave it out."
     )
 
 # %% ../../nbs/fit/causal.ipynb #b84693c1

@@ -15,7 +15,7 @@ from fastai_lmfast.advice import option
 from fastai_lmfast.checkpoint.run import Fit
 from fastai_lmfast.errors import CheckpointError
 
-# %% ../../nbs/fit/history.ipynb #88f52bb4
+# %% ../../nbs/fit/history.ipynb #8ead218e
 _START, _LR_SCHEDULE = "start", "learning rates (lr)"
 UNTRAINED = "none"
 
@@ -33,7 +33,7 @@ def differences(recorded: Mapping[str, Any], fit: Mapping[str, Any]) -> list[str
 
 def _other_start(recorded: Fit, fit: Fit) -> list[str]:
     "Weights alone don't tell two starts apart, because a script without a seed must resume."
-    then, now = recorded.get(_START, fit[_START]), fit[_START]
+    then, now = recorded.get(_START) or fit[_START], fit[_START]
     is_same = then["weights"] == now["weights"] or then["training"] == now["training"]
     return [] if is_same else [f"training before it without this folder {then['training']} -> {now['training']}"]
 

@@ -34,14 +34,16 @@ def _is_mostly_utf8(sample: bytes) -> bool:
     n_faults = text.count("\ufffd") - sample.count("\ufffd".encode()) if "\ufffd" in text else 0
     return not n_faults or len(text) - len(text.encode("ascii", "ignore")) >= 2 * n_faults
 
-# %% ../../nbs/read/decoding.ipynb #90d435ea
+# %% ../../nbs/read/decoding.ipynb #84262745
 def _not_text(where: str, mime_type: str | None) -> SourceError:
     if mime_type and mime_type not in ("text/plain", "application/octet-stream"):
         return SourceError(
-            f"{where} is an archive, an Office document or the like ({mime_type}), not text. Unpack it, or save it as text or CSV."
+            f"{where} is an archive, an Office document or the like ({mime_type}), not text. Unpack it, "
+            "or save it as text or CSV."
         )
     return SourceError(
-        f"{where} is binary data with NUL or control bytes, not text. If it is text, pass {option('encoding', 'utf-8')}, "
+        f"{where} is binary data with NUL or control bytes, not text. If it is text, "
+        f"pass {option('encoding', 'utf-8')}, "
         f"and {option('separator')} for a NUL between articles. For token ids, see TokenStore.from_token_files."
     )
 
@@ -59,6 +61,8 @@ def _encoding_of(sample: bytes, given: str | None, where: str, note: Note) -> st
         return given
     if not encoding or (where.endswith(".bin") and _is_binary(sample)):  # small token ids can pass for UTF-16
         raise _not_text(where, found["mime_type"])
+    if encoding in ("utf-16-le", "utf-16-be") and (lead := sample[::2].count(0) - sample[1::2].count(0)):
+        return "utf-16-be" if lead > 0 else "utf-16-le"  # `chardet` takes swapped ASCII for Chinese
     if encoding.startswith(("utf-16", "utf-32")):
         return str(encoding)
     if is_utf8 or encoding.startswith("utf-8"):
@@ -68,7 +72,7 @@ def _encoding_of(sample: bytes, given: str | None, where: str, note: Note) -> st
     note(f"encoding {encoding}", 0)
     return str(encoding)
 
-# %% ../../nbs/read/decoding.ipynb #07c3cfce
+# %% ../../nbs/read/decoding.ipynb #26d1c04f
 def _decoded(chunks: Iterable[bytes], encoding: str, errors: str, where: str) -> Iterator[str]:
     decoder, line = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), True), 1
     for chunk in chain(chunks, [b""]):
@@ -81,7 +85,8 @@ def _decoded(chunks: Iterable[bytes], encoding: str, errors: str, where: str) ->
                     line + e.object.count(b"\n", 0, e.start), e.object[e.start]
                 )
             raise SourceError(
-                f"{where} is not {encoding.removesuffix('-sig')}: {fault}. Pass {option('errors', 'replace')} to read past "
+                f"{where} is not {encoding.removesuffix('-sig')}: {fault}. "
+                f"Pass {option('errors', 'replace')} to read past "
                 f"such bytes, or {option('encoding')} if the file has another."
             ) from None
         if text:

@@ -65,7 +65,7 @@ def _table_header(rows: list[Row], delimiter: str) -> Row | None:
             return (number, cells) if is_table and not _is_prose(cells) else None
     return rows[0] if len(rows[0][1]) > 1 else None
 
-# %% ../../nbs/read/delimited.ipynb #530d7734
+# %% ../../nbs/read/delimited.ipynb #845a25f2
 class _Layout(NamedTuple):
     "A reading of the file's start. The best sorts first."
 
@@ -99,7 +99,8 @@ def _body(rows: Iterator[Row], width: int, delimiter: str, where: object) -> Ite
             if _filled(cells[width:]):
                 raise SourceError(
                     f"{where}, line {number:,} has {len(cells)} cells, but the header has {width}. Put quotation marks "
-                    f"around text that holds {delimiter!r}, or name the file's own with {option('quotechar')} or {option('delimiter')}."
+                    f"around text that holds {delimiter!r}, "
+                    f"or name the file's own with {option('quotechar')} or {option('delimiter')}."
                 )
             cells += [""] * (width - len(cells))
         yield number, cells

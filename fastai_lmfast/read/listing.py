@@ -148,7 +148,12 @@ def text_files(given: StrPath, prefer_tables: bool) -> list[File]:
     "The files of text that `given` names."
     return list_files(given, partial(_choose, prefer_tables=prefer_tables))
 
-# %% ../../nbs/read/listing.ipynb #937ab44d
+# %% ../../nbs/read/listing.ipynb #40840cd4
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked worker
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 class Fetcher:
     "Gives a local path for any `File`."
 
@@ -158,7 +163,7 @@ class Fetcher:
     @cached_property
     def _folder(self) -> str:
         folder = tempfile.mkdtemp(prefix="lmfast-")
-        weakref.finalize(self, lambda owner: os.getpid() == owner and shutil.rmtree(folder, True), os.getpid())
+        weakref.finalize(self, _remove, folder, os.getpid())
         return folder
 
     def local_path(self, file: File) -> str:

@@ -42,7 +42,7 @@ class ReadingArguments(FileArguments, total=False):
     delimiter: Annotated[str | None, Arg(None, "What stands between a table's cells; by default it is found")]
     quoting: Annotated[int | None, Arg(None, "`csv.QUOTE_NONE` makes all quotation marks text")]
 
-# %% ../../nbs/read/reading.ipynb #c52eed0d
+# %% ../../nbs/read/reading.ipynb #0a060d60
 @dataclass(frozen=True)
 class Reading:
     "The checked reading arguments. Get one from `Reading.of`."
@@ -85,7 +85,8 @@ class Reading:
                 raise ValueError(f"{name} must be a str that isn't empty, not {value!r}")
         if self.separator and self.articles != "auto":
             raise ValueError(
-                f"{option('separator', self.separator)} and {option('articles', self.articles)} both cut the text; give one"
+                f"{option('separator', self.separator)} and {option('articles', self.articles)} both cut the "
+                "text; give one"
             )
 
     @property

@@ -67,14 +67,15 @@ def _already_built(cache: Cache, key: str, target: Path, in_cache: bool, source:
                 return Built(store, origins)
     return None
 
-# %% ../../nbs/store/building.ipynb #5144234c
+# %% ../../nbs/store/building.ipynb #b648d858
 def _warn_about(store: TokenStore, source: Source, recipe: Recipe) -> None:
     source.warn()
     if len(store) < 10 and store.n_tokens >= 300 * len(store):
         cut = f"Cut it with {option('articles', 'paragraph')} or {option('articles', 'line')}"
         warn(
             f"{source.name} gives only {counted(len(store), 'article')} for {store.n_tokens:,} tokens. Shuffling and "
-            f"splitting move whole articles, so they can do little here. {cut if source.has_text_files else 'Cut the texts into shorter ones'}."
+            "splitting move whole articles, so they can do little here. "
+            f"{cut if source.has_text_files else 'Cut the texts into shorter ones'}."
         )
     if len(source.reading.columns) > 1 and source.reading.mark_fields is not False and recipe.eos_id is not None:
         warn(

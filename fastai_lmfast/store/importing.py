@@ -25,14 +25,15 @@ from fastai_lmfast.store.writer import StoreWriter, add_checked, groups_of, new_
 from fastai_lmfast.text.huggingface import is_huggingface
 from fastai_lmfast.text.preprocessor import Preprocessor, preprocessor_for
 
-# %% ../../nbs/store/importing.ipynb #c089413a
+# %% ../../nbs/store/importing.ipynb #fa1f3b1e
 def _token_files_in(folder: str, names: list[str]) -> list[str]:
     taken = [name for name in names if name.lower().endswith((".bin", ".npy", ".idx"))]
     if not taken:
         raise SourceError(f"{folder} holds no .bin or .npy files. To read other files, give a glob.")
     if left := sorted(set(names) - set(taken)):
         warn(
-            f"Left out {counted(len(left), 'file')} of {folder}, first {os.path.basename(left[0])}. To read other files, give a glob."
+            f"Left out {counted(len(left), 'file')} of {folder}, first {os.path.basename(left[0])}. "
+            "To read other files, give a glob."
         )
     return taken
 

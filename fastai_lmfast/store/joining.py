@@ -24,7 +24,7 @@ from fastai_lmfast.store.ranking import exact
 from fastai_lmfast.store.views import View
 from fastai_lmfast.store.writer import StoreWriter, groups_of, new_store
 
-# %% ../../nbs/store/joining.ipynb #87fe1823
+# %% ../../nbs/store/joining.ipynb #cc078f96
 def _copy(writer: StoreWriter, part: Articles) -> None:
     tokens, offsets, keys = part.arrays.tokens, part.arrays.offsets, part.arrays.keys
     indices, lengths = part.indices, part.lengths
@@ -60,7 +60,8 @@ def check_joinable(stores: Iterable[View]) -> list[View]:
             raise TypeError(f"stores must hold TokenStores, such as TokenStore.open gives, not {repr(store)[:60]}")
         if store.vocab != stores[0].vocab:
             raise ValueError(
-                f"stores[{i}] and stores[0] have different vocabularies. Build it with vocab=stores[0].vocab, or with the same tok."
+                f"stores[{i}] and stores[0] have different vocabularies. Build it with vocab=stores[0].vocab, "
+                "or with the same tok."
             )
     return stores
 

@@ -19,7 +19,7 @@ from fastai_lmfast.text.fingerprint import package_version
 from fastai_lmfast.text.recipe import Recipe, check_fastai, own_tokenizer
 from fastai_lmfast.text.rules import HOMES, Rule, has_own, is_fastais, rule_names, rules_named
 
-# %% ../../nbs/text/fastai1.ipynb #6915050f
+# %% ../../nbs/text/fastai1.ipynb #34b892c6
 _FUNCTIONS = {"spacy": "SpacyTokenizer", "split": "BaseTokenizer"}
 
 
@@ -30,7 +30,7 @@ class Fastai1Recipe(Recipe):
     def of(
         cls, function: str | None, lang: str, special_toks: Sequence[str], post_rules: list[str], tok: Any = None
     ) -> Self:
-        "`function` names fastai's own `tok_func`. Without one, or with the user's `post_rules`, `tok` is the user's own."
+        "`function` names fastai's own `tok_func`. Without one, or with other `post_rules`, `tok` is the user's."
         kind = next((kind for kind, name in _FUNCTIONS.items() if name == function), None)
         common = {"bos": True, "eos": False, "fastai": 1}
         if not kind or has_own(post_rules):

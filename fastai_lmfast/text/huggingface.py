@@ -68,7 +68,7 @@ class HuggingFaceEngine(Engine):
         marks = np.tile(self._before + self._after, len(texts))
         return Tokenized(b"", np.insert(ids, places.ravel(), marks), lengths + places.shape[1])
 
-# %% ../../nbs/text/huggingface.ipynb #e55dbbf2
+# %% ../../nbs/text/huggingface.ipynb #5c5ee419
 _END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"
 
 
@@ -93,7 +93,7 @@ class HuggingFaceRecipe(Recipe):
         )
         if (eos_id := next((i for i in (eos_id, *usual) if i is not None), None)) is None:
             raise ValueError(f"tok has no end-of-text token: set its eos_token, or add one of {', '.join(_END_TOKENS)}")
-        spec = {"kind": "huggingface", "eos_id": eos_id, "fastai": 0, "rules": []}
+        spec: dict[str, Any] = {"kind": "huggingface", "eos_id": eos_id, "fastai": 0, "rules": []}
         spec |= ({} if bos_id is None else {"bos_id": bos_id}) | (
             {"split_special_tokens": True} if split_special_tokens else {}
         )
@@ -118,7 +118,7 @@ class HuggingFaceRecipe(Recipe):
 
     def own_vocab(self) -> list[str]:
         tokens = {i: token for token, i in self.tokenizer.get_vocab().items()}
-        return [tokens[i] if i in tokens else f"<unused {i}>" for i in range(max(tokens) + 1)]
+        return [tokens.get(i, f"<unused {i}>") for i in range(max(tokens) + 1)]
 
     def decode(self, ids: list[int], vocab: list[str]) -> str:
         try:

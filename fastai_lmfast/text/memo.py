@@ -50,10 +50,10 @@ def _are_joined(units: Array, tokens: Array, bounds: Array, adjacent: Array) -> 
         tail = min(tokens[bounds[unit + 1] - 1], other)
     return joined
 
-# %% ../../nbs/text/memo.ipynb #0532a5b9
+# %% ../../nbs/text/memo.ipynb #30db4888
 @compiled
 def _expanded(units: Array, firsts: Array, tokens: Array, bounds: Array, n_known: int) -> tuple[Array, Array, Array]:
-    "A batch's distinct tokens, its own number for each occurrence, and each article's length. Units below 0 are skipped."
+    "A batch's distinct tokens, its number for each occurrence, and each article's length. A unit of -1 is none."
     lengths = np.zeros(len(firsts), np.int64)
     for article in range(len(firsts)):
         for unit in units[firsts[article] : firsts[article + 1] if article + 1 < len(firsts) else len(units)]:

@@ -79,7 +79,7 @@ class TextArguments(BunchArguments, FileArguments, RuleArguments, total=False):
     label_delim: _Harmless
     chunksize: _Harmless
 
-# %% ../../nbs/v1/options.ipynb #8df1807f
+# %% ../../nbs/v1/options.ipynb #237ff994
 def in_fastai1(name: str, value: object) -> str:
     "An option as fastai 1 spells it."
     return in_python("text_cols" if name == "text_col" else name, value)
@@ -110,6 +110,6 @@ def text_lists(
     given = values_of(TextArguments, arguments)
     recipe, options = recipe_and_options(given | {"tok": tokenizer, "vocab": vocab}, given["seed"])
     store = build(train, with_ends(recipe, given["include_bos"], given["include_eos"]), options).store
-    valid, *tests = (source and build_alike(source, store, options) for source in others)
+    valid, *tests = (None if source is None else build_alike(source, store, options) for source in others)
     stores = store, store[:0] if valid is None else valid, *tests
     return [None if s is None else label_list(s, path, given["mark_fields"]) for s in stores]

@@ -38,7 +38,7 @@ def _is(o: Any, major: int, name: str) -> bool:
 def _rule_names(rules: Any, major: int) -> list[str]:
     return [rule_name(r.module, r.name, major) if isinstance(r, type) else OWN + "a function" for r in as_list(rules)]  # type: ignore[attr-defined]
 
-# %% ../../../nbs/checkpoint/foreign/exports.ipynb #3928d87c
+# %% ../../../nbs/checkpoint/foreign/exports.ipynb #7dfe484b
 def _spacy_recipe(tok: Stub) -> Recipe:
     nlp = next(o for o in attributes(tok)["pipe"].args if isinstance(o, Stub) and o.module.startswith("spacy.lang."))
     tables = None
@@ -72,7 +72,7 @@ def _fastai1_recipe(processor: Stub) -> Recipe:
     options = attributes(processor)
     tok = attributes(options["tokenizer"])
     function = name_of(tok["tok_func"]) if tok["tok_func"].module == HOMES[1] else None
-    recipe = Fastai1Recipe.of(function, tok["lang"], tok["special_cases"], _rule_names(tok["post_rules"], 1))
+    recipe: Recipe = Fastai1Recipe.of(function, tok["lang"], tok["special_cases"], _rule_names(tok["post_rules"], 1))
     recipe = with_ends(recipe, options.get("include_bos", True), options.get("include_eos", False))
     return _with_rules(recipe, tok["pre_rules"], 1)
 

@@ -16,7 +16,7 @@ from fastai_lmfast.text.huggingface import HuggingFaceRecipe
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import HF_FILE
 
-# %% ../../../nbs/checkpoint/foreign/pretrained.ipynb #62146252
+# %% ../../../nbs/checkpoint/foreign/pretrained.ipynb #3cd55743
 _WEIGHTS = "model.safetensors", "pytorch_model.bin"
 
 
@@ -46,7 +46,8 @@ def _shards(folder: Path, index: str) -> dict[Path, list[str]]:
         shards[folder / file].append(tensor)
     if missing := sorted(file.name for file in shards if not file.is_file()):
         raise CheckpointError(
-            f"{folder} is missing {len(missing)} of its {len(shards)} shards, first {missing[0]}. Copy or download it again."
+            f"{folder} is missing {len(missing)} of its {len(shards)} shards, first {missing[0]}. "
+            "Copy or download it again."
         )
     return shards
 
@@ -59,7 +60,8 @@ def weight_files(folder: Path) -> dict[Path, list[str]]:
         if (folder / f"{name}.index.json").exists():
             return _shards(folder, f"{name}.index.json")
     raise CheckpointError(
-        f"{folder} has a config.json, but no {' or '.join(_WEIGHTS)}, and no index of shards. Copy or download it again."
+        f"{folder} has a config.json, but no {' or '.join(_WEIGHTS)}, and no index of shards. "
+        "Copy or download it again."
     )
 
 # %% ../../../nbs/checkpoint/foreign/pretrained.ipynb #86619412

@@ -1,0 +1,162 @@
+"""The training step"""
+
+import gc
+import statistics
+import time
+from functools import partial
+from itertools import pairwise
+
+import fastai.text.all as fa
+import torch
+
+from benchmarks import corpora
+from benchmarks.measure import (
+    apart,
+    at_least,
+    at_most,
+    duration,
+    median_seconds,
+    megabytes,
+    percent,
+    resident_growth,
+    table,
+    targets,
+    times,
+)
+from fastai_lmfast import FastLMDataLoaders, FastStep, build_store, causal_lm_learner
+from fastai_lmfast.fit.loss import CrossEntropy, linear_cross_entropy
+
+METHOD = """\
+A real `Learner` on IMDB reviews through our loader, with and without `FastStep`, on one core at 32×72 in float32. The
+small AWD-LSTM has 96 wide embeddings and two layers of 192; the default one is fastai's. A time is the median step
+after the first, over two processes for each, taken in turn. Training memory is the growth of the peak resident size
+during the fit, so it counts gradients and the optimizer's state, and not the weights.
+"""
+SMALL = {"emb_sz": 96, "n_hid": 192, "n_layers": 2}
+
+
+class Clock(fa.Callback):
+    "Times so many steps, and then ends the fit."
+
+    def __init__(self, n_steps):
+        self.n_steps, self.times = n_steps, []
+
+    def before_batch(self):
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self.times.append(time.perf_counter())
+        if len(self.times) > self.n_steps:
+            raise fa.CancelFitException
+
+    def median(self):
+        return statistics.median(end - start for start, end in pairwise(self.times[1:]))
+
+
+def awd_lstm(dls, is_small, **kwargs):
+    config = fa.awd_lstm_lm_config | (SMALL if is_small else {})
+    learn = fa.language_model_learner(dls, fa.AWD_LSTM, config, drop_mult=0.3, pretrained=False, **kwargs)
+    return learn.remove_cb(fa.ProgressCallback)
+
+
+def imdb_loaders(n_tokens, n_reviews=500, **kwargs):
+    store = build_store(corpora.imdb()[:n_reviews], vocab=corpora.imdb_vocab()[:n_tokens])
+    return FastLMDataLoaders.from_store(store, **kwargs)
+
+
+def on_cpu(n_tokens, is_small, n_steps, is_fast):
+    torch.set_num_threads(1)
+    learn, clock = awd_lstm(imdb_loaders(n_tokens, bs=32, seq_len=72, device="cpu"), is_small), Clock(n_steps)
+    torch.optim.AdamW(learn.model.parameters())  # imports much of torch, which isn't the fit's memory
+    grown = resident_growth(lambda: learn.fit(1, cbs=[clock, *[FastStep()] * is_fast]))
+    return clock.median(), grown
+
+
+def loss_alone():
+    "Our fused loss and torch's, forward and backward, for the small model's head."
+    torch.set_num_threads(1)
+    head, hidden, y = (
+        torch.nn.Linear(96, 60_008),
+        torch.randn(2304, 96, requires_grad=True),
+        torch.randint(60_008, [2304]),
+    )
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=256)
+    theirs = partial(
+        torch.nn.functional.linear_cross_entropy, hidden, head.weight, y, linear_bias=head.bias, options=options
+    )
+    ours = partial(linear_cross_entropy, hidden, head, y, CrossEntropy(), torch.float32)
+    return [median_seconds(lambda loss=loss: loss().backward(), 3) for loss in (ours, theirs)]
+
+
+def on_gpu(model, bs, seq_len, is_fast):
+    if model == "GPT-2 small, bf16":
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        dls = FastLMDataLoaders.from_files(corpora.imdb(), tok="distilbert/distilgpt2", bs=bs, seq_len=seq_len)
+        learn = causal_lm_learner(dls, GPT2LMHeadModel(GPT2Config())).to_bf16()
+    else:
+        learn = awd_lstm(imdb_loaders(60_008, 25_000, bs=bs, seq_len=seq_len), is_small=False).to_fp16()
+    learn.model.cuda()
+    gc.collect()
+    before, clock = torch.cuda.memory_allocated(), Clock(40)
+    learn.fit(1, cbs=[clock, *[FastStep()] * is_fast])
+    return clock.median(), torch.cuda.max_memory_allocated() - before
+
+
+HEADER = ["", "Plain", "`FastStep`", "Plain over it", "Memory, plain", "Memory, `FastStep`"]
+
+
+def row(name, plain, fast):
+    return [
+        name,
+        duration(plain[0]),
+        duration(fast[0]),
+        times(plain[0] / fast[0]),
+        megabytes(plain[1]),
+        megabytes(fast[1]),
+    ]
+
+
+def gpu_section():
+    if not torch.cuda.is_available():
+        return [
+            "This machine has no GPU, so there are no figures for one. Where there is one, this section measures it too.\n"
+        ]
+    rows, checks = [], []
+    for *case, wanted in (
+        ("Default, fp16", 128, 80, 1.8),
+        ("Default, fp16", 64, 72, 2),
+        ("GPT-2 small, bf16", 16, 1024, 1.4),
+    ):
+        plain, fast = (apart(on_gpu, *case, is_fast) for is_fast in (False, True))
+        rows.append(row(name := "{}, {}×{}".format(*case), plain, fast))
+        checks.append(at_least(name, plain[0] / fast[0], wanted))
+    targets(*checks)
+    return [
+        f"On one {torch.cuda.get_device_name()}, over 40 steps, with the peak of torch's allocated memory:\n",
+        table(HEADER, *rows),
+    ]
+
+
+def report():
+    cases = {
+        "Small, 60,008 tokens": (60_008, True, 5, 2),
+        "Default, 60,008 tokens": (60_008, False, 3, 1.3),
+        "Small, 2,000 tokens": (2000, True, 25, 1),
+        "Default, 2,000 tokens": (2000, False, 3, 1),
+    }
+    corpora.imdb_vocab()
+    results = {}
+    for name, (*case, _) in cases.items():
+        runs = [[apart(on_cpu, *case, is_fast, cores=1) for is_fast in (False, True)] for _ in range(2)]
+        results[name] = [list(map(statistics.mean, zip(*pair))) for pair in zip(*runs)]
+    plain, fast = results["Small, 60,008 tokens"]
+    speeds = [at_least(name, a[0] / b[0], cases[name][-1]) for name, (a, b) in results.items()]
+    targets(*speeds, at_most("The small model's training memory", fast[1] / plain[1], 0.25, percent))
+    ours, torchs = apart(loss_alone, cores=1)
+    return [
+        METHOD,
+        table(HEADER, *(row(name, *pair) for name, pair in results.items())),
+        f"The small model's head and loss alone take {duration(ours)}, and {duration(torchs)} by torch's own "
+        "`linear_cross_entropy` in chunks of 256 rows.\n",
+        *gpu_section(),
+    ]
