@@ -17,16 +17,21 @@ from numba.extending import intrinsic
 
 from fastai_lmfast.arrays import Array
 
-# %% ../nbs/compiling.ipynb #d775eafa
+# %% ../nbs/compiling.ipynb #3e9aa429
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def compiled(function: _F) -> _F:
+def compiled(function: _F, **options: bool) -> _F:
     "`function`, compiled when it is first called."
     try:
-        return cast(_F, numba.njit(nogil=True, cache=True)(function))
+        return cast(_F, numba.njit(nogil=True, cache=True, **options)(function))
     except RuntimeError:  # nowhere to keep it
-        return cast(_F, numba.njit(nogil=True)(function))
+        return cast(_F, numba.njit(nogil=True, **options)(function))
+
+
+def compiled_in_place(function: _F) -> _F:
+    "The same for a function that makes no array. Counting references to its arguments would cost more than a word."
+    return compiled(function, _nrt=False, forceinline=True)
 
 # %% ../nbs/compiling.ipynb #983ebdc0
 def _address(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> Any:

@@ -52,7 +52,7 @@ def _replay(path: Path) -> Records:
             number, size = _ENTRY.unpack(entry)
             yield number, file.read(size).decode(errors="surrogatepass")
 
-# %% ../../nbs/read/items.ipynb #645d5d2d
+# %% ../../nbs/read/items.ipynb #28d5bfa8
 class Items(Source):
     "A DataFrame, or an iterable of texts or of records."
 
@@ -78,6 +78,8 @@ class Items(Source):
     def records(self) -> Records:
         if self._spool:
             records = _replay(self._spool)
+        elif type(self._items) is list and set(map(type, self._items)) == {str} and not self.reading.mark_fields:
+            records = enumerate(self._items)  # the commonest source needs no look at its cells
         else:
             records = join_rows(self._rows(), self.reading.mark_fields, f"{self.name}, {self._unit}", self.notes.add)
         for self._at, text in records:

@@ -27,20 +27,20 @@ from fastai_lmfast.text.rules import (
     fastai2_default,
     is_fastais,
 )
-from fastai_lmfast.text.words import spacy_digest, sparing_long_words, stock_spacy, token_texts, tuned
+from fastai_lmfast.text.words import spacy_digest, spacy_splitter, sparing_long_words, stock_spacy
 
-# %% ../../nbs/text/fastai2.ipynb #9a426dd0
+# %% ../../nbs/text/fastai2.ipynb #bab75c7d
 class Fastai2Recipe(Recipe):
     "The tokens of `TokenizeWithRules(tok, rules)`."
 
-    def _splitter(self) -> Splitter:
+    def _splitter(self, is_small: bool) -> Splitter:
         raise NotImplementedError
 
     def engine(self, is_small: bool = True) -> Engine:
         check_fastai(2)
         rules, core = self.live_rules(), import_module(HOMES[2])
         rules = [sparing_long_words(rule) if rule is core.replace_all_caps else rule for rule in rules]
-        return PlainEngine(self._splitter(), rules, core.defaults.text_postproc_rules)
+        return PlainEngine(self._splitter(is_small), rules, core.defaults.text_postproc_rules)
 
     def make_vocab(self, most_common: list[str], max_vocab: int) -> list[str]:
         return list(import_module("fastai.text.data").make_vocab(Counter(most_common), 1, max_vocab))
@@ -57,10 +57,10 @@ class SplitRecipe(Fastai2Recipe):
     def of(cls, split_char: str) -> Self:
         return cls({"kind": "split", "split_char": split_char, "fastai": 2})
 
-    def _splitter(self) -> Splitter:
+    def _splitter(self, is_small: bool) -> Splitter:
         return lambda texts: (text.split(self.spec["split_char"]) for text in texts)
 
-# %% ../../nbs/text/fastai2.ipynb #8d47efde
+# %% ../../nbs/text/fastai2.ipynb #07755e57
 class SpacyRecipe(Fastai2Recipe):
     "A `SpacyTokenizer` that the user hasn't customised."
 
@@ -79,8 +79,8 @@ class SpacyRecipe(Fastai2Recipe):
             )
         return spacy
 
-    def _splitter(self) -> Splitter:
-        return partial(map, partial(token_texts, tuned(self._spacy())))
+    def _splitter(self, is_small: bool) -> Splitter:
+        return spacy_splitter(self._spacy(), is_small)
 
     def engine(self, is_small: bool = True) -> Engine:
         check_fastai(2)
@@ -88,11 +88,11 @@ class SpacyRecipe(Fastai2Recipe):
         # Imported here, since a little text is done before numba has loaded.
         if is_default and not is_small and (memo := import_module("fastai_lmfast.text.memo").memo_engine(self._spacy)):
             return cast(Engine, memo)
-        engine = super().engine()
+        engine = super().engine(is_small)
         engine.wants_workers = not (is_default and is_small)
         return engine
 
-# %% ../../nbs/text/fastai2.ipynb #e961c489
+# %% ../../nbs/text/fastai2.ipynb #7a255087
 class OwnRecipe(Fastai2Recipe):
     "The user's own function or object, of which only the name is saved."
 
@@ -102,7 +102,7 @@ class OwnRecipe(Fastai2Recipe):
     def of(cls, name: str, tok: Splitter | None = None) -> Self:
         return cls({"kind": "own", "name": name, "fastai": 2}, tok=tok)
 
-    def _splitter(self) -> Splitter:
+    def _splitter(self, is_small: bool) -> Splitter:
         return cast(Splitter, own_tokenizer(self))
 
     def trained(self, get_texts: Callable[[], list[str]]) -> Recipe:
@@ -123,7 +123,7 @@ class SentencePieceRecipe(Fastai2Recipe):
     def model(self) -> Any:
         return import_extra("sentencepiece", "sentencepiece").SentencePieceProcessor(model_proto=self.files[SPM_FILE])
 
-    def _splitter(self) -> Splitter:
+    def _splitter(self, is_small: bool) -> Splitter:
         return partial(map, self.model().EncodeAsPieces)
 
     def trained(self, get_texts: Callable[[], list[str]]) -> Recipe:

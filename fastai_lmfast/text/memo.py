@@ -24,7 +24,7 @@ from fastai_lmfast.text.tokenized import END, Tokenized, pack
 from fastai_lmfast.text.units import Units, are_gaps, units_of
 from fastai_lmfast.text.words import has_affixes, matchers_of
 
-# %% ../../nbs/text/memo.ipynb #9601b23e
+# %% ../../nbs/text/memo.ipynb #e4cd1ce7
 def _adjacent_tokens(tokenizer: Any) -> set[tuple[str, str]]:
     "Pairs of tokens that must not be tokenised apart."
     plain = type(tokenizer)(tokenizer.vocab, rules={}, **matchers_of(tokenizer))
@@ -41,35 +41,29 @@ def _adjacent_tokens(tokenizer: Any) -> set[tuple[str, str]]:
 
 
 @compiled
-def _are_joined(units: Array, tokens: Array, bounds: Array, adjacent: Array) -> Array:
-    "Whether each unit goes with the one before. The last row and column of `adjacent` stand for all other tokens."
-    joined, other = np.zeros(len(units) + 1, np.bool_), len(adjacent) - 1
-    tail = other
-    for i, unit in enumerate(units):
-        joined[i] = adjacent[tail, min(tokens[bounds[unit]], other)]
-        tail = min(tokens[bounds[unit + 1] - 1], other)
+def _are_joined(units: Array, heads: Array, tails: Array, adjacent: Array) -> Array:
+    "Whether each unit goes with the one before, by its first token and the other's last."
+    joined = np.zeros(len(units) + 1, np.bool_)
+    for i in range(1, len(units)):
+        joined[i] = adjacent[tails[units[i - 1]], heads[units[i]]]
     return joined
 
-# %% ../../nbs/text/memo.ipynb #30db4888
+# %% ../../nbs/text/memo.ipynb #5097f04f
 @compiled
 def _expanded(units: Array, firsts: Array, tokens: Array, bounds: Array, n_known: int) -> tuple[Array, Array, Array]:
-    "A batch's distinct tokens, its number for each occurrence, and each article's length. A unit of -1 is none."
-    lengths = np.zeros(len(firsts), np.int64)
-    for article in range(len(firsts)):
-        for unit in units[firsts[article] : firsts[article + 1] if article + 1 < len(firsts) else len(units)]:
-            if unit >= 0:
-                lengths[article] += bounds[unit + 1] - bounds[unit]
-    numbers, distinct, n = np.empty(lengths.sum(), np.int32), np.empty(lengths.sum(), np.int32), 0
-    place, n_distinct = np.zeros(n_known, np.int32), 0  # of each token in `distinct`, from 1
+    "A batch's distinct tokens, its number for each occurrence, and each article's length."
+    totals = np.zeros(len(units) + 1, np.int64)
+    for i, unit in enumerate(units):
+        totals[i + 1] = totals[i] + bounds[unit + 1] - bounds[unit]
+    numbers, distinct = np.empty(totals[-1], np.int32), np.empty(len(tokens), np.int32)
+    place, n_distinct, n = np.zeros(n_known, np.int32), 0, 0  # `place` is each token's in `distinct`, from 1
     for unit in units:
-        if unit < 0:
-            continue
         for i in range(bounds[unit], bounds[unit + 1]):
             token = tokens[i]
             if not place[token]:
                 distinct[n_distinct], place[token], n_distinct = token, n_distinct + 1, n_distinct + 1
             numbers[n], n = place[token] - 1, n + 1
-    return distinct[:n_distinct], numbers, lengths
+    return distinct[:n_distinct], numbers, np.diff(np.append(totals[firsts], n))
 
 
 class _Memo:
@@ -98,20 +92,27 @@ class _Memo:
             self._learn(self.units.strings(len(self._tokens_of)))
         return numbers
 
-    def _join_neighbours(self, units: Array) -> None:
-        "Put one unit in place of the first of each run that a special case could reach across, and -1 for the rest."
-        joined = _are_joined(units, self._tokens_of.values, self._tokens_of.bounds, self._adjacent)
+    def _join_neighbours(self, batch: Units, distinct: Pieces, own: Lists) -> Array:
+        "The batch's units, with a new one for each run that a special case could reach across."
+        other, bounds = len(self._adjacent) - 1, own.bounds[: len(own) + 1]  # the last row and column: any other token
+        heads, tails = (np.minimum(own.values[at], other).astype(np.uint16) for at in (bounds[:-1], bounds[1:] - 1))
+        joined, units = _are_joined(batch.numbers, heads, tails, self._adjacent), batch.numbers.copy()
         members = np.flatnonzero(joined[:-1] | joined[1:])
-        runs = self.units.strings().take(units[members]).packed(np.where(joined[members + 1], ord(" "), END))
-        units[members] = -1
-        units[members[~joined[members]]] = self._numbers(Pieces.of(runs))
+        runs = distinct.take(units[members]).packed(np.where(joined[members + 1], ord(" "), END))
+        numbers = self._numbers(Pieces.of(runs))
+        units[members] = len(own) + len(numbers)  # one without tokens, for all but the first of a run
+        units[members[~joined[members]]] = len(own) + np.arange(len(numbers))
+        tokens, counts = self._tokens_of.take(numbers)
+        own.extend(tokens, np.append(counts, 0))
+        return units
 
     def tokenized(self, batch: Units) -> Tokenized:
-        units = self._numbers(Pieces.of(batch.packed)).take(batch.numbers)
-        self._join_neighbours(units)
-        lists = self._tokens_of
-        distinct, numbers, lengths = _expanded(units, batch.firsts, lists.values, lists.bounds, len(self._tokens))
-        packed = self._tokens.strings().take(distinct).packed().tobytes()
+        numbers = self._numbers(distinct := Pieces.of(batch.packed))
+        own = Lists()  # the tokens of just this batch's units, which fit the processor's cache
+        own.extend(*self._tokens_of.take(numbers))
+        units = self._join_neighbours(batch, distinct, own)
+        used, numbers, lengths = _expanded(units, batch.firsts, own.values, own.bounds, len(self._tokens))
+        packed = self._tokens.strings().take(used).packed().tobytes()
         return Tokenized(packed.replace(b" ", "▁".encode()), numbers, lengths)  # as `replace_space` does
 
 # %% ../../nbs/text/memo.ipynb #d0e83efc

@@ -17,9 +17,9 @@ from fastai_lmfast.compiling import compiled
 from fastai_lmfast.text.table import Pieces, Table
 from fastai_lmfast.text.tokenized import pack, text_from
 from fastai_lmfast.text.units import char_width
-from fastai_lmfast.text.words import tuned
+from fastai_lmfast.text.words import CHARACTER_CLASS, tuned
 
-# %% ../../nbs/text/shapes.ipynb #3b3f4877
+# %% ../../nbs/text/shapes.ipynb #da61f28b
 _ALPHABET = "a-zß-öø-ÿāăąćčďēėęěğīįıľłńňōőœřśşšťūůűźżžșțά-ία-ωό-ώа-яёєії"
 _LETTERS = "".join(re.findall(f"[{_ALPHABET}]", "".join(map(chr, range(0x500)))))
 _STAND_IN, _LONGEST = "qz", 60
@@ -32,7 +32,7 @@ _WHOLE_RUNS = re.compile(
     """,
     re.VERBOSE,
 )
-_CLASS_OR_ESCAPE = re.compile(r"\[(?:\\.|[^\]\\])+\]|\\u\w{4}|\\U\w{8}|\\.|\.")
+_CLASS_OR_ESCAPE = re.compile(CHARACTER_CLASS + r"|\\u\w{4}|\\U\w{8}|\\.|\.")
 
 
 def _sees_letters_only_beside_marks(pattern: str) -> bool:

@@ -63,20 +63,20 @@ def _replacements(fix_html: Rule) -> list[tuple[bytes, bytes]]:
     fix_html(Listener())
     return asked
 
-# %% ../../nbs/text/spacing.ipynb #7be827d9
+# %% ../../nbs/text/spacing.ipynb #f8e04029
 @compiled
 def _repeated_characters(data: Array) -> Array:
     places, n, at = np.empty(len(data), np.int32), 0, 0
     while at + 2 < len(data):
         byte = data[np.uint64(at)]
-        if (byte < 0x80) & ((byte != data[np.uint64(at + 1)]) | (byte != data[np.uint64(at + 2)]) | (byte == 32)):
-            at += 1
+        if byte | data[np.uint64(at + 1)] < 0x80 and data[np.uint64(at + 1)] != data[np.uint64(at + 2)]:
+            at += 2  # no run starts at either
             continue
         width = char_width(byte)
         end = at + width
         while end + width <= len(data) and are_equal(data, at, data, end, width):
             end += width
-        if end - at >= 3 * width:
+        if end - at >= 3 * width and byte != 32:
             places[n], places[n + 1], n = at, end, n + 2
         at = end
     return places[:n]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastai_lmfast.arrays import Array, with_room
-from fastai_lmfast.compiling import compiled, copy_items, eight_bytes
+from fastai_lmfast.compiling import compiled, compiled_in_place, copy_items, eight_bytes
 from fastai_lmfast.text.tokenized import END
 
 # %% ../../nbs/text/table.ipynb #46e2ab70
@@ -51,8 +51,8 @@ def _joined(data: Array, starts: Array, ends: Array, after: Array) -> Array:
         out[at - 1] = after[i]
     return out
 
-# %% ../../nbs/text/table.ipynb #0235dc7c
-@compiled
+# %% ../../nbs/text/table.ipynb #e5a804b8
+@compiled_in_place
 def _up_to_eight(data: Array, at: int, end: int) -> Any:
     "The bytes from `at`, but not from `end` on, as one number."
     n = min(end - at, 8)
@@ -64,7 +64,7 @@ def _up_to_eight(data: Array, at: int, end: int) -> Any:
     return number
 
 
-@compiled
+@compiled_in_place
 def are_equal(a: Array, a_start: int, b: Array, b_start: int, length: int) -> bool:
     for i in range(0, length, 8):
         if _up_to_eight(a, a_start + i, a_start + length) != _up_to_eight(b, b_start + i, b_start + length):
@@ -72,7 +72,7 @@ def are_equal(a: Array, a_start: int, b: Array, b_start: int, length: int) -> bo
     return True
 
 
-@compiled
+@compiled_in_place
 def _hash(data: Array, start: int, end: int) -> Any:
     "31 well-mixed bits."
     state = np.uint64(end - start)
@@ -80,8 +80,8 @@ def _hash(data: Array, start: int, end: int) -> Any:
         state = (state ^ (state >> np.uint64(32)) ^ _up_to_eight(data, at, end)) * np.uint64(0x9E3779B97F4A7C15)
     return np.int64(((state ^ (state >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)) >> np.uint64(33))
 
-# %% ../../nbs/text/table.ipynb #19e5475d
-@compiled
+# %% ../../nbs/text/table.ipynb #69e33c9e
+@compiled_in_place
 def _number(
     slots: Array, text: Array, bounds: Array, size: int, data: Array, starts: Array, ends: Array, out: Array
 ) -> tuple[int, int]:
@@ -90,39 +90,45 @@ def _number(
     for i in range(len(starts)):
         start, length = starts[i], ends[i] - starts[i]
         hashed = _hash(data, start, start + length)
+        opening = np.int64(_up_to_eight(data, start, start + min(length, 7))) << 8 | min(length, 8) if length else 0
         slot = hashed & mask
-        while slots[slot]:
-            number = (slots[slot] & 0xFFFFFFFF) - 1
-            is_alike = slots[slot] >> 32 == hashed and bounds[number + 1] - bounds[number] == length
-            if is_alike and are_equal(data, start, text, bounds[number], length):
-                break
+        while slots[slot, 0]:
+            if slots[slot, 1] == opening:
+                if length < 8:
+                    break
+                number = (slots[slot, 0] & 0xFFFFFFFF) - 1
+                if bounds[number + 1] - bounds[number] == length and are_equal(
+                    data, start, text, bounds[number], length
+                ):
+                    break
             slot = (slot + 1) & mask
-        if not slots[slot]:
+        if not slots[slot, 0]:
             if 2 * size >= len(slots) or bounds[size] + length > len(text):
                 return i, size
             copy_items(text, bounds[size], data, start, length)
-            bounds[size + 1], slots[slot], size = bounds[size] + length, hashed << 32 | size + 1, size + 1
-        out[i] = (slots[slot] & 0xFFFFFFFF) - 1
+            bounds[size + 1], size = bounds[size] + length, size + 1
+            slots[slot, 0], slots[slot, 1] = hashed << 32 | size, opening
+        out[i] = (slots[slot, 0] & 0xFFFFFFFF) - 1
     return len(starts), size
 
 
 @compiled
 def _doubled(slots: Array) -> Array:
-    larger = np.zeros(2 * len(slots), np.int64)
-    for entry in slots:
-        if entry:
-            slot = (entry >> 32) & (len(larger) - 1)
-            while larger[slot]:
+    larger = np.zeros((2 * len(slots), 2), np.int64)
+    for i in range(len(slots)):
+        if slots[i, 0]:
+            slot = (slots[i, 0] >> 32) & (len(larger) - 1)
+            while larger[slot, 0]:
                 slot = (slot + 1) & (len(larger) - 1)
-            larger[slot] = entry
+            larger[slot, 0], larger[slot, 1] = slots[i, 0], slots[i, 1]
     return larger
 
-# %% ../../nbs/text/table.ipynb #7e982f07
+# %% ../../nbs/text/table.ipynb #fff9a7a1
 class Table:
     "Gives each new byte string the next number."
 
     def __init__(self) -> None:
-        self._slots: Array = np.zeros(1 << 16, np.int64)
+        self._slots: Array = np.zeros((1 << 16, 2), np.int64)
         self._text: Array = np.empty(1 << 18, np.uint8)
         self._bounds: Array = np.zeros(1 + (1 << 15), np.int64)
         self._size = 0

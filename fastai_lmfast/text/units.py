@@ -11,22 +11,22 @@ from typing import NamedTuple
 import numpy as np
 
 from fastai_lmfast.arrays import Array
-from fastai_lmfast.compiling import compiled
+from fastai_lmfast.compiling import compiled, compiled_in_place
 from fastai_lmfast.text.table import Pieces, Table
 from fastai_lmfast.text.tokenized import END
 
-# %% ../../nbs/text/units.ipynb #61ab7ca9
+# %% ../../nbs/text/units.ipynb #c2e253f2
 _IS_ASCII_SPACE = np.array([i < 128 and chr(i).isspace() for i in range(256)], np.uint8)
 _WIDE_SPACES = np.array([int.from_bytes(chr(i).encode(), "big") for i in range(128, 0x3001) if chr(i).isspace()])
 
 
-@compiled
+@compiled_in_place
 def char_width(lead: int) -> int:
     "How many bytes the character that starts with `lead` has."
     return 1 if lead < 0xC0 or lead == END else 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
 
 
-@compiled
+@compiled_in_place
 def is_space(data: Array, at: int) -> bool:
     "Whether whitespace starts at `data[at]`."
     if not (data[at] == 0xC2 or 0xE1 <= data[at] <= 0xE3):  # these start all the wide spaces

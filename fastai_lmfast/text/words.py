@@ -8,11 +8,14 @@ __all__ = []
 # %% ../../nbs/text/words.ipynb #53939cfc
 import re
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from importlib import import_module
+from itertools import pairwise
 from typing import Any
 
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.hashing import digest_of
+from fastai_lmfast.text.engine import Splitter
 
 # %% ../../nbs/text/words.ipynb #13dfc28a
 MAX_WORD = 100_000  # characters without a space, after the rules have added theirs
@@ -57,7 +60,7 @@ def token_texts(tokenizer: Any, text: str) -> list[str]:
     ends = (lengths + spaces).cumsum() - spaces
     return [text[start:end] for start, end in zip((ends - lengths).tolist(), ends.tolist())]
 
-# %% ../../nbs/text/words.ipynb #975d19c2
+# %% ../../nbs/text/words.ipynb #2f50ca7d
 _TAIL = 32  # longer than any suffix but a row of dots
 _MARKS = re.compile(r"[^\w\s]{1000}")
 _LONG_WORD = re.compile(r"(?<!\S)(\S{200,})")
@@ -70,17 +73,37 @@ def _check_word(word: str) -> None:
         raise WordTooLong(f"an unbroken run of {len(word):,} marks is over the limit of {MAX_MARKS:,}")
 
 
-class _Remembered(dict[str, Any]):
-    "A function's answers for short words. Looking one up runs no Python."
+CHARACTER_CLASS = r"\[\^?\]?(?:\\.|[^\]\\])*\]"
+_ASCII = "".join(map(chr, range(128)))
 
-    def __init__(self, function: Callable[[str], Any]) -> None:
-        self._function = function
 
-    def __missing__(self, word: str) -> Any:
-        answer = self._function(word)
-        if len(word) <= _TAIL and len(self) < 100_000:
-            self[word] = answer
-        return answer
+def _branches(pattern: str) -> list[str]:
+    "The alternatives of a pattern that aren't inside any brackets."
+    depth, bars = 0, [-1]
+    for found in re.finditer(rf"\\.|{CHARACTER_CLASS}|[()|]", pattern):
+        depth += (found[0] == "(") - (found[0] == ")")
+        bars += [found.start()] if found[0] == "|" and not depth else []
+    return [pattern[start + 1 : end] for start, end in pairwise([*bars, len(pattern)])]
+
+
+@cache
+def _for_ascii(pattern: re.Pattern[str]) -> re.Pattern[str]:
+    "A pattern that matches as `pattern` does in ASCII text."
+
+    def narrowed(found: re.Match[str]) -> str:
+        members = "".join(re.findall(found[0], _ASCII, pattern.flags)) if found[1] else ""
+        return found[0] if not found[1] else f"[{re.escape(members)}]" if members else "\x80"
+
+    branches = _branches(re.sub(rf"\\.|({CHARACTER_CLASS})", narrowed, pattern.pattern))
+    possible = [branch for branch in branches if not re.fullmatch(r"\^?[^\0-\x7f]+\$?", branch)]
+    return pattern if pattern.flags & re.IGNORECASE else re.compile("|".join(possible or ["\x80"]), pattern.flags)
+
+
+def _by_script(pattern: re.Pattern[str], method: str) -> Callable[..., Any]:
+    if method == "search" and all(re.match(r"\^[^?*{]", branch) for branch in _branches(pattern.pattern)):
+        method = "match"
+    narrow, wide = getattr(_for_ascii(pattern), method), getattr(pattern, method)
+    return lambda word, *start: (narrow if word.isascii() else wide)(word, *start)
 
 
 def tuned(tokenizer: Any) -> Any:
@@ -88,7 +111,12 @@ def tuned(tokenizer: Any) -> Any:
     tokenizer.vocab.lex_attr_getters = {}
     if not has_affixes(tokenizer):
         return tokenizer
-    matchers, search, finditer = matchers_of(tokenizer), tokenizer.suffix_search, tokenizer.infix_finditer
+    matchers = matchers_of(tokenizer)
+    matchers["prefix_search"] = _by_script(tokenizer.prefix_search.__self__, "search")
+    search, finditer = (
+        _by_script(tokenizer.suffix_search.__self__, "search"),
+        _by_script(tokenizer.infix_finditer.__self__, "finditer"),
+    )
 
     def suffix_search(word: str) -> Any:
         if len(word) <= _TAIL:
@@ -97,13 +125,22 @@ def tuned(tokenizer: Any) -> Any:
         found = search(word, len(word) - _TAIL)
         return search(word) if found and found.start() == len(word) - _TAIL else found
 
-    matchers |= {"suffix_search": suffix_search, "infix_finditer": lambda word: list(finditer(word))}
+    matchers |= {"suffix_search": suffix_search, "infix_finditer": finditer}
     if tokenizer.url_match:
         url = tokenizer.url_match.__self__
-        matchers["url_match"] = re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags).match
-    matchers = {name: matcher and _Remembered(matcher).__getitem__ for name, matcher in matchers.items()}
+        matchers["url_match"] = _by_script(
+            re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags), "match"
+        )
     # A new one, because setting a matcher on the old one loads all its special cases again.
     return type(tokenizer)(tokenizer.vocab, tokenizer.rules, faster_heuristics=tokenizer.faster_heuristics, **matchers)
+
+
+def spacy_splitter(tokenizer: Any, is_small: bool) -> Splitter:
+    "Splits texts as `tokenizer` does. For a little text, tuning it would take longer, unless a word is long."
+    get_tuned = cache(partial(tuned, tokenizer))
+    return partial(
+        map, lambda text: token_texts(tokenizer if is_small and not _LONG_WORD.search(text) else get_tuned(), text)
+    )
 
 
 def sparing_long_words(replace_all_caps: Callable[[str], str]) -> Callable[[str], str]:
