@@ -27,11 +27,11 @@ from fastai_lmfast.text.kinds import recipe_of
 
 METHOD = """\
 From a list of texts to a store on disk, in a new process and after imports, which include loading the compiled
-kernels. IMDB is its 25,000 training reviews. The source code is Python files of the installed packages, which have many
-rare words. The Chinese text is XQuAD's, under the default language; it has almost no spaces, so no word repeats. Stock
-is `TokenizeWithRules(SpacyTokenizer())`, a `Counter`, `make_vocab` and a dict look-up, and its ids are compared with the
-store's in the same run. Our times are medians of three, taken before and after stock's. *Known words* is the tokenizer
-alone, on a text that it has seen before, against stock's tokenizer alone.
+kernels. IMDB is its 25,000 training reviews. The source code is Python files of the installed packages, which have
+many rare words. The Chinese text is XQuAD's, under the default language; it has almost no spaces, so no word repeats.
+Stock is `TokenizeWithRules(SpacyTokenizer())`, a `Counter`, `make_vocab` and a dict look-up, and its ids are compared
+with the store's in the same run. Our times are medians of three, taken before and after stock's. *Known words* is the
+tokenizer alone, on a text that it has seen before, against stock's tokenizer alone.
 """
 TEXTS = {
     "IMDB, 33 MB": lambda: list(corpora.imdb().text),
@@ -142,8 +142,10 @@ def report():
             at_most("Peak private memory for 500 MB, workers included", grown, 1e9, megabytes),
         ),
         "More cores help little, because one process reads the source, learns each new word and counts the tokens. "
-        f"With GPT-2's tokenizer, `tokenizers` takes {duration(slow)}, `gigatoken` alone {duration(alone)}, and our whole "
+        f"With GPT-2's tokenizer, `tokenizers` takes {duration(slow)}, `gigatoken` alone {duration(alone)}, "
+        "and our whole "
         f"build {duration(fast)}. The 500 MB are WikiText-2 and GSM8K over and over, with a random ending on 6% of the "
-        f"words, and take {duration(taken)} on two cores. A folder of 200,000 files of ten words takes {duration(first)}, "
+        f"words, and take {duration(taken)} on two cores. "
+        f"A folder of 200,000 files of ten words takes {duration(first)}, "
         f"and {duration(cached)} once it is cached.\n",
     ]

@@ -24,9 +24,9 @@ from fastai_lmfast import Checkpoint
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, WEIGHTS
 
 METHOD = """\
-Every checkpoint has a vocabulary of 30,000 tokens. The 25 GB one is 400 tensors of zeros, in a sparse file;
-the 1 GB one is 60 random matrices of 16.8 MB. Each figure comes from a new process, after its imports, with the files
-in the page cache, and a time is the median of five. Memory is the growth of the process's peak resident size. Loading
+Every checkpoint has a vocabulary of 30,000 tokens. The 25 GB one is 400 tensors of zeros, in a sparse file; the 1 GB
+one is 60 random matrices of 16.8 MB. Each figure comes from a new process, after its imports, with the files in the
+page cache, and a time is the median of five. Memory is the growth of the process's peak resident size. Loading
 everything is `torch.load` of the same weights and vocabulary.
 """
 FOLDER, WIDTH = SCRATCH / "checkpoints", 2048

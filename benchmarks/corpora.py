@@ -43,7 +43,7 @@ def imdb():
 
 
 def imdb_tree(n=25_000, repeats=1):
-    "The first `n` reviews as files in `train` and `test`, with a folder for each label. Each is `repeats` times as long."
+    "The first `n` reviews as files in `train` and `test`, by label. Each is `repeats` times as long."
     if not (root := SCRATCH / f"imdb-{n}-{repeats}").exists():
         for i, (review, label) in enumerate(imdb().values[:n]):
             (folder := root / ("test" if i % 2 else "train") / str(label)).mkdir(parents=True, exist_ok=True)

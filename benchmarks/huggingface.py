@@ -10,10 +10,11 @@ from benchmarks.measure import apart, at_most, duration, empty_cache, per_batch,
 from fastai_lmfast import FastLMDataLoaders, FastStep, LMPreLoader, build_store, causal_lm_learner
 
 METHOD = """\
-From raw IMDB reviews to the end of one epoch at 8×128, without validation, on both cores and after imports and loading
-the model. The peer is transformers' `Trainer` with its fused AdamW, no clipping and no saving, on blocks that `datasets`
-has tokenised in batches and packed. Ours is `causal_lm_learner` with `FastStep`. The small GPT-2 is 128 wide, with two
-layers. These are single runs. A batch with positions is a shuffled 64×72 one from all of IMDB, over nine epochs in turn.
+From raw IMDB reviews to the end of one epoch at 8×128, without validation, on both cores and after imports and
+loading the model. The peer is transformers' `Trainer` with its fused AdamW, no clipping and no saving, on blocks that
+`datasets` has tokenised in batches and packed. Ours is `causal_lm_learner` with `FastStep`. The small GPT-2 is 128
+wide, with two layers. These are single runs. A batch with positions is a shuffled 64×72 one from all of IMDB, over
+nine epochs in turn.
 """
 GPT2, BS, SEQ_LEN = "distilbert/distilgpt2", 8, 128
 

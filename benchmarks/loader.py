@@ -28,11 +28,11 @@ from fastai_lmfast import LMPreLoader, TokenStore
 
 METHOD = """\
 Time for one shuffled 64×72 batch, after the epoch's first. The corpora are random ids in 50 thousand, 500 thousand
-and 5 million articles of about 50 tokens, and 28 thousand of about 3,600. Our figures and the baseline's are medians of
-nine whole epochs, taken in turn; a peer's is the median of three runs of up to 200 batches. No loader has worker
-processes. The baseline is slicing one unshuffled uint16 array in memory into the same two int64 tensors. `from_df` must
-tokenise its corpus first, so it runs on the smallest only. litdata, `datasets` and the nanoGPT loop shuffle fixed
-blocks, not articles, and their rows don't go on from batch to batch.
+and 5 million articles of about 50 tokens, and 28 thousand of about 3,600. Our figures and the baseline's are medians
+of nine whole epochs, taken in turn; a peer's is the median of three runs of up to 200 batches. No loader has worker
+processes. The baseline is slicing one unshuffled uint16 array in memory into the same two int64 tensors. `from_df`
+must tokenise its corpus first, so it runs on the smallest only. litdata, `datasets` and the nanoGPT loop shuffle
+fixed blocks, not articles, and their rows don't go on from batch to batch.
 """
 
 
@@ -156,7 +156,8 @@ def report():
             ),
             at_most("`import fastai_lmfast`", import_time(), 0.1, duration),
         ),
-        f"Against the baseline, a shuffled batch costs {', '.join(map(times, over_baseline))} on the four corpora. Short "
+        "Against the baseline, "
+        f"a shuffled batch costs {', '.join(map(times, over_baseline))} on the four corpora. Short "
         "articles in a store larger than the processor's cache cost the most, because each is a few reads from a "
         f"random place in main memory. Taken in turn, a batch is {duration(of_50k)} on 50k, {duration(of_5m)} on 5M, "
         f"and {duration(in_order)} on 5M unshuffled, where the same code reads in order.\n",

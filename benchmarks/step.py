@@ -119,7 +119,8 @@ def row(name, plain, fast):
 def gpu_section():
     if not torch.cuda.is_available():
         return [
-            "This machine has no GPU, so there are no figures for one. Where there is one, this section measures it too.\n"
+            "This machine has no GPU, so there are no figures for one. Where there is one, "
+            "this section measures it too.\n"
         ]
     rows, checks = [], []
     for *case, wanted in (

@@ -11,9 +11,9 @@ from benchmarks.measure import at_most, duration, empty_cache, megabytes, peak_g
 from fastai_lmfast import TokenStore, build_store
 
 METHOD = """\
-One gigabyte of ids: IMDB under GPT-2's tokenizer, over and over, in nanoGPT's format. `from_token_files` imports it, and
-`concat` joins the two halves of that store. The copy is `shutil.copyfile` and `fsync`. Times are medians of three, taken
-in turn, with the input in the page cache. Memory is the peak growth of private memory.
+One gigabyte of ids: IMDB under GPT-2's tokenizer, over and over, in nanoGPT's format. `from_token_files` imports it,
+and `concat` joins the two halves of that store. The copy is `shutil.copyfile` and `fsync`. Times are medians of
+three, taken in turn, with the input in the page cache. Memory is the peak growth of private memory.
 """
 GPT2 = "distilbert/distilgpt2"
 

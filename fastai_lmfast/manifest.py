@@ -23,11 +23,9 @@ MANIFEST = "manifest.json"
 _FILE_NAME = re.compile(r"\w[\w.-]*")  # a manifest can't point outside its folder
 _LITTER = {".DS_Store", "Thumbs.db", ".ipynb_checkpoints"}
 
-# %% ../nbs/manifest.ipynb #2f5c1f64
+# %% ../nbs/manifest.ipynb #42cb73c7
 @dataclass(frozen=True)
-class Format:
-    "One kind of folder."
-
+class _Writing:
     kind: str
     version: int
     error: type[LMFastError]
@@ -52,6 +50,29 @@ class Format:
         checksum = digest_of(body)
         (folder / MANIFEST).write_text(json.dumps({**body, "checksum": checksum}, indent=1) + "\n")
         return checksum
+
+    def check_replaceable(self, target: Path) -> None:
+        "Raise unless `target` is absent, empty, or a folder of this kind with nothing of the user's in it."
+        if not target.exists():
+            return
+        if not target.is_dir():
+            raise self.error(f"{target} is a file, so a {self.kind} can't be written there. Choose another path.")
+        foreign = set(os.listdir(target)) - _LITTER
+        try:
+            manifest = json.loads((target / MANIFEST).read_bytes())
+            if manifest["format"] == self.name:
+                foreign -= {MANIFEST, *manifest["files"]}
+        except (OSError, ValueError, KeyError, TypeError):
+            pass  # then every file in it counts as the user's
+        if foreign:
+            raise self.error(
+                f"{target} holds {min(foreign)!r}, which is not part of a {self.kind}, so it won't be overwritten. "
+                "Choose another path, or remove the folder yourself."
+            )
+
+# %% ../nbs/manifest.ipynb #f883aa6f
+class Format(_Writing):
+    "One kind of folder."
 
     def _parse(self, where: object, data: bytes) -> dict[str, Any]:
         try:
@@ -114,22 +135,3 @@ class Format:
         "Raise unless `digest` is the checksum that `manifest` has for the file `name`."
         if digest != manifest["files"][name].get("xxh3"):
             raise self.damaged(where, f"{name} does not match its checksum")
-
-    def check_replaceable(self, target: Path) -> None:
-        "Raise unless `target` is absent, empty, or a folder of this kind with nothing of the user's in it."
-        if not target.exists():
-            return
-        if not target.is_dir():
-            raise self.error(f"{target} is a file, so a {self.kind} can't be written there. Choose another path.")
-        foreign = set(os.listdir(target)) - _LITTER
-        try:
-            manifest = json.loads((target / MANIFEST).read_bytes())
-            if manifest["format"] == self.name:
-                foreign -= {MANIFEST, *manifest["files"]}
-        except (OSError, ValueError, KeyError, TypeError):
-            pass  # then every file in it counts as the user's
-        if foreign:
-            raise self.error(
-                f"{target} holds {min(foreign)!r}, which is not part of a {self.kind}, so it won't be overwritten. "
-                "Choose another path, or remove the folder yourself."
-            )

@@ -26,6 +26,7 @@ website:
           - tutorials/ulmfit.ipynb
           - tutorials/learning_curve.ipynb
           - tutorials/checkpoints.ipynb
+          - tutorials/growing.ipynb
           - tutorials/distilgpt2.ipynb
           - tutorials/distributed.ipynb
           - tutorials/fastai1.ipynb
@@ -35,13 +36,17 @@ website:
       - formats.md
       - section: API
         contents:
+          - data/text_loaders.ipynb
+          - data/block.ipynb
+          - data/loaders.ipynb
+          - callback/step.ipynb
+          - hf.ipynb
           - text/sources.ipynb
           - store/build.ipynb
           - store/core.ipynb
           - text/preprocessor.ipynb
           - stream/preloader.ipynb
           - data/loader.ipynb
-          - data/loaders.ipynb
           - callback/fraction.ipynb
           - callback/throughput.ipynb
           - callback/metrics.ipynb
@@ -54,15 +59,24 @@ website:
           - cli/main.ipynb
       - section: All modules
         contents:
+          - advice.ipynb
+          - arguments.ipynb
+          - arrays.ipynb
+          - compiling.ipynb
+          - display.ipynb
+          - hashing.ipynb
           - report.ipynb
+          - locks.ipynb
           - files.ipynb
           - blobs.ipynb
           - manifest.ipynb
           - parallel.ipynb
+          - auto: read
           - auto: text
           - auto: store
           - auto: stream
           - auto: checkpoint
+          - auto: fit
           - auto: data
           - auto: callback
           - auto: v1

@@ -6,9 +6,17 @@ import fastai
 import fastai.text.all as fa
 import pytest
 from helpers import lists
-from learners import Crash, CrashAt, frame, lm, weights
+from learners import Crash, CrashAt, classifier, frame, lm, weights
 
-from fastai_lmfast import Checkpoint, DataFraction, FastLMDataLoaders, LazyCheckpoint, SaveCheckpoint
+from fastai_lmfast import (
+    Checkpoint,
+    DataFraction,
+    FastLMDataLoaders,
+    FastStep,
+    FastTextDataLoaders,
+    LazyCheckpoint,
+    SaveCheckpoint,
+)
 
 
 def test_a_language_model():
@@ -30,3 +38,14 @@ def test_a_language_model():
     learn.export()
     assert fa.load_learner("export.pkl").predict("The cat", 2).startswith("The cat")
     assert Checkpoint.open("export.pkl").get_preprocessor().vocab == dls.vocab
+
+
+def test_a_classifier_after_a_fast_step():
+    lm_dls = FastTextDataLoaders.from_df(frame(), is_lm=True, bs=8)
+    lm(lm_dls, cbs=FastStep()).fit(1, cbs=SaveCheckpoint("lm"))
+    options = {"text_vocab": lm_dls.vocab, "seed": 1, "bs": 8, "num_workers": 0}
+    dls, stock = (kind.from_df(frame(), **options) for kind in (FastTextDataLoaders, fa.TextDataLoaders))
+    assert lists(dls.valid) == lists(stock.valid)
+    (learn := classifier(dls, cbs=[FastStep(), LazyCheckpoint("lm")])).fine_tune(1)
+    learn.export()
+    assert fa.load_learner("export.pkl").predict("The cat")[0] == learn.predict("The cat")[0]

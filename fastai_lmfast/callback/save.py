@@ -17,15 +17,14 @@ from pathlib import Path
 from typing import Any
 
 from fastai.callback.core import CancelFitException
-from fastai.callback.tracker import EarlyStoppingCallback, TrackerCallback
+from fastai.callback.tracker import TrackerCallback
 
 from fastai_lmfast.advice import option
-from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.callback.memory import Memory, memory_with, weights_digest
 from fastai_lmfast.callback.resume import Resumption
+from fastai_lmfast.callback.saving import SavingLoop
 from fastai_lmfast.callback.signature import signature
 from fastai_lmfast.callback.stage import StageWriter
-from fastai_lmfast.callback.state import data_order, restore_data_order
 from fastai_lmfast.checkpoint.run import Fit, Run, RunWriter, relay
 from fastai_lmfast.errors import CheckpointError, check_int
 from fastai_lmfast.files import StrPath, as_path
@@ -33,7 +32,7 @@ from fastai_lmfast.fit.group import from_first_process
 from fastai_lmfast.fit.history import History, Step
 from fastai_lmfast.report import notice
 
-# %% ../../nbs/callback/save.ipynb #75a3b3dd
+# %% ../../nbs/callback/save.ipynb #3084f709
 def _newest_record(run: Run) -> tuple[Path | None, dict[str, Any]]:
     if not (checkpoint := run.newest()):
         return None, {}
@@ -68,18 +67,12 @@ def _announce(step: Step, folder: Path | None, resumption: Resumption | None) ->
         place = f"at epoch {resumption.epoch}, batch {resumption.batch}"
         notice(f"SaveCheckpoint: resuming from checkpoint {folder.name}, {place}.")
 
-
-def _has_stopped_early(learn: Any) -> bool:
-    return any(cb.wait >= max(cb.patience, 1) for cb in learn.cbs if isinstance(cb, EarlyStoppingCallback))
-
-# %% ../../nbs/callback/save.ipynb #938a7ba7
-class SaveCheckpoint(LoopCallback):
+# %% ../../nbs/callback/save.ipynb #b293bf7b
+class SaveCheckpoint(SavingLoop):
     "Save a checkpoint after each epoch, and go on from the newest when the same fit is run again."
 
     order = 100  # last, so that a checkpoint has what every other callback did
     _stateattrs = "_stage", "_step", "_resumption", "_order", "_history"
-    _stage: StageWriter | None = None  # during a real fit
-    _monitor: str | None = None
     _has_begun = False
 
     def __init__(
@@ -134,10 +127,6 @@ class SaveCheckpoint(LoopCallback):
         self._stage = self._resumption = None
         memory.note(self.learn)
 
-    @property
-    def _is_training(self) -> bool:
-        return bool(self._stage and self._step.action in ("train", "resume") and not self.in_validation)
-
     def do_fit(self, body: Callable[[], None]) -> None:
         if not self._stage:
             return body()
@@ -156,43 +145,3 @@ class SaveCheckpoint(LoopCallback):
             if isinstance(cb, TrackerCallback):
                 cb.run = False  # `SaveModelCallback` would load its file; fastai switches it on again after the fit
         raise CancelFitException()
-
-    def _half_done(self) -> Resumption | None:
-        "The resumption, if it stopped in the middle of the epoch that is now under way."
-        resumption, stage = self._resumption if self._is_training else None, self._stage
-        return resumption if resumption and stage and resumption.batch and resumption.epoch == len(stage.rows) else None
-
-    def before_epoch(self) -> None:
-        if resumption := self._half_done():
-            restore_data_order(self.learn, resumption.state)
-        elif self._is_training:
-            self._resumption = None  # frees its copy of the state
-        if self._is_training:
-            self._order = data_order(self.learn)
-
-    def do_train(self, body: Callable[[], None]) -> None:
-        return resumption.remaining_batches() if (resumption := self._half_done()) else body()
-
-    def after_batch(self) -> None:
-        if self._stage and self.training and self._every and self._is_training and self.train_iter % self._every == 0:
-            self._stage.save(self._order, {}, batch=self.iter + 1)
-
-    def after_epoch(self) -> None:
-        if self._stage and self._is_training:
-            scores = self._stage.end_epoch(self._monitor)
-            if len(self._stage.rows) < self.n_epoch:  # the last epoch is saved after the fit
-                self._stage.save(data_order(self.learn), scores)
-
-    def after_cancel_fit(self) -> None:
-        if self._stage and self._is_training:
-            self._cancelled = not _has_stopped_early(self.learn)
-            if not self._cancelled:  # that came before this callback heard that the epoch had ended
-                self._stage.end_epoch(self._monitor)
-
-    def after_fit(self) -> None:
-        if not ((stage := self._stage) and self._is_training):
-            return
-        if not self._cancelled:
-            stage.save(data_order(self.learn), stage.scores.get(weights_digest(self.model), {}), finished=True)
-        if not stage.has_diverged:
-            self._history.ending = "cancelled" if self._cancelled else "finished"

@@ -7,7 +7,6 @@ __all__ = ['Checkpoint']
 
 # %% ../../nbs/checkpoint/core.ipynb #138ae5f3
 import json
-import math
 import os
 import tempfile
 from collections.abc import Mapping
@@ -17,32 +16,17 @@ from typing import Any
 from fastai_lmfast.blobs import BytesBlob
 from fastai_lmfast.checkpoint.archives import write_zip
 from fastai_lmfast.checkpoint.loading import Mismatch, WeightTransfer
-from fastai_lmfast.checkpoint.sources import (
-    CHECKPOINT,
-    STATE,
-    STATE_TENSORS,
-    Contents,
-    open_blob,
-    open_dict,
-    open_path,
-    tensors_of,
-)
-from fastai_lmfast.checkpoint.tree import unflatten
+from fastai_lmfast.checkpoint.opened import Opened
+from fastai_lmfast.checkpoint.sources import CHECKPOINT, open_blob, open_dict, open_path
 from fastai_lmfast.checkpoint.writing import write_checkpoint
 from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.files import StrPath, as_path
 from fastai_lmfast.manifest import MANIFEST
-from fastai_lmfast.store.summary import as_html, as_text
 from fastai_lmfast.text.preprocessor import Preprocessor
 
-# %% ../../nbs/checkpoint/core.ipynb #12339f61
-class Checkpoint:
+# %% ../../nbs/checkpoint/core.ipynb #ad97a99c
+class Checkpoint(Opened):
     "An open checkpoint. It holds its files open, so pruning or replacing the folder can't harm it."
-
-    def __init__(self, contents: Contents) -> None:
-        self._contents = contents
-        self.weights = contents.weights
-        self.meta = contents.meta
 
     @classmethod
     def open(
@@ -72,15 +56,6 @@ class Checkpoint:
         "Write a checkpoint, and open it."
         write_checkpoint(as_path(path), weights, preprocessor, meta)
         return cls.open(path)
-
-    @property
-    def path(self) -> Path | None:
-        "The folder or file that was opened; for a run folder, the checkpoint in it."
-        return self._contents.where if isinstance(self._contents.where, Path) else None
-
-    def get_preprocessor(self) -> Preprocessor | None:
-        "The vocabulary and tokenizer, or `None` if the checkpoint has none."
-        return self._contents.preprocessor()
 
     def load_into(
         self,
@@ -118,38 +93,6 @@ class Checkpoint:
         read = {key: self.weights[name] for key, name in {id(entry): name for name, entry in entries.items()}.items()}
         weights = {name: read[id(entry)] for name, entry in entries.items()}  # tied weights stay tied
         return {"weights": weights | self.weights.extra, "preprocessor": self.get_preprocessor(), "meta": self.meta}
-
-    @property
-    def record(self) -> dict[str, Any]:
-        return dict(self._contents.manifest.get("run") or {})  # empty unless `SaveCheckpoint` wrote it
-
-    @property
-    def config(self) -> dict[str, Any]:
-        return dict(self._contents.config or self.record.get("config", {}))  # empty unless it is a transformers model
-
-    @property
-    def file_names(self) -> list[str]:
-        return [MANIFEST, *self._contents.blobs]
-
-    def training_state(self) -> Any:
-        c = self._contents
-        return unflatten(json.loads(c.blobs[STATE].read()), tensors_of(STATE_TENSORS, c.where, c.manifest, c.blobs))
-
-    def summary(self) -> dict[str, str]:
-        distinct = {id(entry): entry.shape for entry in self.weights.entries.values()}
-        preprocessor = self.get_preprocessor()
-        rows = {"tensors": f"{len(self.weights):,}", "values": f"{sum(map(math.prod, distinct.values())):,}"}
-        rows["vocabulary"] = f"{len(preprocessor.vocab):,} tokens" if preprocessor else "none"
-        return rows | {key: str(value)[:200] for key, value in self.meta.items()}
-
-    def __repr__(self) -> str:
-        return f"Checkpoint({len(self.weights):,} tensors, meta={self.meta})"
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(as_text(self.summary()))
-
-    def _repr_html_(self) -> str:
-        return as_html(self.summary())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).open, (self.path or self.to_bytes(),)

@@ -23,7 +23,7 @@ from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
 from fastai_lmfast.checkpoint.run import BEST, Run, run_summary
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
 from fastai_lmfast.cli.flags import changed_build_arguments
-from fastai_lmfast.display import counted, printable
+from fastai_lmfast.display import as_text, counted, printable
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.manifest import MANIFEST
 from fastai_lmfast.read.files import open_files
@@ -37,7 +37,6 @@ from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import TOKENS
 from fastai_lmfast.store.options import recipe_and_options
 from fastai_lmfast.store.sides import build_alike
-from fastai_lmfast.store.summary import as_text
 
 # %% ../../nbs/cli/commands.ipynb #78fdfa45
 def _open(path: str) -> TokenStore | Checkpoint:

@@ -11,21 +11,16 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/data/loader.ipynb #5c2157d2
-from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
-import numpy as np
-import torch
-from fastai.data.core import TfmdDL
-from fastai.torch_basics import explode_types
 from typing_extensions import Unpack
 
 from fastai_lmfast.arguments import shows_arguments
 from fastai_lmfast.data.dataset import StoreDataset
+from fastai_lmfast.data.lm_batches import LMBatches
 from fastai_lmfast.data.options import FastaiArguments
-from fastai_lmfast.data.whole import WholeBatchLoader, as_input, as_text_tensor, blank, has_transforms
+from fastai_lmfast.data.whole import blank
 from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window
@@ -34,21 +29,17 @@ from fastai_lmfast.read.items import is_frame
 from fastai_lmfast.settings import in_force
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.sides import check_store
-from fastai_lmfast.stream.cursor import Position
-from fastai_lmfast.stream.feed import Collator, Converters
+from fastai_lmfast.stream.feed import Collator
 from fastai_lmfast.stream.plan import BS, SEQ_LEN, check_rows
-from fastai_lmfast.stream.preloader import LMPreLoader
 from fastai_lmfast.text.sources import read_articles
 
 # %% ../../nbs/data/loader.ipynb #b998a266
 def _blank(kind: type) -> Any:
     return blank(kind)  # released pickles name this function
 
-# %% ../../nbs/data/loader.ipynb #9e4718ff
-class FastLMDataLoader(WholeBatchLoader):
+# %% ../../nbs/data/loader.ipynb #e8612a52
+class FastLMDataLoader(LMBatches):
     "Batches `(x, y)` for a language model. In a group of processes, each takes `bs` rows of one shared order."
-
-    positions = False  # for a loader that was pickled without it
 
     @shows_arguments
     def __init__(
@@ -73,33 +64,9 @@ class FastLMDataLoader(WholeBatchLoader):
         self.seq_len, self.backwards = check_int("seq_len", seq_len, 1), backwards
         self.positions = check_switch("positions", positions)
         self.collate_fn, self.collate_workers = collate_fn, collate_workers
-        self._built: tuple[Any, LMPreLoader] | None = None
-        self._n_inp: int | None = None
         kwargs["num_workers"] = Collator(collate_fn, collate_workers, kwargs.get("num_workers") or 0).n_processes
         super().__init__(StoreDataset(store, backwards, split_idx), seed, bs=bs, shuffle=shuffle, **kwargs)
         self.n = len(self) * bs
-
-    @property
-    def store(self) -> TokenStore:
-        return cast(TokenStore, self.dataset.store)
-
-    @property
-    def _preloader(self) -> LMPreLoader:
-        "The preloader for the attributes as they are now, and for the group that this process is in now."
-        shape = self.store, self.bs, self.seq_len
-        options = {name: getattr(self, name) for name in ("shuffle", "backwards", "seed", "positions")}
-        options["rank"], options["world_size"] = rank_and_world()
-        if not self._built or self._built[0] != (shape, options):
-            self._built = (shape, options), LMPreLoader(*shape, **options)
-        self._built[1].share_cursor(self._cursor)
-        return self._built[1]
-
-    @property
-    def _is_empty(self) -> bool:
-        return len(self.store) == 0 or (self.store.path is None and self.store.n_tokens < 2)
-
-    def __len__(self) -> int:
-        return 0 if self._is_empty else len(self._preloader)
 
     def state_dict(self) -> dict[str, Any]:
         "The place after the last batch that was handed out."
@@ -108,57 +75,6 @@ class FastLMDataLoader(WholeBatchLoader):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Make the next iteration go on from `state`."
         self._preloader.load_state_dict(state)
-
-    @property
-    def _collator(self) -> Collator:
-        return Collator(self.collate_fn, self.collate_workers, self.fake_l.num_workers)
-
-    @property
-    def _converters(self) -> Converters:
-        return [as_input, *[torch.from_numpy] * self.positions, as_text_tensor]
-
-    def _finished(self, steps: list[Callable[[Any], Any]], batch: Any) -> Any:
-        for step in steps:
-            batch = step(batch)
-        self._n_inp = max(len(batch) - 1, 1) if isinstance(batch, list | tuple) else 1
-        return batch
-
-    def __iter__(self) -> Generator[Any, None, None]:
-        return self._iterate(None if self._is_empty else self._cursor.begin(len(self)))
-
-    def _iterate(self, position: Position | None) -> Generator[Any, None, None]:
-        self.before_iter()
-        if position:
-            steps = self._last_steps()
-            with closing(
-                self._collator.batches(self._preloader, position, self._converters, self._settings)
-            ) as batches:
-                yield from map(partial(self._finished, steps), batches) if steps or self.collate_fn else batches
-        self.after_iter()
-
-    def one_batch(self) -> Any:
-        "This epoch's first batch. Looking changes nothing."
-        if self._is_empty:
-            raise ValueError("This DataLoader does not contain any batches")
-        TfmdDL.before_iter(self)  # tells the transforms which split this is
-        return self._finished(self._last_steps(), self._collator.one(self._preloader, self._converters, self._settings))
-
-    def _one_pass(self) -> None:
-        self._types = explode_types(
-            tuple(f(np.zeros(1)) for f in self._converters) if self._is_empty else self.one_batch()
-        )
-
-    @property
-    def n_inp(self) -> int:
-        "How many of a batch's tensors go to the model: all but the last."
-        if self._n_inp is None and (self.collate_fn or has_transforms(self.after_batch)) and not self._is_empty:
-            self.one_batch()
-        return self._n_inp or 1 + self.positions
-
-    @property
-    def get_idxs(self) -> Any:
-        # `get_preds` reorders its results by a loader's indices if it has any, which is what crashes on stock LM data.
-        raise AttributeError("A language model's batches have no indices")
 
     def show_batch(self, b: Any = None, *args: Any, unique: bool = False, **kwargs: Any) -> Any:
         "Show the first rows of `b`, by default `one_batch`, as text."

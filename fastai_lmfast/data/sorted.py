@@ -59,32 +59,13 @@ _NOT_HERE = (
     "positions",
 )
 
-# %% ../../nbs/data/sorted.ipynb #85bb96d6
-class FastSortedDL(WholeBatchLoader):
-    "Padded batches of texts of similar length, with their labels."
+# %% ../../nbs/data/sorted.ipynb #8772174d
+class _SortedBatches(WholeBatchLoader):
+    "Reads its `LabelledTexts`."
 
-    def __init__(
-        self,
-        dataset: Any,  # A `Datasets` whose first block is text
-        bs: int = BS,
-        *,
-        seed: int | None = None,
-        seq_len: int = SEQ_LEN,  # Of the `Pad_Chunk`, if `before_batch` has none
-        skip_empty: bool = False,  # Leave out empty texts. A test set keeps them, so that each gets its prediction
-        n: int | None = None,
-        **kwargs: Any,  # `TfmdDL`'s arguments
-    ) -> None:
-        if wrong := [name for name in _NOT_HERE if kwargs.get(name)]:
-            raise TypeError(
-                f"A classifier's batches are made whole, so its loader takes no {wrong[0]}. Use after_batch."
-            )
-        check_no_row_transforms(kwargs.get("after_item"))
-        kwargs["before_batch"] = kwargs.get("before_batch") or Pad_Chunk(seq_len=seq_len)
-        texts = dataset if isinstance(dataset, LabelledTexts) else LabelledTexts.of(dataset, skip_empty)
-        self._texts = texts if n is None else texts.select(np.arange(min(n, len(texts.store))))
-        self._padding, self.backwards = _padding(kwargs["before_batch"]), texts.backwards
-        self._n_real: int | None = None  # of the rows that all processes have in the current batch
-        super().__init__(self._texts.dataset, seed, bs=check_int("bs", bs, 1), **(kwargs | {"num_workers": 0}))
+    _texts: LabelledTexts
+    _padding: Padding
+    _n_real: int | None = None  # of the rows that all processes have in the current batch
 
     @property
     def store(self) -> TokenStore:
@@ -148,6 +129,37 @@ class FastSortedDL(WholeBatchLoader):
         TfmdDL.before_iter(self)  # tells the transforms which split this is
         return next(self._batches(self.epoch, 0))
 
+    def _one_pass(self) -> None:
+        if len(self.store):
+            batch = self._texts.batch(np.zeros(1, np.int64), int(self.store.lengths[0]), self._padding)
+            self._types = explode_types(compose(*self._last_steps())(batch))
+
+# %% ../../nbs/data/sorted.ipynb #a2e2cf17
+class FastSortedDL(_SortedBatches):
+    "Padded batches of texts of similar length, with their labels."
+
+    def __init__(
+        self,
+        dataset: Any,  # A `Datasets` whose first block is text
+        bs: int = BS,
+        *,
+        seed: int | None = None,
+        seq_len: int = SEQ_LEN,  # Of the `Pad_Chunk`, if `before_batch` has none
+        skip_empty: bool = False,  # Leave out empty texts. A test set keeps them, so that each gets its prediction
+        n: int | None = None,
+        **kwargs: Any,  # `TfmdDL`'s arguments
+    ) -> None:
+        if wrong := [name for name in _NOT_HERE if kwargs.get(name)]:
+            raise TypeError(
+                f"A classifier's batches are made whole, so its loader takes no {wrong[0]}. Use after_batch."
+            )
+        check_no_row_transforms(kwargs.get("after_item"))
+        kwargs["before_batch"] = kwargs.get("before_batch") or Pad_Chunk(seq_len=seq_len)
+        texts = dataset if isinstance(dataset, LabelledTexts) else LabelledTexts.of(dataset, skip_empty)
+        self._texts = texts if n is None else texts.select(np.arange(min(n, len(texts.store))))
+        self._padding, self.backwards = _padding(kwargs["before_batch"]), texts.backwards
+        super().__init__(self._texts.dataset, seed, bs=check_int("bs", bs, 1), **(kwargs | {"num_workers": 0}))
+
     def show_results(
         self, b: Any, out: Any, max_n: int = 9, ctxs: Any = None, show: bool = True, trunc_at: int = 150, **kwargs: Any
     ) -> Any:
@@ -160,11 +172,6 @@ class FastSortedDL(WholeBatchLoader):
             for cell in text.truncate(trunc_at), *labels, *predicted:
                 rows[i] = cell.show(ctx=rows[i], **kwargs)
         return display_df(pd.DataFrame(rows))
-
-    def _one_pass(self) -> None:
-        if len(self.store):
-            batch = self._texts.batch(np.zeros(1, np.int64), int(self.store.lengths[0]), self._padding)
-            self._types = explode_types(compose(*self._last_steps())(batch))
 
     def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> "FastSortedDL":
         arguments = self._copied_arguments("before_batch")

@@ -14,7 +14,7 @@ from typing import Any, overload
 from typing_extensions import Self
 
 from fastai_lmfast.arrays import Array
-from fastai_lmfast.display import counted
+from fastai_lmfast.display import as_html, as_text, counted
 from fastai_lmfast.errors import check_share, check_switch
 from fastai_lmfast.files import StrPath, as_path
 from fastai_lmfast.settings import get_settings, resolve_seed
@@ -22,7 +22,7 @@ from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.store.importing import imported
 from fastai_lmfast.store.joining import check_joinable, joined, mixture
 from fastai_lmfast.store.ranking import exact
-from fastai_lmfast.store.summary import as_html, as_text, plot_lengths, summarize
+from fastai_lmfast.store.summary import plot_lengths, summarize
 from fastai_lmfast.store.views import VALID_PCT, View, random_order, reopened, warn_of_repeats
 from fastai_lmfast.store.writer import add_ids, new_store
 from fastai_lmfast.text.preprocessor import preprocessor_for

@@ -6,14 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/store/summary.ipynb #f280d120
-import html
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from fastai_lmfast.arrays import Array
-from fastai_lmfast.display import printable
 from fastai_lmfast.store.format import Arrays
 
 # %% ../../nbs/store/summary.ipynb #b55cdc7b
@@ -40,22 +37,6 @@ def summarize(arrays: Arrays, indices: Array, lengths: Array) -> dict[str, str]:
         sample = preprocessor.decode(ids[:30]) if preprocessor else " ".join(map(str, ids[:30]))
         rows["sample"] = sample[:300] + " ..." * (len(ids) > 30 or len(sample) > 300)
     return rows
-
-# %% ../../nbs/store/summary.ipynb #455b4697
-def as_text(rows: Mapping[str, str] | list[tuple[str, str]]) -> str:
-    "`rows` for a terminal."
-    pairs = [
-        (printable(name), printable(value)) for name, value in (rows.items() if isinstance(rows, Mapping) else rows)
-    ]
-    width = max(len(name) for name, _ in pairs)
-    return "\n".join(f"{name:<{width}}  {value}" for name, value in pairs)
-
-
-def as_html(rows: Mapping[str, str]) -> str:
-    "`rows` for a notebook. Inside `<code>`, dollar signs aren't taken for mathematics."
-    cell = '<tr><th style="text-align:left">{}</th><td style="text-align:left"><code>{}</code></td></tr>'
-    cells = (cell.format(*(html.escape(printable(text)) for text in row)) for row in rows.items())
-    return f"<table>{''.join(cells)}</table>"
 
 # %% ../../nbs/store/summary.ipynb #eb6f07bc
 def plot_lengths(lengths: Array, ax: Any) -> Any:

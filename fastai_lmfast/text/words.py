@@ -60,12 +60,12 @@ def token_texts(tokenizer: Any, text: str) -> list[str]:
     ends = (lengths + spaces).cumsum() - spaces
     return [text[start:end] for start, end in zip((ends - lengths).tolist(), ends.tolist())]
 
-# %% ../../nbs/text/words.ipynb #2f50ca7d
+# %% ../../nbs/text/words.ipynb #d96b1c36
 _TAIL = 32  # longer than any suffix but a row of dots
 _MARKS = re.compile(r"[^\w\s]{1000}")
 _LONG_WORD = re.compile(r"(?<!\S)(\S{200,})")
 
-
+# %% ../../nbs/text/words.ipynb #ade70be7
 def _check_word(word: str) -> None:
     if len(word) > MAX_WORD and not word.isspace():
         raise WordTooLong(f"an unbroken word of {len(word):,} characters is over the limit of {MAX_WORD:,}")
@@ -105,7 +105,7 @@ def _by_script(pattern: re.Pattern[str], method: str) -> Callable[..., Any]:
     narrow, wide = getattr(_for_ascii(pattern), method), getattr(pattern, method)
     return lambda word, *start: (narrow if word.isascii() else wide)(word, *start)
 
-
+# %% ../../nbs/text/words.ipynb #a9acacab
 def tuned(tokenizer: Any) -> Any:
     "A tokenizer to use in place of this one, which gives the same tokens sooner."
     tokenizer.vocab.lex_attr_getters = {}

@@ -72,7 +72,7 @@ def _preloader(loader: Any) -> LanguageModelPreLoader:
         )
     return loader.dataset
 
-# %% ../../nbs/v1/callbacks.ipynb #6f6802a6
+# %% ../../nbs/v1/callbacks.ipynb #560ddfc6
 class DataFraction(LearnerCallback):
     "Train on a seeded fraction of the data. With one seed, smaller fractions lie inside larger ones."
 
@@ -102,7 +102,7 @@ class DataFraction(LearnerCallback):
         train, valid = _preloader(data.train_dl), _preloader(data.valid_dl)
         self._whole, self._n_batches, self._valid_part = data.train_dl, len(data.train_dl), None
         self.in_lr_find = finder is not None and finder.sched.n == 0
-        # With `start_epoch`, fastai 1 runs `n_epochs` more of a schedule that is laid out for `tot_epochs`.
+        # With `start_epoch`, fastai 1 runs the rest of a schedule that is laid out for `tot_epochs`.
         cycle = getattr(self.learn, "one_cycle_scheduler", None)
         planned = cycle.tot_epochs if cycle and epoch else n_epochs
         self._windows = [schedule.first] * n_epochs if self.in_lr_find else schedule.windows(planned)

@@ -21,7 +21,7 @@ from fastai.data_block import LabelLists
 from fastai.text.data import NumericalizeProcessor, TextLMDataBunch, TokenizeProcessor
 from fastai.text.transform import Vocab
 from fastai.torch_core import data_collate
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from fastai_lmfast.advice import spelt
 from fastai_lmfast.arguments import given_of, shows_arguments
@@ -50,10 +50,15 @@ from fastai_lmfast.v1.options import (
 )
 from fastai_lmfast.v1.preloader import LanguageModelPreLoader, batch_loaders
 
-# %% ../../nbs/v1/databunch.ipynb #d925916a
-class FastLMDataBunch(TextLMDataBunch):
-    "A `TextLMDataBunch` whose batches come from a token store."
+# %% ../../nbs/v1/databunch.ipynb #46c3210e
+class _FastLabelLists(LabelLists):
+    "What `data.save()` writes, and what `load_data` asks for a bunch."
 
+    def databunch(self, path: StrPath | None = None, num_workers: int = 0, **kwargs: Any) -> "FastLMDataBunch":
+        return FastLMDataBunch.create(self.train, self.valid, self.test, path or self.path, **kwargs)
+
+# %% ../../nbs/v1/databunch.ipynb #b4944cf0
+class _Bunch(TextLMDataBunch):
     @classmethod
     @shows_arguments
     def create(
@@ -75,7 +80,7 @@ class FastLMDataBunch(TextLMDataBunch):
         seed: int | None = None,  # Of the shuffle; by default the settings' seed
         collate_workers: int | None = None,  # Threads for `collate_fn`; by default the settings' `n_workers`
         **dl_kwargs: Unpack[TorchArguments],
-    ) -> "FastLMDataBunch":
+    ) -> Self:
         "A bunch from labelled lists or stores."
         collator = Collator(None if collate_fn is data_collate else collate_fn, collate_workers, num_workers)
         val_bs = bs if val_bs is None else val_bs
@@ -84,6 +89,7 @@ class FastLMDataBunch(TextLMDataBunch):
         )
         data = cls(*loaders, path=path, device=device, dl_tfms=dl_tfms, no_check=no_check)
         data.label_list = _FastLabelLists(path, data.train_ds, data.valid_ds)
+        data.label_list.__class__ = _FastLabelLists  # fastai's constructor has made it a plain `LabelLists`
         data.label_list.test = data.test_ds
         return data
 
@@ -94,10 +100,12 @@ class FastLMDataBunch(TextLMDataBunch):
             return super().one_batch(ds_type, *args, **kwargs)
 
     @classmethod
-    def _of(cls, lists: Sequence[Any], path: StrPath, arguments: Mapping[str, Any]) -> "FastLMDataBunch":
+    def _of(cls, lists: Sequence[Any], path: StrPath, arguments: Mapping[str, Any]) -> Self:
         train, valid, test = [*lists, None][:3]
         return cls.create(train, valid, test, path, **given_of(BunchArguments, arguments))
 
+# %% ../../nbs/v1/databunch.ipynb #30f475d2
+class _TokenisedBunch(_Bunch):
     @classmethod
     @shows_arguments
     def from_store(
@@ -109,16 +117,14 @@ class FastLMDataBunch(TextLMDataBunch):
         stable_split: bool = False,  # Split by content, so that a text keeps its side as the corpus grows
         path: StrPath = ".",
         **kwargs: Unpack[BunchArguments],
-    ) -> "FastLMDataBunch":
+    ) -> Self:
         "A bunch from stores or views, written under either fastai."
         sides = train_and_valid(train, valid, valid_pct, kwargs.get("seed"), stable_split)
         return cls._of([label_list(store, path) for store in sides], path, kwargs)
 
     @classmethod
     @shows_arguments
-    def from_databunch(
-        cls, data: Any, *, path: StrPath | None = None, **kwargs: Unpack[BunchArguments]
-    ) -> "FastLMDataBunch":
+    def from_databunch(cls, data: Any, *, path: StrPath | None = None, **kwargs: Unpack[BunchArguments]) -> Self:
         "The same texts, split and batch shape as a stock bunch, such as one from the data block API."
         if not isinstance(data, TextLMDataBunch):
             raise TypeError(f"data must be a TextLMDataBunch, as label_for_lm gives, not a {type(data).__name__}")
@@ -141,7 +147,7 @@ class FastLMDataBunch(TextLMDataBunch):
         classes: Any = None,
         processor: Any = None,  # For texts to predict from; by default fastai's tokenizer with `vocab`
         **kwargs: Unpack[BunchArguments],
-    ) -> "FastLMDataBunch":
+    ) -> Self:
         "A bunch from sequences of ids."
         stores = [TokenStore.from_ids(ids, vocab=vocab) for ids in (train_ids, valid_ids, test_ids) if ids is not None]
         lists = [label_list(store, path) for store in stores]
@@ -166,13 +172,17 @@ class FastLMDataBunch(TextLMDataBunch):
         *,
         processor: Any = None,
         **kwargs: Unpack[BunchArguments],
-    ) -> "FastLMDataBunch":
+    ) -> Self:
         "A bunch from sequences of tokens."
         vocab = Vocab.create(trn_tok, max_vocab, min_freq) if vocab is None else vocab
         train, valid, test = (
             None if texts is None else map(vocab.numericalize, texts) for texts in (trn_tok, val_tok, tst_tok)
         )
         return cls.from_ids(path, vocab, train, valid, test, processor=processor, **kwargs)
+
+# %% ../../nbs/v1/databunch.ipynb #cb1694fc
+class FastLMDataBunch(_TokenisedBunch):
+    "A `TextLMDataBunch` whose batches come from a token store."
 
     @classmethod
     @spelt(in_fastai1)
@@ -188,7 +198,7 @@ class FastLMDataBunch(TextLMDataBunch):
         classes: Any = None,
         text_cols: Any = 1,
         **kwargs: Unpack[TextArguments],
-    ) -> "FastLMDataBunch":
+    ) -> Self:
         "A bunch from the texts of DataFrames."
         reading = reading_for(kwargs, text_col=text_cols)
         others = [open_source(df, reading) if df is not None and len(df) else None for df in (valid_df, test_df)]
@@ -210,7 +220,7 @@ class FastLMDataBunch(TextLMDataBunch):
         header: int | str | None = "infer",
         text_cols: Any = 1,
         **kwargs: Unpack[TextArguments],
-    ) -> "FastLMDataBunch":
+    ) -> Self:
         "A bunch from the texts of a CSV file, split as fastai would after `np.random.seed(seed)`."
         reading = reading_for(kwargs, text_col=text_cols, header=header, delimiter=delimiter)
         files = [Path(path) / name for name in (csv_name, test) if name is not None]
@@ -230,7 +240,7 @@ class FastLMDataBunch(TextLMDataBunch):
         tokenizer: Any = None,
         vocab: Any = None,
         **kwargs: Unpack[TextArguments],
-    ) -> "FastLMDataBunch":
+    ) -> Self:
         "A bunch from the `.txt` files below `path/train` and `path/valid`, in sorted order."
         reading, path = reading_for(kwargs), Path(path).absolute()
         folders = [path / name for name in (train, valid, test) if name is not None]
@@ -238,10 +248,3 @@ class FastLMDataBunch(TextLMDataBunch):
             raise SourceError(f"There is no folder {missing[0]}. Name the folders with train= and valid=.")
         first, *others = (Files(str(folder), reading, files_in(folder, None)) for folder in folders)
         return cls._of(text_lists(path, first, others, tokenizer, vocab, kwargs), path, kwargs)
-
-# %% ../../nbs/v1/databunch.ipynb #53887391
-class _FastLabelLists(LabelLists):
-    "What `data.save()` writes, and what `load_data` asks for a bunch."
-
-    def databunch(self, path: StrPath | None = None, num_workers: int = 0, **kwargs: Any) -> FastLMDataBunch:
-        return FastLMDataBunch.create(self.train, self.valid, self.test, path or self.path, **kwargs)

@@ -271,7 +271,9 @@ def test_the_other_fastais_layer_says_so():
 
 
 @pytest.mark.parametrize(
-    "path", [*sorted(TESTS.glob("../nbs/v1/*.ipynb")), *TESTS.glob("../nbs/*/fastai1.ipynb")], ids=lambda p: p.stem
+    "path",
+    [*sorted(TESTS.glob("../nbs/v1/*.ipynb")), *TESTS.glob("../nbs/tutorials/fastai1.ipynb")],
+    ids=lambda p: p.stem,
 )
 def test_the_notebooks_that_nbdev_test_cannot_run(path):
     cells = ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
@@ -301,8 +303,7 @@ def test_a_fraction_with_start_epoch_runs_the_rest_of_the_schedule():
         return learn.recorder.lrs
 
     whole = rates(4)
-    assert rates(2, start_epoch=2, tot_epochs=4) == whole[len(whole) // 2 :]
-    assert rates(4, start_epoch=2)[: len(whole) // 2] == whole[len(whole) // 2 :]
+    assert rates(4, start_epoch=2) == whole[len(whole) // 2 :]
 
 
 def test_a_saved_bunch_comes_back_fast_or_says_why_not():
