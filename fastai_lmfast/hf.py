@@ -13,9 +13,9 @@ require_fastai(2)
 # %% ../nbs/hf.ipynb #c7d86303
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
+import torch
 from fastai.data.core import DataLoaders
 from fastai.losses import CrossEntropyLossFlat
 from fastai.text.all import Learner
@@ -42,18 +42,22 @@ from fastai_lmfast.report import warn
 from fastai_lmfast.text.huggingface import HuggingFaceRecipe
 from fastai_lmfast.text.preprocessor import Preprocessor
 
-# %% ../nbs/hf.ipynb #167604fd
+# %% ../nbs/hf.ipynb #92137320
 class CausalLM(LoopCallback):
     "Calls a transformers model as it expects, and hands its logits to the loss."
-
-    _only_train_loop = remove_on_fetch = False
 
     def __init__(self, isolate: bool) -> None:
         self.isolate = isolate
 
     def do_batch(self, body: Callable[[], None]) -> None:
         model = unwrapped(self.learn.model)
-        with Shadow(model, "forward", partial(logits_of, model.forward, self.isolate)):
+        forward = model.forward
+
+        def call(*batch: torch.Tensor, **named: Any) -> Any:
+            # fastai passes a batch by position. A call by name is someone else's, such as `generate` in a callback.
+            return forward(*batch, **named) if named else logits_of(forward, self.isolate, *batch)
+
+        with Shadow(model, "forward", call):
             body()
 
 
@@ -62,6 +66,8 @@ def _tokenizer_to_save(model: Any, preprocessor: Preprocessor) -> Any:
     if not isinstance(recipe, HuggingFaceRecipe):
         warn("The data has no Hugging Face tokenizer, so the model is saved without one.")
         return None
+    if hasattr(recipe.given, "save_pretrained"):
+        return recipe.given
     if (file := own_tokenizer_file(model)) and file.is_file():  # it has more, such as a chat template
         own = transformers.AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False)
         if len(own) == len(preprocessor.vocab):

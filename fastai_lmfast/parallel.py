@@ -100,7 +100,7 @@ def _serve(job: Job, pipe: Connection, inherited: list[Connection]) -> None:
         except Exception as e:
             outbox.put(cloudpickle.dumps((_portable(e), traceback.format_exc())))
 
-# %% ../nbs/parallel.ipynb #b806c0d4
+# %% ../nbs/parallel.ipynb #6e25afa0
 class _WorkerTraceback(Exception):
     "Shows a worker's traceback above the error that it raised."
 
@@ -143,7 +143,6 @@ class _Worker:
         if self.process.is_alive():
             os.kill(self.process.pid, signal.SIGKILL)  # loky's processes have no `kill`
         self.process.join()
-        self.process.close()
         self.pipe.close()
 
 

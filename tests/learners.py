@@ -73,4 +73,4 @@ class Watch(fa.Callback):
         self.validated.append([])
 
     def before_batch(self):
-        (self.trained if self.training else self.validated)[-1].append(self.x.tolist())
+        (self.trained if self.training else self.validated)[-1].append(self.xb[0].tolist())

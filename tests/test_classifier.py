@@ -226,3 +226,19 @@ def test_a_language_models_run_gives_the_encoder(capsys):
 def test_a_stable_split_survives_growth():
     before, after = (FastTextDataLoaders.from_df(frame(n), stable_split=True, bs=4) for n in (60, 120))
     assert set(before.valid_ds.items.text) == set(after.valid_ds.items.text) & set(frame(60).text) != set()
+
+
+def test_several_labels_and_several_text_columns():
+    df = frame(40).assign(tags=["a", "a b"] * 20, title="Bob", held=[True, False, False, False] * 10)
+    dls = FastTextDataLoaders.from_df(
+        df, text_col=["title", "text"], label_col="tags", label_delim=" ", valid_col="held", bs=4
+    )
+    classifier(dls).show_results()
+    assert (
+        lists(dls.test_dl(df[df.held], with_labels=True))
+        == lists(dls.valid)
+        == lists(dls.test_dl(dls.valid.items, with_labels=True))
+    )
+    assert dls.o2i["xxbos"] == dls.numericalize(dls.tokenizer("Bob"))[0] == 2
+    with pytest.raises(SourceError, match="needs the columns"):
+        dls.test_dl(df[["tags"]])

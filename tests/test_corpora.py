@@ -202,8 +202,11 @@ def test_token_files_of_each_kind():
         (b"Just some text. " * 9, {}, "holds text"),
         (b"\x93NUMPY\1\0", {}, "truncated"),
         (b"", {}, "no ids"),
+        (b"PK\3\4" + bytes(60), {}, "archive"),
+        (llm_c(IDS, version=2), {}, "version"),
+        (np.arange(10**5, 250_000, 99, dtype="<u4").tobytes(), {}, "dtype='uint32'"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_wrong_token_file_leaves_nothing(content, options, message):
     Path("t.bin").write_bytes(content)

@@ -13,7 +13,7 @@ import torch
 from helpers import TESTS, WORDS, articles_of, run, sentences
 from learners import Crash, CrashAt, lm
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from fastai_lmfast import (
     Checkpoint,
@@ -221,3 +221,17 @@ def test_fastais_own_predict_gives_text(tok):
     predicted = lm(FastLMDataLoaders.from_files(sentences(40), tok=tok, bs=2)).predict("The cat sat", 5, no_bar=True)
     assert predicted.startswith("The cat sat")
     assert "Ġ" not in predicted
+
+
+def test_summary_sampling_in_a_callback_and_the_users_tokenizer():
+    tok = PreTrainedTokenizerFast(tokenizer_object=tiny_tok(), eos_token="</s>", pad_token="?", chat_template="x")
+    learn, samples = (
+        causal_lm_learner(FastLMDataLoaders.from_files(sentences(40), tok=tok, bs=4, seq_len=32), tiny()),
+        [],
+    )
+    assert "Total params" in learn.summary()
+    learn.fit(1, cbs=fa.Callback(after_step=lambda self: samples.append(self.learn.predict("the", 2))))
+    assert {len(sample.split()) for sample in samples} == {3}
+    learn.save_pretrained("saved")
+    again = AutoTokenizer.from_pretrained("saved")
+    assert (again.pad_token, again.chat_template) == ("?", "x")

@@ -362,3 +362,19 @@ def test_an_archive_and_bad_links_name_their_cause():
         with pytest.raises(SourceError, match=cause):
             list(read_articles("t"))
         Path("t/link.txt").unlink()
+
+
+def test_files_that_only_look_like_something_else():
+    assert read("t.tsv", 'id\ttext\n1\t"Prices\nTea\t3"\n2\tb\n') == ["Prices\nTea\t3", "b"]
+    assert read("t.jsonl", '{"text":"a\x04b"}\n{"text":"c"}') == ["a\x04b", "c"]
+    assert read("t.json", '{"data": {"items": [{"text": "a"}]}}', field="data.items") == ["a"]
+    assert read("wiki_00", '<doc id="1" url="u" title="R&amp;B">\nR&amp;B\n\nMusic.\n\n</doc>\n') == ["Music."]
+    for text in "BMW opens a café", "Två små ål på ön":
+        with pytest.warns(UserWarning, match="Windows-1252"):
+            assert read("t.txt", text.encode("cp1252")) == [text]
+    with pytest.raises(SourceError, match="text_col="):
+        read("t.json", '{"body": "the body", "comments": [{"body": "c"}]}')
+    Path("a é.txt").write_text("spaced")
+    assert list(read_articles(Path("a é.txt").resolve().as_uri())) == ["spaced"]
+    with pytest.warns(UserWarning, match="taken as a text"):
+        assert list(read_articles(["*.txt"])) == ["*.txt"]

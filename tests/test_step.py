@@ -258,3 +258,11 @@ def test_files_are_stock_ones_at_any_time(when):
     assert set(torch.load("models/model.pth", weights_only=False)["opt"]["state"][0]) == {"grad_avg", "sqr_avg", "step"}
     assert b"fastai_lmfast" not in fa.Path("export.pkl").read_bytes()
     assert fa.load_learner("export.pkl").predict("The cat", 2, no_bar=True).startswith("The cat")
+
+
+def test_a_callback_that_trusts_the_empty_shape_gets_an_error():
+    learn = lm(
+        loaders(), cbs=[FastStep(), fa.Callback(after_loss=lambda self: self.pred[..., : self.pred.shape[-1] // 2])]
+    )
+    with pytest.raises(RuntimeError, match="Train without FastStep"):
+        learn.fit(1)

@@ -16,10 +16,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from fastai_lmfast.callback.fits import FitCallback
+from fastai.callback.core import Callback
+
 from fastai_lmfast.fit.shadow import Shadow
 
-# %% ../../nbs/callback/loop.ipynb #bf5720c5
+# %% ../../nbs/callback/loop.ipynb #ff2cf4dc
 def _with_events(learn: Any, body: Callable[[], None], event: str, *args: Any, **kwargs: Any) -> None:
     with ExitStack() as stack:
         for cb in learn.cbs.items:
@@ -31,7 +32,7 @@ def _with_events(learn: Any, body: Callable[[], None], event: str, *args: Any, *
         type(learn)._with_events(learn, body, event, *args, **kwargs)
 
 
-class LoopCallback(FitCallback):
+class LoopCallback(Callback):
     "A callback that can wrap stretches of the training loop."
 
     def __setattr__(self, name: str, value: Any) -> None:

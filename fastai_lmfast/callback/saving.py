@@ -16,6 +16,7 @@ from typing import Any
 
 from fastai.callback.tracker import EarlyStoppingCallback
 
+from fastai_lmfast.callback.fits import FitCallback
 from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.callback.memory import weights_digest
 from fastai_lmfast.callback.resume import Resumption
@@ -27,8 +28,8 @@ from fastai_lmfast.fit.history import History, Step
 def _has_stopped_early(learn: Any) -> bool:
     return any(cb.wait >= max(cb.patience, 1) for cb in learn.cbs if isinstance(cb, EarlyStoppingCallback))
 
-# %% ../../nbs/callback/saving.ipynb #7671623e
-class SavingLoop(LoopCallback):
+# %% ../../nbs/callback/saving.ipynb #c6370e07
+class SavingLoop(LoopCallback, FitCallback):
     "Writes the checkpoints of the fit that a subclass has begun."
 
     _stage: StageWriter | None = None  # during a real fit

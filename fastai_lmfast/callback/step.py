@@ -20,6 +20,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.text.all import nn
 
+from fastai_lmfast.callback.fits import FitCallback
 from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.callback.parts import cross_entropy_of, dropped_rows, embedding_dropouts, is_adam
 from fastai_lmfast.fit.adam import fused_adam_step
@@ -29,8 +30,8 @@ from fastai_lmfast.fit.shadow import Shadow
 from fastai_lmfast.report import notice
 from fastai_lmfast.stream.feed import each_tensor
 
-# %% ../../nbs/callback/step.ipynb #8fd8248c
-class FastStep(LoopCallback):
+# %% ../../nbs/callback/step.ipynb #eb06605a
+class FastStep(LoopCallback, FitCallback):
     "Fuse the head with the loss, and the optimizer's step."
 
     order, run_valid = -5, False  # hears first that the model has returned

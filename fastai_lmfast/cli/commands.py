@@ -95,7 +95,7 @@ def _print_generated(checkpoint: Checkpoint, args: Namespace) -> None:
     text = generate(checkpoint, args.prompt, args.words, args.temperature, resolve_seed(None))
     print(*(printable(line.strip()) for line in text.split("\n") if line.strip()), sep="\n")
 
-# %% ../../nbs/cli/commands.ipynb #3fe4ced4
+# %% ../../nbs/cli/commands.ipynb #4f934b39
 def _is_output(name: str) -> bool:
     path = Path(name).expanduser()
     if path.is_dir():
@@ -107,6 +107,8 @@ def build(args: Namespace) -> None:
     names, out, arguments = args.sources, args.out, changed_build_arguments(args)
     if len(names) == 2 and not out and _is_output(names[1]):
         names, out = names[:1], names[1]
+    if len(names) > 1 and all(map(_is_store, names)) and not arguments:
+        return _describe(TokenStore.concat(map(TokenStore.open, names), out))
     _describe(build_source(open_files(names, Reading.of(arguments)), *recipe_and_options(arguments), out).store)
 
 

@@ -58,7 +58,7 @@ class _Decoding(NamedTuple):
     def join(self, tokens: Iterable[str]) -> str:
         return self.preprocessor.decode(self.preprocessor.numbered(tokens))
 
-# %% ../../nbs/data/dataset.ipynb #27682545
+# %% ../../nbs/data/dataset.ipynb #62606bd4
 class StoreDataset:
     "The articles of `store`, for fastai."
 
@@ -114,7 +114,9 @@ class StoreDataset:
 
     def decode(self, o: Any, full: bool = True) -> tuple[Any, ...]:
         "Each tensor of a sample as text."
-        texts = map(self.preprocessor.decode, o if isinstance(o, tuple | list) else [o])
+        # A transformer may have spare rows past its tokenizer's, and predict them.
+        rows = (torch.as_tensor(ids).tolist() for ids in (o if isinstance(o, tuple | list) else [o]))
+        texts = (self.preprocessor.decode([i for i in ids if i < len(self.vocab)]) for ids in rows)
         return tuple(TitledStr(printable(text, keep="\n\t")) for text in texts)  # fastai may print it
 
     def show(self, o: Any, ctx: Any = None, **kwargs: Any) -> Any:

@@ -59,7 +59,7 @@ def item_name(items: Any, i: int) -> str:
     "Item `i`, for a message."
     return f"row {items.index[i]}" if is_frame(items) else str(items[i])[:200]
 
-# %% ../../nbs/data/items.ipynb #a76048b6
+# %% ../../nbs/data/items.ipynb #4e1da0a0
 def is_missing(label: Any) -> bool:
     if isinstance(label, list | tuple | L):
         return any(map(is_missing, label))
@@ -82,7 +82,7 @@ def labels_of(labels: Any) -> tuple[torch.Tensor, type]:
             else (i,)
         )
         if key not in distinct:
-            if is_missing(label):
+            if is_missing(label) or (isinstance(label, str) and not label.strip()):
                 raise ValueError(f"The label of {item_name(labels.items, i)} is missing. Give it one, or leave it out.")
             try:
                 tensors.append(compose_tfms(label, tfms=rest, split_idx=labels.split_idx))

@@ -51,7 +51,7 @@ class FastaiArguments(TypedDict, total=False):
     item_tfms: _ByRow
     do_batch: _ByRow
 
-# %% ../../nbs/data/options.ipynb #7343ef91
+# %% ../../nbs/data/options.ipynb #49826f1b
 class _PairArguments(FastaiArguments, total=False):
     bs: Annotated[int, Arg(BS, "Rows in a batch, for each process")]
     val_bs: Annotated[int | None, Arg(None, "The same for validation; by default `bs`")]
@@ -94,6 +94,7 @@ class TextArguments(_PairArguments, FileArguments, RuleArguments, CountingArgume
     "For `FastTextDataLoaders`, which has fastai's own names for the tokenizer and the vocabulary."
 
     tok: Annotated[Any, Arg(same_as="tok_tfm")]
+    dl_type: Annotated[Never, Arg(refusal="can't be chosen here: the loaders are this library's. Leave it out.")]
     dl_kwargs: _Harmless
     n: _Harmless
 

@@ -134,7 +134,7 @@ class _SortedBatches(WholeBatchLoader):
             batch = self._texts.batch(np.zeros(1, np.int64), int(self.store.lengths[0]), self._padding)
             self._types = explode_types(compose(*self._last_steps())(batch))
 
-# %% ../../nbs/data/sorted.ipynb #a2e2cf17
+# %% ../../nbs/data/sorted.ipynb #90a533d6
 class FastSortedDL(_SortedBatches):
     "Padded batches of texts of similar length, with their labels."
 
@@ -169,8 +169,9 @@ class FastSortedDL(_SortedBatches):
             return x, y, samples, outs
         rows = get_empty_df(len(samples)) if ctxs is None else ctxs
         for i, ((text, *labels), predicted) in enumerate(zip(samples, outs)):
-            for cell in text.truncate(trunc_at), *labels, *predicted:
-                rows[i] = cell.show(ctx=rows[i], **kwargs)
+            for column, cells in {"text": [text.truncate(trunc_at)], "target": labels, "predicted": predicted}.items():
+                for cell in cells:
+                    rows[i] = cell.show(ctx=rows[i], label=column, **kwargs)
         return display_df(pd.DataFrame(rows))
 
     def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> "FastSortedDL":

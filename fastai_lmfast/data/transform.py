@@ -25,11 +25,13 @@ from fastai.torch_core import TitledStr
 from fastcore.foundation import L
 
 from fastai_lmfast.arrays import Array
+from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.items import is_missing, through
 from fastai_lmfast.data.splits import articles_of_files
 from fastai_lmfast.data.whole import as_text_tensor
 from fastai_lmfast.display import printable
 from fastai_lmfast.errors import SourceError
+from fastai_lmfast.read.columns import Column, choose_columns
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import Items, is_frame
 from fastai_lmfast.read.notes import FILE_SHIFT
@@ -89,7 +91,10 @@ def _encoded(values: Sequence[Any], preprocessor: Preprocessor, reading: Reading
             ids, lengths = preprocessor.encode_all(batch)
             yield from np.split(ids, lengths.cumsum()[:-1])
 
-# %% ../../nbs/data/transform.ipynb #d5ac4492
+# %% ../../nbs/data/transform.ipynb #6d620f04
+_JOINED = "lmfast_joined"
+
+
 class StoreText(Transform):
     "Turns a text or a file into its ids."
 
@@ -103,24 +108,28 @@ class StoreText(Transform):
         self._recipe: Recipe | None = recipe
         self._options, self._reading, self.backwards, self._text_col = options, reading, backwards, text_col
         self._index: _Index | None = None
+        self._text_names: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
         if "preprocessor" not in vars(self):
             return dict(vars(self))
         return {**vars(self), "_index": None, "_recipe": None, "_options": replace(self._options, vocab=None)}
 
-    def with_text(self, items: Any) -> Any:
+    def _with_text(self, items: Any, columns: Sequence[Column]) -> Any:
         "A DataFrame with its text columns joined in the column that `get_x` reads, as fastai's has its tokens there."
         if not (self._text_col and is_frame(items)):
             return items
-        return items.assign(**{self._text_col: [text for _, text in Items(items, self._reading).records()]})
+        rows = Items(items, replace(self._reading, columns=list(columns))).records()
+        joined = items.assign(**{self._text_col: [text for _, text in rows]})
+        joined.attrs[_JOINED] = True  # which pandas hands on to any part of it
+        return joined
 
     def _values(self, texts: Any) -> list[Any]:
         "What reaches this transform for each item of the `TfmdLists` `texts`."
         return through(texts.items, list(takewhile(lambda f: f is not self, texts.tfms.fs)), texts.split_idx)
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
-        frame, items.items = items.items, self.with_text(items.items)
+        frame, items.items = items.items, self._with_text(items.items, self._reading.columns)
         if "preprocessor" in vars(self):  # as in fastai, a block that is used again keeps its vocabulary
             self._recipe = self.preprocessor.recipe
             self._options = self._options if self._recipe.own_vocab() else replace(self._options, vocab=self.vocab)
@@ -131,6 +140,9 @@ class StoreText(Transform):
 
     def _source(self, frame: Any, texts: Any) -> tuple[Source, list[str]]:
         if self._text_col and is_frame(frame):
+            self._text_names = [
+                frame.columns[i] for i in choose_columns(list(frame.columns), self._reading.columns, "the DataFrame")
+            ]
             return Items(frame, self._reading), []
         values = self._values(texts)
         if not values:
@@ -142,8 +154,13 @@ class StoreText(Transform):
 
     def articles(self, texts: Any, skip_empty: bool) -> tuple[TokenStore, Array]:
         "The articles of the `TfmdLists` `texts`, and which of its items they are from."
-        if self._text_col and is_frame(texts.items) and self._text_col not in texts.items:
-            texts.items = self.with_text(texts.items)
+        if self._text_names and is_frame(frame := texts.items) and _JOINED not in frame.attrs:  # a test set
+            if set(self._text_names) <= set(frame.columns):
+                texts.items = self._with_text(frame, [list(frame.columns).index(name) for name in self._text_names])
+            elif self._text_col not in frame.columns:
+                raise SourceError(
+                    f"The DataFrame needs the columns {self._text_names}, or one called {self._text_col!r}."
+                )
         return self._articles(self._values(texts), skip_empty)
 
     def _articles(self, values: Sequence[Any], skip_empty: bool) -> tuple[TokenStore, Array]:
@@ -162,6 +179,15 @@ class StoreText(Transform):
     @property
     def vocab(self) -> list[str]:
         return self.preprocessor.vocab
+
+    @property
+    def _dataset(self) -> StoreDataset:
+        return StoreDataset(TokenStore(Arrays.in_memory([], len(self.vocab), self.preprocessor)))
+
+    # What people look for on a stock dataset.
+    numericalize = property(lambda self: self._dataset.numericalize)
+    o2i = property(lambda self: self._dataset.o2i)
+    tokenizer = property(lambda self: self._dataset.tokenizer)
 
     def __repr__(self) -> str:
         return "StoreText"

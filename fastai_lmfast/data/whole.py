@@ -34,7 +34,7 @@ from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.cursor import Cursor, Position
 from fastai_lmfast.stream.feed import to_device
 
-# %% ../../nbs/data/whole.ipynb #d65bbede
+# %% ../../nbs/data/whole.ipynb #9428c83c
 _from_numpy, _as_subclass = torch.from_numpy, getattr(torch, "as_subclass")  # noqa: B009 (where fastai keeps torch's own)
 
 
@@ -62,7 +62,8 @@ def check_no_row_transforms(*transforms: Any) -> None:
     by_row = [f for given in transforms for f in Pipeline(given).fs if not isinstance(f, ToTensor)]
     if has_transforms(Pipeline(by_row)):
         raise ValueError(
-            f"The data transforms single rows, with {by_row[0].name}. Do that in collate_fn or after_batch."
+            f"The data transforms single rows, with {by_row[0].name}. Batches are made whole, "
+            "so change the texts first, or use batch_tfms (after_batch for a loader)."
         )
 
 # %% ../../nbs/data/whole.ipynb #5ed84fee

@@ -14,9 +14,10 @@ from fastai.text.all import nn
 
 from fastai_lmfast.stream.feed import each_tensor
 
-# %% ../../nbs/fit/logits.ipynb #1e7fbd95
+# %% ../../nbs/fit/logits.ipynb #2b0b0225
 _NO_CHANGE = {"float", "contiguous"}  # the fused loss does both anyway
-_QUESTIONS = {"__get__", "size", "dim", "numel", "is_floating_point", "untyped_storage", "__len__"}
+_HARMLESS = {"dtype", "device", "is_cuda", "requires_grad", "grad_fn", "ndim", "dim", "is_floating_point", "__len__"}
+_ABOUT_SIZE = {"shape", "size", "numel", "untyped_storage"}
 
 
 class Unmade(torch.Tensor):
@@ -27,6 +28,7 @@ class Unmade(torch.Tensor):
     product_dtype: torch.dtype  # which autocast chose
     made: torch.Tensor | None = None
     is_in_model = True  # there even the shape must be the real one
+    has_told_size = False
 
     @classmethod
     def of(cls, head: nn.Linear, hidden: torch.Tensor) -> "Unmade":
@@ -36,6 +38,11 @@ class Unmade(torch.Tensor):
         return unmade
 
     def real_logits(self) -> torch.Tensor:
+        if self.has_told_size:
+            raise RuntimeError(
+                "A callback computes with learn.pred after asking for its size, but with FastStep it holds no logits "
+                "during training. Train without FastStep."
+            )
         if self.made is None:
             self.made = F.linear(self.hidden, self.head.weight, self.head.bias)
         return self.made
@@ -44,9 +51,11 @@ class Unmade(torch.Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first = args[0] if args else None
         if isinstance(first, Unmade) and first.made is None:
-            if function.__name__ in _NO_CHANGE:
+            name = (function.__self__ if function.__name__ == "__get__" else function).__name__  # or an attribute's
+            if name in _NO_CHANGE:
                 return first
-            if function.__name__ in _QUESTIONS and not first.is_in_model:
+            if name in _HARMLESS or (name in _ABOUT_SIZE and not first.is_in_model):
+                first.has_told_size |= name in _ABOUT_SIZE
                 with torch._C.DisableTorchFunctionSubclass():
                     return function(*args, **(kwargs or {}))
         args, kwargs = each_tensor(real_logits, (args, kwargs or {}))

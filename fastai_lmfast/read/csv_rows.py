@@ -44,7 +44,7 @@ class Dialect:
 
 Row = tuple[int, list[str]]  # the number of its first line, and its cells
 
-# %% ../../nbs/read/csv_rows.ipynb #833354aa
+# %% ../../nbs/read/csv_rows.ipynb #1a455faf
 class _Lines:
     "Lines for the parser, which remembers those of the current row and can give them again."
 
@@ -71,7 +71,8 @@ class _Lines:
 
 def _joins_whole_rows(lines: list[str], width: int) -> bool:
     rows = [line.split("\t") for line in lines if line.strip()]
-    return len(rows) > 1 and width > 1 and all(len(cells) == width and cells[0].strip() for cells in rows)
+    are_alike = len({cells[0].isdigit() for cells in rows}) == 1  # as a column of ids is
+    return len(rows) > 1 and width > 1 and are_alike and all(len(cells) == width and cells[0].strip() for cells in rows)
 
 # %% ../../nbs/read/csv_rows.ipynb #835a51e8
 _STAND_IN = "\udffe"  # for a delimiter of several characters: half a surrogate pair, which no decoded file holds

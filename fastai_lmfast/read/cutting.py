@@ -102,12 +102,12 @@ def _wikitext(chunks: Iterable[str], where: str) -> Records:
         _check_article(size := size + len(line), where, start)
     yield start, "".join(lines)
 
-# %% ../../nbs/read/cutting.ipynb #7f6fd0e7
+# %% ../../nbs/read/cutting.ipynb #dec4a733
 def _wiki_documents(chunks: Iterable[str], where: str) -> Records:
     for line, element in between_markers("\n</doc>", chunks, where):
         tag, _, page = element.partition("\n")
         title, _, text = page.partition("\n")
-        yield line, (text if f'title="{title}"' in html.unescape(tag) else page).strip("\n")
+        yield line, (text if html.unescape(f'title="{title}"') in html.unescape(tag) else page).strip("\n")
 
 
 def _wiki_pages(records: Callable[[Iterable[str], str], Records], chunks: Iterable[str], where: str) -> Records:

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/read/decoding.ipynb #0998e9a6
 import codecs
 import io
+import re
 from collections.abc import Iterable, Iterator
 from importlib import import_module
 from itertools import chain, islice
@@ -18,9 +19,10 @@ from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.notes import Note
 from fastai_lmfast.read.unpacking import chunks_of
 
-# %% ../../nbs/read/decoding.ipynb #69d9816a
+# %% ../../nbs/read/decoding.ipynb #307ab965
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 _ENCODINGS += ["cp1252", "cp1251", "gb18030", "cp932", "big5", "cp949"]
+_NO_FORMAT = None, "text/plain", "application/octet-stream"
 _BOMS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 
 
@@ -34,9 +36,9 @@ def _is_mostly_utf8(sample: bytes) -> bool:
     n_faults = text.count("\ufffd") - sample.count("\ufffd".encode()) if "\ufffd" in text else 0
     return not n_faults or len(text) - len(text.encode("ascii", "ignore")) >= 2 * n_faults
 
-# %% ../../nbs/read/decoding.ipynb #84262745
+# %% ../../nbs/read/decoding.ipynb #1319ee8f
 def _not_text(where: str, mime_type: str | None) -> SourceError:
-    if mime_type and mime_type not in ("text/plain", "application/octet-stream"):
+    if mime_type not in _NO_FORMAT:
         return SourceError(
             f"{where} is an archive, an Office document or the like ({mime_type}), not text. Unpack it, "
             "or save it as text or CSV."
@@ -52,13 +54,14 @@ def _encoding_of(sample: bytes, given: str | None, where: str, note: Note) -> st
     is_utf8 = _is_mostly_utf8(sample)
     if is_utf8 and not given and not _is_binary(sample):  # as nearly always; asking would take longer than tokenising
         return "utf-8-sig"
-    found = import_module("chardet").detect(sample, include_encodings=_ENCODINGS, compat_names=False, max_bytes=1 << 20)
-    encoding, is_known_format = (
-        found["encoding"],
-        found["mime_type"] not in (None, "text/plain", "application/octet-stream"),
-    )
-    if given and not sample.startswith(_BOMS) and (encoding or not is_known_format):
+    # Text may well start with "BM" or "MZ", which `chardet` takes for a picture's or a program's signature.
+    shown = sample if _is_binary(sample) or sample.startswith((*_BOMS, b"%PDF-")) else b"\n\n" + sample
+    found = import_module("chardet").detect(shown, include_encodings=_ENCODINGS, compat_names=False, max_bytes=1 << 20)
+    encoding, is_known_format = found["encoding"], found["mime_type"] not in _NO_FORMAT
+    if given and not sample.startswith(_BOMS) and not is_known_format:
         return given
+    if is_utf8 and not (encoding or is_known_format or b"\0" in sample):  # text with a stray control character
+        return "utf-8-sig"
     if not encoding or (where.endswith(".bin") and _is_binary(sample)):  # small token ids can pass for UTF-16
         raise _not_text(where, found["mime_type"])
     if encoding in ("utf-16-le", "utf-16-be") and (lead := sample[::2].count(0) - sample[1::2].count(0)):
@@ -67,7 +70,7 @@ def _encoding_of(sample: bytes, given: str | None, where: str, note: Note) -> st
         return str(encoding)
     if is_utf8 or encoding.startswith("utf-8"):
         return "utf-8-sig"
-    if found["confidence"] < 0.05:  # too few bytes to tell, so take the commonest
+    if not re.search(rb"[\x80-\xff]{3}", sample):  # accents among plain letters, however few there are to judge by
         encoding = "cp1252"
     note(f"encoding {encoding}", 0)
     return str(encoding)

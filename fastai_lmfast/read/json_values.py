@@ -88,7 +88,7 @@ def json_values(chunks: Iterable[str], where: object) -> Values:
     if in_array:
         raise window.fault("the file ends inside its array, so it may be truncated")
 
-# %% ../../nbs/read/json_values.ipynb #9c921580
+# %% ../../nbs/read/json_values.ipynb #8f1ca8da
 def _table_in(whole: dict[str, Any], names: set[str], where: object) -> list[Any]:
     "The records of a file's only object."
     wanted = [value for key, value in whole.items() if loose(key) in names]
@@ -100,6 +100,8 @@ def _table_in(whole: dict[str, Any], names: set[str], where: object) -> list[Any
             return [{name: column.get(row) for name, column in whole.items()} for row in rows]
         return list(whole.values())  # records by their keys
     lists = [key for key, value in whole.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if any(isinstance(value, str) and not value.isdigit() for value in whole.values()):  # it may be a record itself
+        lists = [key for key in lists if names & set(map(loose, whole[key][0]))]
     if len(lists) > 1:
         raise SourceError(
             f"{where} has several lists of records: {', '.join(map(repr, lists))}. Choose with {option('field')}."
@@ -109,12 +111,16 @@ def _table_in(whole: dict[str, Any], names: set[str], where: object) -> list[Any
 
 def _records_in(field: str, values: Values, where: object) -> Values:
     for line, value in values:
-        if not (isinstance(value, dict) and isinstance(value.get(field), list)):
+        records = value
+        for key in [field] if isinstance(value, dict) and field in value else field.split("."):
+            records = records.get(key) if isinstance(records, dict) else None
+        if not isinstance(records, list):
             has = f"Its fields are {', '.join(map(repr, value))}" if isinstance(value, dict) else "It is no object"
             raise SourceError(
-                f"{where}, line {line:,} has no list called {field!r}. {has}. Change or drop {option('field')}."
+                f"{where}, line {line:,} has no list called {field!r}. {has}. "
+                f"Change {option('field')}; a dot reaches inside, as in data.items."
             )
-        yield from zip(repeat(line), value[field])
+        yield from zip(repeat(line), records)
 
 
 def json_records(chunks: Iterable[str], field: str | None, wanted: list[Column], where: object) -> Values:

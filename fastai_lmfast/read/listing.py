@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/read/listing.ipynb #fdc7609f
+import glob
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ from functools import cached_property, partial
 from importlib import import_module
 from operator import attrgetter
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from fastai_lmfast.advice import for_python, option
 from fastai_lmfast.display import counted
@@ -56,7 +58,7 @@ def _walk(folder: str, above: frozenset[str] = frozenset()) -> list[str]:
             found += _walk(entry.path, above | {real}) if is_folder else [entry.path]
     return found
 
-# %% ../../nbs/read/listing.ipynb #f8979cad
+# %% ../../nbs/read/listing.ipynb #40040615
 def _without_bookkeeping(folder: str, names: list[str]) -> list[str]:
     "`names` without the files of our own stores and checkpoints, and those that Spark and pyarrow keep beside Parquet."
     ours = {os.path.dirname(name) for name in names if name.endswith(("/offsets.bin", "/weights.safetensors"))}
@@ -73,7 +75,7 @@ def _choose(folder: str, names: list[str], prefer_tables: bool | None) -> list[s
     has_texts, has_tables = ".txt" in endings, prefer_tables is not None and not TABLES.keys().isdisjoint(endings)
     wanted = TABLES if has_tables and (prefer_tables or not has_texts) else [".txt"]
     left = [name for name, end in zip(names, endings) if end not in wanted]
-    pattern = f"{folder.rstrip('/')}/**/*{os.path.splitext(left[0])[1] if left else '.md'}"
+    pattern = f"{glob.escape(folder.rstrip('/'))}/**/*{os.path.splitext(left[0])[1] if left else '.md'}"
     way_out = (
         f"To read other files, {'call from_files with' if prefer_tables is None else 'give'} a glob such as {pattern!r}"
     )
@@ -90,7 +92,7 @@ def files_in(folder: StrPath, prefer_tables: bool | None) -> list[str]:
     "The text files or the tables below `folder`, sorted. `None` takes text files only."
     return _choose(os.fspath(folder), _walk(os.fspath(folder)), prefer_tables)
 
-# %% ../../nbs/read/listing.ipynb #7024a0d1
+# %% ../../nbs/read/listing.ipynb #8c602009
 class File(NamedTuple):
     "A file to read."
 
@@ -113,7 +115,11 @@ def reaching(url: str) -> Iterator[None]:
 def _matches(name: str, list_folder: Callable[[str, list[str]], list[str]]) -> list[File]:
     system, path = import_module("fsspec.core").url_to_fs(name)
     is_local, is_http = "file" in system.protocol, "http" in system.protocol
-    if is_local and os.path.lexists(path):
+    if is_local and "://" in name and not os.path.lexists(path):
+        path = unquote(path)  # as `Path.as_uri` writes it
+    if not (is_local or is_http) and system.isfile(path):
+        paths = [path]
+    elif is_local and os.path.lexists(path):
         paths = list_folder(path, _walk(path)) if os.path.isdir(path) else [path]
     elif (is_glob := re.search(r"[*\[]" if is_http else r"[*?\[]", path)) or (
         path.endswith("/") if is_http else system.isdir(path)

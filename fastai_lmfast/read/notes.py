@@ -19,7 +19,7 @@ END_OF_TEXT = "<|endoftext|>"  # the marker that many corpora have between their
 Records = Iterator[tuple[int, str]]  # each text with its line or row, or with its origin
 Note = Callable[[str, int], None]  # takes the kind of a note and a line or row
 
-# %% ../../nbs/read/notes.ipynb #430b8168
+# %% ../../nbs/read/notes.ipynb #896f3461
 def _wording(kind: str) -> tuple[str, str]:
     "What is counted, and the message."
     if kind.startswith("encoding "):
@@ -30,7 +30,11 @@ def _wording(kind: str) -> tuple[str, str]:
         )
     return {
         "empty": ("empty text", "Skipped {count} (cells or files); the first is {place}."),
-        "quotes": ("row", "Read the quotation marks of {count} as text, not as CSV quoting; the first is {place}."),
+        "quotes": (
+            "row",
+            "Read the quotation marks of {count} as text, not as CSV quoting; the first is {place}. "
+            f"If a TSV file's marks are quoting, pass {option('quotechar', chr(34))}.",
+        ),
         "title": ("line", "Skipped {count} above the header as a title; the first is {place}."),
         "header": (
             "line",

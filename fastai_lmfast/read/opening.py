@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/read/opening.ipynb #4fc844fb
 import os
+import re
 from collections.abc import Iterable, Mapping
 from itertools import chain, islice
 from typing import Any
@@ -15,8 +16,13 @@ from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.items import Items, can_be_read_again, is_frame
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source
+from fastai_lmfast.report import warn
 
-# %% ../../nbs/read/opening.ipynb #e399b3d8
+# %% ../../nbs/read/opening.ipynb #ee334616
+def _is_address(item: object) -> bool:
+    return isinstance(item, str) and bool(re.fullmatch(r"\w+://\S+|\S*\*\S*\.\w+", item) or os.path.isdir(item))
+
+
 def open_source(source: Any, reading: Reading) -> Source:
     "The `Source` for a path, a glob, a URL, a list of `Path`s, a DataFrame or an iterable of texts."
     if isinstance(source, str | os.PathLike):
@@ -37,5 +43,10 @@ def open_source(source: Any, reading: Reading) -> Source:
         raise ValueError(
             f"Every string in source names a file, such as {first[0]!r}. To read the files, pass "
             "[Path(p) for p in source]; to take the strings themselves as texts, pass iter(source)."
+        )
+    if first and all(map(_is_address, source)):
+        warn(
+            f"Each string in source is taken as a text, such as {first[0]!r}. To read files, give one glob, "
+            "or a list of Paths."
         )
     return Items(source, reading)

@@ -66,7 +66,7 @@ def _ends(file: TokenFile, eos: int) -> Array:
     ends: Array = np.concatenate(found)
     return np.append(ends[(ends > 0) & (ends < len(ids))], len(ids))
 
-# %% ../../nbs/store/importing.ipynb #c9540457
+# %% ../../nbs/store/importing.ipynb #418e6374
 def _add_file(writer: StoreWriter, file: TokenFile, name: str, eos: int, vocab_size: int | None) -> None:
     if file.ends is not None:
         ends = file.ends
@@ -110,7 +110,8 @@ def imported(
                 raise SourceError(f"Can't import {file.name}: {getattr(e, 'strerror', e)}.") from None
             if opened.ends is None and eos is None:
                 raise ValueError(
-                    f"{file.name} has no index. Give the id that ends each article as eos=, or its tokenizer as tok="
+                    f"{file.name} has no index. Give the id that ends each article as eos=, "
+                    "or a Hugging Face tokenizer as tok="
                 )
             try:
                 _add_file(writer, opened, file.name, eos or 0, vocab_size)

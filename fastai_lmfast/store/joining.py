@@ -17,6 +17,8 @@ import numpy as np
 from fastai_lmfast.display import counted
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.files import StrPath
+from fastai_lmfast.hashing import digest_of
+from fastai_lmfast.report import warn
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.articles import Articles
 from fastai_lmfast.store.format import CHUNK, Arrays
@@ -24,7 +26,7 @@ from fastai_lmfast.store.ranking import exact
 from fastai_lmfast.store.views import View
 from fastai_lmfast.store.writer import StoreWriter, groups_of, new_store
 
-# %% ../../nbs/store/joining.ipynb #cc078f96
+# %% ../../nbs/store/joining.ipynb #5675d052
 def _copy(writer: StoreWriter, part: Articles) -> None:
     tokens, offsets, keys = part.arrays.tokens, part.arrays.offsets, part.arrays.keys
     indices, lengths = part.indices, part.lengths
@@ -63,6 +65,11 @@ def check_joinable(stores: Iterable[View]) -> list[View]:
                 f"stores[{i}] and stores[0] have different vocabularies. Build it with vocab=stores[0].vocab, "
                 "or with the same tok."
             )
+    if len({digest_of(store.preprocessor.recipe.spec) for store in stores if store.preprocessor}) > 1:
+        warn(
+            "The stores have one vocabulary, but not one tokenizer and rules. "
+            "The new store encodes text as the first does."
+        )
     return stores
 
 # %% ../../nbs/store/joining.ipynb #0e8ef649

@@ -65,7 +65,7 @@ def _megatron(path: str, index_path: str) -> TokenFile:
         raise ValueError("its .idx is damaged, since its articles don't follow one another")
     return TokenFile(ids, starts[bounds[1:]])
 
-# %% ../../nbs/store/token_files.ipynb #f17f3ea7
+# %% ../../nbs/store/token_files.ipynb #5cb31265
 def _bare(path: str, head: bytes, dtype: Any) -> TokenFile:
     if (
         len(head) >= 64
@@ -73,11 +73,17 @@ def _bare(path: str, head: bytes, dtype: Any) -> TokenFile:
         and "\ufffd" not in head.decode(errors="replace")[:-1]
     ):
         raise ValueError("it holds text, which build_store reads")
-    sample = (ids := _mapped(path, dtype))[:10_000]
-    if len(sample) >= 16 and sample[1::2].max() < 4 and (sample[1::2] == 0).mean() > 0.5 and sample[::2].max() >= 4:
+    if re.match(rb"PK\x03\x04|\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x80\x02\x8a\x0a", head):
         raise ValueError(
-            f"every other id is 0 or near it, so its type is wider than {ids.dtype}. Name that, as in dtype='uint32'"
+            "it is compressed, or an archive such as torch.save and numpy.savez write. Unpack it, "
+            "or use TokenStore.from_ids"
         )
+    if any(head[:4] == start[:4] for start in _LLM_C):
+        raise ValueError("it is llm.c's, of a version that isn't known")
+    sample = (ids := _mapped(path, dtype))[:10_000]
+    if len(sample) >= 16 and 16 * int(sample[1::2].max()) < sample[::2].max() and sample[1::2].max() < 16:
+        wider = f"uint{min(16 * ids.itemsize, 64)}"
+        raise ValueError(f"every other id is 0 or near it, so its type is wider than {ids.dtype}. Try dtype={wider!r}")
     if len(sample) and sample.max() >= 1 << 24:
         raise ValueError(
             f"it has the id {sample.max():,}, so its type is narrower than {ids.dtype}. Name that, as in dtype='uint16'"

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/text/huggingface.ipynb #cca0950e
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from itertools import chain
@@ -68,7 +69,7 @@ class HuggingFaceEngine(Engine):
         marks = np.tile(self._before + self._after, len(texts))
         return Tokenized(b"", np.insert(ids, places.ravel(), marks), lengths + places.shape[1])
 
-# %% ../../nbs/text/huggingface.ipynb #5c5ee419
+# %% ../../nbs/text/huggingface.ipynb #85ae7417
 _END_TOKENS = "<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]"
 
 
@@ -79,8 +80,14 @@ def _load(data: bytes) -> Any:
     return tokenizer
 
 
+@dataclass(frozen=True)
 class HuggingFaceRecipe(Recipe):
     "A `tokenizers.Tokenizer`."
+
+    given: Any = field(default=None, compare=False)  # the user's object, while it lives, for `save_pretrained`
+
+    def joined_with(self, saved: Recipe) -> Recipe:
+        return self
 
     @classmethod
     def of(
@@ -127,9 +134,9 @@ class HuggingFaceRecipe(Recipe):
             return super().decode(ids, vocab)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "tokenizer"}
+        return {name: value for name, value in vars(self).items() if name not in ("tokenizer", "given")}
 
-# %% ../../nbs/text/huggingface.ipynb #38e71ec7
+# %% ../../nbs/text/huggingface.ipynb #7fb8e501
 def _libraries(tok: object) -> set[str]:
     return {kind.__module__.partition(".")[0] for kind in type(tok).__mro__}
 
@@ -163,4 +170,5 @@ def huggingface_recipe(tok: Any) -> Recipe:
         raise TypeError(f"tok must be one of Hugging Face's fast tokenizers, not a {type(tok).__name__}")
     bos = tok.bos_token_id if getattr(tok, "add_bos_token", False) else None
     splits = getattr(tok, "split_special_tokens", getattr(backend, "encode_special_tokens", False))
-    return HuggingFaceRecipe.of(backend.to_str().encode(), getattr(tok, "eos_token_id", None), bos, splits)
+    recipe = HuggingFaceRecipe.of(backend.to_str().encode(), getattr(tok, "eos_token_id", None), bos, splits)
+    return replace(recipe, given=tok)

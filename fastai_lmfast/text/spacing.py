@@ -113,14 +113,14 @@ def _applied(rule: Rule, data: Array, places: Array) -> Array:
     parts[1::2] = map(_on_bytes(rule), parts[1::2])
     return byte_array(b"".join(parts))
 
-# %% ../../nbs/text/spacing.ipynb #9726de32
+# %% ../../nbs/text/spacing.ipynb #b154399a
 _ENTITIES = re.compile(rb"&[#a-zA-Z][^ \n\xff]*")
 
 
 def spaced(texts: Sequence[str]) -> Array:
     "`texts` after the four rules, end to end, each after the word `START`."
     core = import_module(HOMES[2])
-    data = byte_array(b"\xff" + pack(texts)[:-1])
+    data = byte_array(pack(["", *texts])[:-1])
     for old, new in _replacements(core.fix_html):
         data = replaced(data, old, new)
     unescape = _on_bytes(html.unescape)

@@ -50,7 +50,7 @@ def word_edges(data: Array) -> Array:
         n, was_space, at = n + (space != was_space), space, at + width
     return edges[:n]
 
-# %% ../../nbs/text/units.ipynb #2eec9e88
+# %% ../../nbs/text/units.ipynb #c793bc2e
 START = b"\xffxxbos"
 
 
@@ -93,4 +93,7 @@ def units_of(data: Array) -> Units:
 
 @compiled
 def are_gaps(data: Array, starts: Array) -> Array:
-    return np.array([is_space(data, start) for start in starts])
+    gaps = np.zeros(len(starts), np.bool_)
+    for i, start in enumerate(starts):
+        gaps[i] = is_space(data, start)
+    return gaps
