@@ -53,17 +53,17 @@ class CpuAutocast(fa.MixedPrecision):
         self.learn.scaler = torch.amp.GradScaler("cpu", enabled=dtype == torch.float16, **self.kwargs)
 
 
-def trained(*cbs, double=False, device="cpu", config=(), fit=None, **kwargs):
+def trained(*cbs, double=False, device="cpu", config=(), fit=None, loss_func=None, **kwargs):
     fa.set_seed(0)
     config = fa.awd_lstm_lm_config | TINY | dict(config)
     learn = fa.language_model_learner(
         loaders(device), fa.AWD_LSTM, config, 1e-12, pretrained=False, cbs=[*cbs, record := Record()], **kwargs
     )
+    learn.loss_func = loss_func or learn.loss_func
     learn.model.to(device, torch.float64 if double else torch.float32)
     if double:  # fastai's flat losses would cast the logits to float32
-        learn.loss_func = lambda pred, y, loss=learn.loss_func.func: loss(
-            pred.flatten(0, 1), y.flatten().as_subclass(type(pred))
-        )
+        loss = learn.loss_func.func
+        learn.loss_func = lambda pred, y: loss(pred.flatten(0, 1), y.flatten().as_subclass(type(pred))).float()
     (fit or partial(fa.Learner.fit_one_cycle, n_epoch=1, lr_max=slice(1e-3, 1e-2), wd=0.1))(learn)
     assert len(record.seen) >= 6
     return torch.cat(record.seen), torch.cat([p.detach().double().flatten() for p in learn.model.parameters()])
@@ -94,7 +94,7 @@ def test_losses_gradients_and_weights_are_the_plain_learners(case, device, capsy
         return trained(*cbs, *more, device=device, **{k: v for k, v in CASES[case].items() if k != "cbs"}, **options)
 
     for ours, plain, exact in zip(result(FastStep()), result(), result(double=True)):
-        assert (ours - exact).abs().max() <= 4 * (plain - exact).abs().max() + 1e-7
+        assert (ours - exact).norm() <= 3 * (plain - exact).norm() < 1e-4 * exact.norm()
     assert "FastStep" not in capsys.readouterr().out
 
 

@@ -30,7 +30,7 @@ from fastai_lmfast.fit.shadow import Shadow
 from fastai_lmfast.report import notice
 from fastai_lmfast.stream.feed import each_tensor
 
-# %% ../../nbs/callback/step.ipynb #eb06605a
+# %% ../../nbs/callback/step.ipynb #bc623c33
 class FastStep(LoopCallback, FitCallback):
     "Fuse the head with the loss, and the optimizer's step."
 
@@ -81,7 +81,8 @@ class FastStep(LoopCallback, FitCallback):
             return loss_func(each_tensor(real_logits, pred), targets)
         scaler = vars(self.learn).get("scaler")
         scale = scaler.scale(torch.ones((), device=targets.device)) if scaler else 1.0
-        return linear_cross_entropy(pred.hidden, pred.head, targets, how, pred.product_dtype, scale)
+        # fastai's flat losses are float32 even for a float64 model, and its Recorder needs that.
+        return linear_cross_entropy(pred.hidden, pred.head, targets, how, pred.product_dtype, scale).float()
 
     def _shadows(self) -> Iterator[Shadow]:
         learn, opt = self.learn, self.learn.opt
