@@ -1,5 +1,6 @@
 import ast
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,12 @@ def test_each_part_imports_only_from_its_own_row_and_those_above():
     assert ("store", "text") in found
     assert [(part, to) for part, to in found if ROW_OF[to] > ROW_OF[part]] == []
     assert not found & {("v1", "data"), ("v1", "callback"), ("data", "callback")}
+
+
+def test_what_both_fastais_share_imports_neither():
+    shared = [path for path in MODULES if path.parent.name == "fit"]
+    assert shared
+    assert [path.name for path in shared if re.search(r"^(from|import) fastai\b", path.read_text(), re.MULTILINE)] == []
 
 
 # Names of other libraries and of Python's that start with an underscore.

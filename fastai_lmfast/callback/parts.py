@@ -18,8 +18,8 @@ import torch
 import torch.nn.functional as F
 from fastai.losses import BaseLoss, CrossEntropyLossFlat, LabelSmoothingCrossEntropy, LabelSmoothingCrossEntropyFlat
 from fastai.optimizer import Optimizer, adam_step, average_grad, average_sqr_grad, step_stat, weight_decay
-from fastai.text.all import nn
 from fastai.text.models.awdlstm import EmbeddingDropout, dropout_mask
+from torch import nn
 
 from fastai_lmfast.fit.loss import CrossEntropy
 
@@ -50,11 +50,8 @@ def is_adam(opt: Any) -> bool:
 
 # %% ../../nbs/callback/parts.ipynb #0b001ca2
 def embedding_dropouts(model: nn.Module) -> list[Any]:
-    return [
-        m
-        for m in model.modules()
-        if type(m) is EmbeddingDropout and m.emb.max_norm is None and "forward" not in vars(m)
-    ]
+    layers: list[Any] = [m for m in model.modules() if type(m) is EmbeddingDropout]
+    return [m for m in layers if m.emb.max_norm is None and "forward" not in vars(m)]
 
 
 def dropped_rows(layer: Any, words: torch.Tensor, scale: float | None = None) -> Any:

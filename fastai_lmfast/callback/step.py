@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from fastai.callback.core import Callback
-from fastai.text.all import nn
+from torch import nn
 
 from fastai_lmfast.callback.fits import FitCallback
 from fastai_lmfast.callback.loop import LoopCallback

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fastai.text.all import nn
+from torch import nn
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import pretrained_preprocessor
@@ -139,22 +139,22 @@ def continued(model: Any, preprocessor: Preprocessor, text: str, n_tokens: int, 
     if not temperature >= 0:
         raise ValueError(f"temperature must be at least 0, not {temperature!r}")
     ids = preprocessor.encode_prompt(text) or [preprocessor.recipe.eos_id or 0]
-    n_given, unseen, past = len(ids), ids, None
+    n_given, unseen = len(ids), ids
+    past: dict[str, Any] = {}
     with _evaluating(model):
         for _ in range(check_int("n_tokens", n_tokens)):
             if len(ids) > context_of(model):  # the cache can't slide, so the latest tokens are read afresh
-                unseen, past = ids[-int(context_of(model)) :], None
-            output = model(input_ids=torch.tensor([unseen], device=model.device), past_key_values=past, use_cache=True)
-            scores, past = (
-                output.logits[0, -1, : len(preprocessor.vocab)].double(),
-                getattr(output, "past_key_values", None),
-            )
+                unseen, past = ids[-int(context_of(model)) :], {}
+            output = model(input_ids=torch.tensor([unseen], device=model.device), use_cache=True, **past)
+            # The cache goes back in under the name that it came out with, which depends on transformers' version.
+            past = {name: o for name, o in output.items() if name in ("cache", "past_key_values")}
+            scores = output.logits[0, -1, : len(preprocessor.vocab)].double()
             token = (
                 torch.multinomial(((scores - scores.max()) / temperature).softmax(0), 1)
                 if temperature
                 else scores.argmax()
             )
             ids = [*ids, int(token)]
-            unseen = ids if past is None else ids[-1:]
+            unseen = ids[-1:] if past else ids
     # Decoded alone, the new tokens could lose the space in front of them.
     return text + preprocessor.decode(ids)[len(preprocessor.decode(ids[:n_given])) :]

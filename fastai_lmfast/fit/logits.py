@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from fastai.text.all import nn
+from torch import nn
 
 from fastai_lmfast.stream.feed import each_tensor
 

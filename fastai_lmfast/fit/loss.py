@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
-from fastai.text.all import nn
+from torch import nn
 
 # %% ../../nbs/fit/loss.ipynb #33a39593
 class CrossEntropy(NamedTuple):
