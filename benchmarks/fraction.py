@@ -27,8 +27,9 @@ from fastai_lmfast import DataFraction, FastLMDataLoader, FastLMDataLoaders, Tok
 METHOD = """\
 A loader epoch is shuffled 64×72 batches through `FastLMDataLoader` on 5 million articles, the shuffle included;
 figures are medians of five. A selection is timed on a newly opened store. Filtering reads each record, hashes it with
-XXH3 and keeps one in a hundred, and makes no batches. The fit is one epoch of a small AWD-LSTM on 3 MB of the *new
-words* text, with 2,000 tokens in its vocabulary and a tenth of the articles for validation, which stays whole.
+XXH3 and keeps one in a hundred, and makes no batches. The fit is one epoch of a small AWD-LSTM on 3 MB of WikiText-2
+and GSM8K with a random ending on 6% of the words, with 2,000 tokens in its vocabulary and a tenth of the articles for
+validation, which stays whole.
 """
 
 

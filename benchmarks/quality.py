@@ -44,6 +44,6 @@ def report():
     return [
         METHOD,
         table(["Loader", *map("Seed {}".format, SEEDS), "Mean ± s.d."], *rows),
-        f"Against stock's mean, ours is {means[1] - means[0]:+.1f}, and {means[2] - means[0]:+.1f} with `FastStep`; "
-        f"lower is better. The seeds of one loader differ by up to {spread:.1f}.\n",
+        f"Lower is better. The means differ by up to {max(means) - min(means):.1f}, "
+        f"and the seeds of one loader by up to {spread:.1f}.\n",
     ]

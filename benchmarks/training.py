@@ -11,7 +11,7 @@ METHOD = """\
 What a user waits for, on both cores and after imports: `from_df(is_lm=True)` on IMDB reviews, and one `fit` of a
 small AWD-LSTM (96 wide embeddings, two layers of 192) at 32×72, with validation. Stock runs as it comes, which for
 text is without worker processes, and with `num_workers=2`. Ours is `FastTextDataLoaders` with `FastStep`. A whole
-epoch of IMDB takes hours on two cores, so the first row has 300 reviews with the vocabulary of all of IMDB, which
+epoch of IMDB is too long for two cores, so the first row has 300 reviews with the vocabulary of all of IMDB, which
 makes each step the one that the whole corpus would take. The second is a small corpus with its own vocabulary. These
 are single runs.
 """
