@@ -20,7 +20,7 @@ from fastai_lmfast.advice import option
 from fastai_lmfast.arrays import Array
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.files import Stage
-from fastai_lmfast.parallel import Job, Pool, ordered_map, processes
+from fastai_lmfast.parallel import Job, Pool, ordered_map, processes, threads
 from fastai_lmfast.read.source import Source
 from fastai_lmfast.report import progress
 from fastai_lmfast.settings import get_settings
@@ -38,7 +38,7 @@ from fastai_lmfast.text.words import MAX_MARKS, WordTooLong
 class Workers(NamedTuple):
     "Who tokenises."
 
-    pool: Pool = processes
+    pool: Pool | None = None  # None: threads or processes, as suits the engine
     size: int | None = None  # None: the settings' `n_workers`
 
 # %% ../../nbs/store/tokenize.ipynb #51500fb8
@@ -126,9 +126,10 @@ def _tokenized(
             yield batch.texts
 
     n_workers = workers.size or engine.n_workers(settings.n_workers)
+    pool = workers.pool or (threads if engine.frees_the_gil else processes)
     with (
         progress("tokenising") as show,
-        closing(ordered_map(Job(prepare, settings), texts(), n_workers, workers.pool)) as prepared,
+        closing(ordered_map(Job(prepare, settings), texts(), n_workers, pool)) as prepared,
     ):
         try:
             for tokenized in map(engine.finish, prepared):

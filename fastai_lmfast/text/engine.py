@@ -18,9 +18,10 @@ class Engine:
     "Turns texts into `Tokenized` batches."
 
     wants_workers = True  # `False` if it has threads of its own, or too little to do
+    frees_the_gil = False  # if so, threads prepare its batches, which spares a fork and the copying
 
     def n_workers(self, n_cores: int) -> int:
-        "How many processes should prepare batches."
+        "How many workers should prepare batches."
         return n_cores if self.wants_workers else 0
 
     def prepare(self, texts: Sequence[str]) -> Any:

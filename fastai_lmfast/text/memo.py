@@ -122,12 +122,13 @@ MAX_UNITS, MAX_SHAPES = 2_000_000, 300_000  # about 150 MB each
 class MemoEngine(Engine):
     "`TokenizeWithRules(SpacyTokenizer())` with fastai's default rules. `new_spacy` makes the tokenizer inside it."
 
+    frees_the_gil = True
+
     def __init__(self, new_spacy: Callable[[], Any], memo: _Memo) -> None:
         self._new_spacy = new_spacy
         self._memo: _Memo | None = memo
 
     def n_workers(self, n_cores: int) -> int:
-        self.prepare([""])  # loads the kernels once, for forked workers to inherit
         return min(max(n_cores - 1, 0), 3)  # finishing takes a core, and can't keep up with more than three
 
     def prepare(self, texts: Sequence[str]) -> Units:
