@@ -141,7 +141,8 @@ def report():
             at_least("`tokenizers` over our whole build, GPT-2 on IMDB, one core", slow / fast, 20),
             at_most("Peak private memory for 500 MB, workers included", grown, 1e9, megabytes),
         ),
-        "More cores help only so far, because one thread reads the source, learns each new word and counts the tokens. "
+        "More cores help little, because one thread reads the source, learns each new word and counts the tokens. "
+        "On source code, most of the time is spaCy's, which is asked about each new mix of letters and punctuation. "
         f"With GPT-2's tokenizer, `tokenizers` takes {duration(slow)}, `gigatoken` alone {duration(alone)}, "
         "and our whole "
         f"build {duration(fast)}. The 500 MB are WikiText-2 and GSM8K over and over, with a random ending on 6% of the "
