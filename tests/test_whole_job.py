@@ -44,7 +44,8 @@ def test_a_classifier_after_a_fast_step():
     lm_dls = FastTextDataLoaders.from_df(frame(), is_lm=True, bs=8)
     lm(lm_dls, cbs=FastStep()).fit(1, cbs=SaveCheckpoint("lm"))
     options = {"text_vocab": lm_dls.vocab, "seed": 1, "bs": 8, "num_workers": 0}
-    dls, stock = (kind.from_df(frame(), **options) for kind in (FastTextDataLoaders, fa.TextDataLoaders))
+    dls = FastTextDataLoaders.from_df(frame(), **options)
+    stock = fa.TextDataLoaders.from_df(frame(), label_col="label", **options)  # under pandas 3, 2.7 needs the name
     assert lists(dls.valid) == lists(stock.valid)
     (learn := classifier(dls, cbs=[FastStep(), LazyCheckpoint("lm")])).fine_tune(1)
     learn.export()
