@@ -620,6 +620,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'fastai_lmfast/cli/commands.py'),
                                             'fastai_lmfast.cli.commands._given_store': ( 'cli/commands.html#_given_store',
                                                                                          'fastai_lmfast/cli/commands.py'),
+                                            'fastai_lmfast.cli.commands._help_topics': ( 'cli/commands.html#_help_topics',
+                                                                                         'fastai_lmfast/cli/commands.py'),
                                             'fastai_lmfast.cli.commands._is_output': ( 'cli/commands.html#_is_output',
                                                                                        'fastai_lmfast/cli/commands.py'),
                                             'fastai_lmfast.cli.commands._is_store': ( 'cli/commands.html#_is_store',

@@ -24,6 +24,9 @@ class Arg(NamedTuple):
     refusal: str = ""  # why an argument of fastai's can't be taken
 
 
+Harmless = Annotated[Any, Arg()]  # an argument of fastai's that is accepted, and not shown
+
+
 @cache
 def _members(group: type) -> dict[str, tuple[Any, Arg]]:
     "The type and the `Arg` of each argument of `group`."

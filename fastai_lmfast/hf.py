@@ -68,7 +68,7 @@ def _tokenizer_to_save(model: Any, preprocessor: Preprocessor) -> Any:
         return None
     if hasattr(recipe.given, "save_pretrained"):
         return recipe.given
-    if (file := own_tokenizer_file(model)) and file.is_file():  # it has more, such as a chat template
+    if file := own_tokenizer_file(model):  # it has more, such as a chat template
         own = transformers.AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False)
         if len(own) == len(preprocessor.vocab):
             return own

@@ -79,6 +79,7 @@ class LazyCheckpoint(Callback):
 class _BeneathCheckpoint:
     "A Learner's `load_pretrained`, which `language_model_learner` calls after it has added its callbacks."
 
+    # This can't be a `Shadow`, because released exports name the class and call it with `(learn, None)`.
     def __init__(self, learn: Any, deferred: Deferred | None) -> None:
         self._learn, self._deferred = learn, deferred
 

@@ -71,16 +71,16 @@ def _given_store(names: list[str], arguments: Mapping[str, Any]) -> TokenStore |
     return TokenStore.concat(stores) if stores[1:] else stores[0]
 
 
+def _help_topics() -> list[str]:
+    return list(dict.fromkeys(import_module("pydoc_data.topics").topics.values()))
+
+
 def _training_stores(args: Namespace) -> tuple[TokenStore, TokenStore | None]:
     changed = changed_build_arguments(args)
     arguments = {"tok": args.model} | changed
     if (store := _given_store(args.sources, changed)) is None:
-        texts = list(dict.fromkeys(import_module("pydoc_data.topics").topics.values()))
-        source = (
-            open_files(args.sources, Reading.of(arguments))
-            if args.sources
-            else open_source(texts, Reading.of(arguments))
-        )
+        reading = Reading.of(arguments)
+        source = open_files(args.sources, reading) if args.sources else open_source(_help_topics(), reading)
         store = build_source(source, *recipe_and_options(arguments)).store
     if (valid := _given_store(args.valid or [], {})) is None and args.valid:
         valid = build_alike(

@@ -74,7 +74,7 @@ def _build_flags(parser: ArgumentParser) -> None:
         ("sample", _SHARE, "tokenise only about this share of the articles"),
     ]:
         _flag(group, as_flag(name, ...), kind, defaults[name], help)
-    _flag(group, "--n-workers", _COUNT_OR_0, None, "tokenising processes (default: the usable cores)")
+    _flag(group, "--n-workers", _COUNT_OR_0, None, "workers that tokenise (default: the usable cores)")
 
 
 def changed_build_arguments(args: Namespace) -> dict[str, Any]:

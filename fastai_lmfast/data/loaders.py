@@ -94,7 +94,7 @@ class FastLMDataLoaders(DataLoaders):
         "Loaders on the `.txt` files below `path`, in sorted order."
         path, builder, reading = Path(path).expanduser(), lm_builder(kwargs, valid_pct, seed), Reading.of(kwargs)
         if valid_pct is not None and not splitter:
-            store = builder(Files(str(path), reading, files_in(path, None))).store
+            store = builder(Files(str(path), reading, files_in(path))).store
             return cls._of(lm_pair(store, None, valid_pct, seed, kwargs), path)
         files, sides = folder_split(path, train, valid, valid_pct is not None, splitter)
         built = builder(Files(str(path), reading, files))

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from typing_extensions import Never, TypedDict
 
-from fastai_lmfast.arguments import Arg, given_of
+from fastai_lmfast.arguments import Arg, Harmless, given_of
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.read.reading import FileArguments, ReadingArguments
 from fastai_lmfast.store.options import CountingArguments, RuleArguments, TokArguments, TokenArguments
@@ -21,7 +21,6 @@ from fastai_lmfast.stream.plan import BS, SEQ_LEN
 _ByRow = Annotated[
     Never, Arg(refusal="works on single rows, and batches are made whole. Use collate_fn or after_batch.")
 ]
-_Harmless = Annotated[Any, Arg()]
 
 
 class FastaiArguments(TypedDict, total=False):
@@ -33,16 +32,16 @@ class FastaiArguments(TypedDict, total=False):
         int | None, Arg(0, "Processes for `collate_fn`, in place of threads; without one, none start")
     ]
     batch_size: Annotated[int | None, Arg(same_as="bs", overrides=True)]
-    before_iter: _Harmless
-    after_iter: _Harmless
-    do_setup: _Harmless
-    verbose: _Harmless
-    drop_last: _Harmless
-    pin_memory: _Harmless
-    pin_memory_device: _Harmless
-    persistent_workers: _Harmless
-    timeout: _Harmless
-    indexed: _Harmless
+    before_iter: Harmless
+    after_iter: Harmless
+    do_setup: Harmless
+    verbose: Harmless
+    drop_last: Harmless
+    pin_memory: Harmless
+    pin_memory_device: Harmless
+    persistent_workers: Harmless
+    timeout: Harmless
+    indexed: Harmless
     after_item: _ByRow
     before_batch: _ByRow
     create_item: _ByRow
@@ -75,11 +74,11 @@ class PairArguments(_PairArguments, total=False):
 class _StockNames(PairArguments, TokenArguments, total=False):
     text_vocab: Annotated[Iterable[str] | None, Arg(None, "fastai's name for `vocab`", same_as="vocab")]
     tok_tfm: Annotated[Any, Arg(None, "fastai's name for `tok`", same_as="tok")]
-    is_lm: _Harmless
-    label_col: _Harmless  # stock fastai ignores these four for a language model too
-    label_delim: _Harmless
-    y_block: _Harmless
-    tok_text_col: _Harmless
+    is_lm: Harmless
+    label_col: Harmless  # stock fastai ignores these four for a language model too
+    label_delim: Harmless
+    y_block: Harmless
+    tok_text_col: Harmless
 
 
 class LMFolderArguments(_StockNames, FileArguments, total=False):
@@ -95,20 +94,20 @@ class TextArguments(_PairArguments, FileArguments, RuleArguments, CountingArgume
 
     tok: Annotated[Any, Arg(same_as="tok_tfm")]
     dl_type: Annotated[Never, Arg(refusal="can't be chosen here: the loaders are this library's. Leave it out.")]
-    dl_kwargs: _Harmless
-    n: _Harmless
+    dl_kwargs: Harmless
+    n: Harmless
 
 
 class BlockArguments(FileArguments, TokArguments, total=False):
     "For `FastTextBlock`. fastai's arguments for its folder of tokens have nothing to do here."
 
-    output_dir: _Harmless
-    output_names: _Harmless
-    skip_if_exists: _Harmless
-    extensions: _Harmless
-    folders: _Harmless
-    n_workers: _Harmless
-    sep: _Harmless
+    output_dir: Harmless
+    output_names: Harmless
+    skip_if_exists: Harmless
+    extensions: Harmless
+    folders: Harmless
+    n_workers: Harmless
+    sep: Harmless
 
 # %% ../../nbs/data/options.ipynb #fe5bb205
 def pair_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

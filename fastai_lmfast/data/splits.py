@@ -53,7 +53,7 @@ def folder_and_file(path: StrPath, name: StrPath) -> tuple[Path, Path]:
 
 
 def _files_under(path: Path, names: Any) -> list[str]:
-    return [file for folder in check_folders(path, names) for file in files_in(folder, None)]
+    return [file for folder in check_folders(path, names) for file in files_in(folder)]
 
 
 def folder_split(
@@ -63,7 +63,7 @@ def folder_split(
     if splitter:
         has_folders = not whole and any((path / name).is_dir() for name in L(train))
         named = [name for name in L(train) + L(valid) if (path / name).is_dir()]
-        files = _files_under(path, named) if has_folders else files_in(path, None)
+        files = _files_under(path, named) if has_folders else files_in(path)
         return files, splitter(L(map(Path, files)))[:2]
     first, second = _files_under(path, train), _files_under(path, valid)
     return first + second, [range(len(first)), range(len(first), len(first) + len(second))]

@@ -98,21 +98,18 @@ def context_of(model: Any) -> float:
 def own_tokenizer_file(model: Any) -> Path | None:
     "The `tokenizer.json` that came with `model`, if it is on this machine."
     with suppress(OSError, ValueError):
-        return (
-            Path(
-                import_module("transformers.utils").cached_file(model.name_or_path, HF_FILE, local_files_only=True)
-                or ""
-            )
-            if model.name_or_path
-            else None
-        )
+        find = import_module("transformers.utils").cached_file
+        if model.name_or_path and os.path.isfile(
+            file := find(model.name_or_path, HF_FILE, local_files_only=True) or ""
+        ):
+            return Path(file)
     return None
 
 
 def check_data_fits(model: Any, vocab: list[str] | None, n_ids: int, seq_len: int) -> None:
     "Raise unless `model` can take rows of `seq_len` ids below `n_ids`, which mean what `vocab` says."
     n_rows, file = len(model.get_input_embeddings().weight), own_tokenizer_file(model)
-    own = pretrained_preprocessor(file.parent) if file and file.is_file() else None
+    own = pretrained_preprocessor(file.parent) if file else None
     is_other = vocab and (vocab[: len(own.vocab)] != own.vocab if own else n_rows - n_ids > max(1024, n_rows // 10))
     if n_ids > n_rows or is_other:
         tok = repr(model.name_or_path) if model.name_or_path else "its tokenizer"

@@ -88,9 +88,9 @@ def _choose(folder: str, names: list[str], prefer_tables: bool | None) -> list[s
     return [name for name, end in zip(names, endings) if end in wanted]
 
 
-def files_in(folder: StrPath, prefer_tables: bool | None) -> list[str]:
-    "The text files or the tables below `folder`, sorted. `None` takes text files only."
-    return _choose(os.fspath(folder), _walk(os.fspath(folder)), prefer_tables)
+def files_in(folder: StrPath) -> list[str]:
+    "The text files below `folder`, sorted, and never its tables."
+    return _choose(os.fspath(folder), _walk(os.fspath(folder)), prefer_tables=None)
 
 # %% ../../nbs/read/listing.ipynb #8c602009
 class File(NamedTuple):

@@ -246,5 +246,5 @@ class FastLMDataBunch(_TokenisedBunch):
         folders = [path / name for name in (train, valid, test) if name is not None]
         if missing := [folder for folder in folders if not folder.is_dir()]:
             raise SourceError(f"There is no folder {missing[0]}. Name the folders with train= and valid=.")
-        first, *others = (Files(str(folder), reading, files_in(folder, None)) for folder in folders)
+        first, *others = (Files(str(folder), reading, files_in(folder)) for folder in folders)
         return cls._of(text_lists(path, first, others, tokenizer, vocab, kwargs), path, kwargs)

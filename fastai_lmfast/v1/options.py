@@ -19,7 +19,7 @@ import numpy as np
 from typing_extensions import TypedDict
 
 from fastai_lmfast.advice import in_python
-from fastai_lmfast.arguments import Arg, values_of
+from fastai_lmfast.arguments import Arg, Harmless, values_of
 from fastai_lmfast.errors import check_share
 from fastai_lmfast.files import StrPath
 from fastai_lmfast.read.reading import FileArguments, Reading
@@ -34,15 +34,14 @@ from fastai_lmfast.v1.lists import label_list
 
 # %% ../../nbs/v1/options.ipynb #2544d2bc
 BPTT, MIN_FREQ_1 = 70, 2  # fastai 1's defaults
-_Harmless = Annotated[Any, Arg()]
 
 
 class TorchArguments(TypedDict, total=False):
     "What fastai 1 hands to torch's `DataLoader`. Batches are whole, so these have nothing to do."
 
-    pin_memory: _Harmless
-    drop_last: _Harmless
-    timeout: _Harmless
+    pin_memory: Harmless
+    drop_last: Harmless
+    timeout: Harmless
 
 
 class ShapeArguments(TorchArguments, total=False):
@@ -57,7 +56,7 @@ class ShapeArguments(TorchArguments, total=False):
     num_workers: Annotated[int, Arg(0, "Run `collate_fn` in processes instead of threads")]
     device: Annotated[Any, Arg(None, "Where batches go")]
     dl_tfms: Annotated[Any, Arg(None, "fastai's transforms for a whole batch")]
-    no_check: _Harmless
+    no_check: Harmless
 
 
 class BunchArguments(ShapeArguments, total=False):
@@ -75,9 +74,9 @@ class TextArguments(BunchArguments, FileArguments, RuleArguments, total=False):
     mark_fields: Annotated[bool, Arg(False, "Put `xxfld` before each column")]
     include_bos: Annotated[bool, Arg(True, "Start each text with `xxbos`")]
     include_eos: Annotated[bool, Arg(False, "End each text with `xxeos`")]
-    label_cols: _Harmless  # a language model has no use for these three
-    label_delim: _Harmless
-    chunksize: _Harmless
+    label_cols: Harmless  # a language model has no use for these three
+    label_delim: Harmless
+    chunksize: Harmless
 
 # %% ../../nbs/v1/options.ipynb #237ff994
 def in_fastai1(name: str, value: object) -> str:
