@@ -2,9 +2,12 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import fastai.text.all as fa
+import pytest
 import torch
+from golden_recipes import golden_classifier_fit
 from helpers import (
     GOLDEN,
     articles_of,
@@ -89,15 +92,46 @@ def test_released_pickles_of_views_and_loaders_give_the_same_batches():
     assert lists(unpickled("loaders.pkl").valid) == expected["loaders"]
 
 
-def test_every_released_name_argument_and_default_still_binds():
-    assert_released_names_still_bind("names-0.1.json")
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_every_released_name_argument_and_default_still_binds(release):
+    assert_released_names_still_bind(f"names-{release}.json")
 
 
-def test_every_released_flag_still_binds():
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_every_released_flag_still_binds(release):
     positionals = {"train": [], "generate": ["run", "The"], "cache": []}
-    for command, flags in json.loads((GOLDEN / "flags-0.1.json").read_text()).items():
+    for command, flags in json.loads((GOLDEN / f"flags-{release}.json").read_text()).items():
         start = [command, *positionals.get(command, ["path"])]
         for flag, (name, default) in flags.items():
             value = [] if default is False else ["line" if flag == "--articles" else "1"]
             make_parser().parse_args([*start, flag, *value])
             assert getattr(make_parser().parse_args(start), name) == ([1] if name == "fraction" else default)
+
+
+@pytest.fixture
+def of_0_2():
+    "Put the pickles of release 0.2 here, beside their stores, and return what they should give."
+    shutil.copytree(GOLDEN / "pickles-0.2", ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["classifier", "block", "lm-block", "transformers"])
+def test_the_exports_and_loaders_of_0_2_predict_and_train_on(name, of_0_2):
+    learn, dls = fa.load_learner(f"{name}.pkl"), unpickled(f"{name}-loaders.pkl")
+    if name == "lm-block":
+        scores = learn.get_preds(dl=[(torch.tensor([[2, 9, 10]]),)])[0][0, -1]
+    elif name == "transformers":
+        scores = learn.get_preds(dl=[(torch.tensor([[2, 3, 5]]), torch.tensor([[0, 1, 2]]))])[0][0, -1]
+    else:
+        scores = learn.predict("the sail is up")[2]
+    assert scores.tolist() == pytest.approx(of_0_2[name], abs=1e-5)
+    assert lists(dls.valid) == of_0_2[f"{name} batches"]
+    learn.dls = dls
+    learn.fit(1)
+    assert len(learn.recorder.losses) == len(dls.train)
+
+
+def test_the_classifiers_run_of_0_2_resumes(capsys):
+    resumed = golden_classifier_fit(SaveCheckpoint(shutil.copytree(GOLDEN / "run-0.2", "run")))
+    assert "at epoch 1, batch 2" in capsys.readouterr().out
+    assert torch.allclose(resumed, golden_classifier_fit(), atol=1e-4)
