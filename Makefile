@@ -22,7 +22,7 @@ export: .venv/.dev
 
 check-export: .venv/.dev
 	@copy=$$(mktemp -d) && trap 'rm -rf $$copy' EXIT && cp -R nbs fastai_lmfast pyproject.toml setup.cfg $$copy && \
-	find $$copy/fastai_lmfast -name '*.py' ! -name __init__.py -delete && (cd $$copy && $(BIN)/nbdev-export) && \
+	find $$copy/fastai_lmfast -name '*.py' ! -name __init__.py ! -name _moved.py -delete && (cd $$copy && $(BIN)/nbdev-export) && \
 	diff -r -x __pycache__ fastai_lmfast $$copy/fastai_lmfast || { echo 'The package differs from nbs/: run make export'; exit 1; }
 
 test-notebooks: .venv/.dev
@@ -78,7 +78,7 @@ docs: .venv/.dev
 	$(V1)/pip install -q --no-deps fastai==1.0.61
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' > .venv-v1/keep.txt
 	$(V1)/pip install -q -c .venv-v1/keep.txt backports.zstd chardet cloudpickle 'fsspec>=2025.10' lazy_loader loky numba \
-		platformdirs psutil typing_extensions xxhash
+		platformdirs typing_extensions xxhash
 	$(V1)/pip install -q --no-deps -e .
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' | diff .venv-v1/keep.txt -
 	@touch $@

@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['LMFastError', 'SourceError', 'StoreError', 'CheckpointError']
 
-# %% ../nbs/errors.ipynb #19854d00
+# %% ../nbs/errors.ipynb #8772652e
 import operator
+import re
 import sys
 from importlib import import_module
 from numbers import Real
 from types import ModuleType
 from typing import Any
-
-from fastai_lmfast.display import printable
 
 # %% ../nbs/errors.ipynb #ae35b621
 class LMFastError(Exception):
@@ -37,6 +36,14 @@ class CheckpointError(LMFastError):
 # %% ../nbs/errors.ipynb #59eda890
 class NewerCheckpoint(CheckpointError):
     "A later release wrote this checkpoint, so it isn't damaged and mustn't be passed over."
+
+# %% ../nbs/errors.ipynb #bfa51f9c
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    "`text` on one line, with control characters, other than those to `keep`, written as escapes."
+    return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 # %% ../nbs/errors.ipynb #a9acba3f
 def check_int(name: str, value: Any, least: int | None = 0) -> int:

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../nbs/hf.ipynb #c7d86303
+# %% ../nbs/hf.ipynb #6b047653
 import os
 from collections.abc import Callable
 from typing import Any, cast
@@ -23,10 +23,11 @@ from fastcore.meta import delegates
 
 from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.callback.metrics import TokenPerplexity
-from fastai_lmfast.checkpoint.names import unwrapped
+from fastai_lmfast.checkpoint.loading import unwrapped
+from fastai_lmfast.common.files import StrPath, as_path
+from fastai_lmfast.common.report import warn
 from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.errors import CheckpointError, check_switch, import_extra
-from fastai_lmfast.files import StrPath, as_path
 from fastai_lmfast.fit.causal import (
     causal_groups,
     check_data_fits,
@@ -38,7 +39,6 @@ from fastai_lmfast.fit.causal import (
 )
 from fastai_lmfast.fit.group import from_first_process
 from fastai_lmfast.fit.shadow import Shadow
-from fastai_lmfast.report import warn
 from fastai_lmfast.text.huggingface import HuggingFaceRecipe
 from fastai_lmfast.text.preprocessor import Preprocessor
 

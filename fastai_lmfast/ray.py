@@ -10,7 +10,7 @@ from fastai_lmfast.errors import import_extra
 
 import_extra("ray.train.torch", "ray", "ray[train]")
 
-# %% ../nbs/ray.ipynb #022f4def
+# %% ../nbs/ray.ipynb #7a2a534a
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,17 +23,16 @@ import cloudpickle
 import ray
 import ray.train
 import ray.train.torch
-from typing_extensions import Unpack
 
-from fastai_lmfast.arguments import shows_arguments
 from fastai_lmfast.checkpoint.run import Run, relay
+from fastai_lmfast.common.arguments import takes
+from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.common.parallel import Job, Submit
 from fastai_lmfast.errors import LMFastError, check_int
-from fastai_lmfast.files import StrPath
-from fastai_lmfast.parallel import Job, Submit
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.store.building import build_with
+from fastai_lmfast.store.build import build_with
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.options import BuildArguments
+from fastai_lmfast.store.options import BUILD_ARGUMENTS
 from fastai_lmfast.store.tokenize import Workers
 
 # %% ../nbs/ray.ipynb #fe1de30a
@@ -72,14 +71,14 @@ def _actors(job: Job, n_workers: int) -> Iterator[Submit]:
         for actor in actors:
             ray.kill(actor)
 
-# %% ../nbs/ray.ipynb #1239d40d
-@shows_arguments
+# %% ../nbs/ray.ipynb #c66223bd
+@takes(BUILD_ARGUMENTS)
 def build_store(
     source: Any,
     path: StrPath | None = None,
     *,
     n_actors: int | None = None,  # By default one for each free CPU of the cluster
-    **kwargs: Unpack[BuildArguments],
+    **kwargs: Any,
 ) -> TokenStore:
     "`fastai_lmfast.build_store`, tokenising on the Ray cluster."
     if not ray.is_initialized():

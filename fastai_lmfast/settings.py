@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Settings', 'get_settings', 'set_settings', 'use_settings']
 
-# %% ../nbs/settings.ipynb #1cacdefd
+# %% ../nbs/settings.ipynb #a788a3ee
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress

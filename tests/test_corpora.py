@@ -65,7 +65,7 @@ def test_a_remote_file_is_fetched_once_a_build(server):
 
 @pytest.mark.parametrize("codec", ["gzip", "bz2", "xz", "zstd"])
 def test_every_codec_has_the_limit_on_growth(codec, monkeypatch):
-    monkeypatch.setattr("fastai_lmfast.read.limits.FREE_GROWTH", 10**6)
+    monkeypatch.setattr("fastai_lmfast.read.decoding.FREE_GROWTH", 10**6)
     with fsspec.open("t.txt", "wb", compression=codec) as file:
         file.write(b"a\n" * 10**7)
     with pytest.raises(SourceError, match="unpacks to more than"):

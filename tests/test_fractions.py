@@ -54,7 +54,7 @@ def test_fractions_are_nested_blind_to_order_and_the_same_elsewhere():
 def test_a_selection_is_reused_but_never_outlives_its_data(monkeypatch):
     expected = random_store(300, "s").fraction(0.2).indices.tolist()
     with monkeypatch.context() as patch:
-        patch.delattr("fastai_lmfast.store.views.window")
+        patch.delattr("fastai_lmfast.store.core.window")
         assert TokenStore.open("s").fraction(0.2).indices.tolist() == expected
     (kept,) = (get_settings().cache_dir / "selections").iterdir()
     kept.write_bytes(kept.read_bytes()[8:])

@@ -10,8 +10,7 @@ import fastai_lmfast
 
 PACKAGE = Path(fastai_lmfast.__file__).parent
 ROWS = [
-    {"display", "errors", "advice", "arguments", "arrays", "compiling", "hashing", "settings", "report"}
-    | {"locks", "files", "blobs", "manifest", "parallel"},
+    {"errors", "settings", "common"},
     {"read"},
     {"text"},
     {"store"},
@@ -57,9 +56,9 @@ NOT_OURS = {"_replace", "_fields", "_exit", "_getframe", "_C", "_new", "_get", "
 NOT_OURS |= {"_fused_adamw_"}
 
 
-def private_names_used(path):
-    "Those that a module takes from another, other than through `self`."
-    tree = ast.parse(path.read_text())
+def private_names_used(source):
+    "Those that a part takes from another, other than through `self`."
+    tree = ast.parse(source)
     own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
     attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
     own |= {node.attr for node in attributes if ast.unparse(node.value) == "self" and isinstance(node.ctx, ast.Store)}
@@ -68,8 +67,10 @@ def private_names_used(path):
     return {name for name in used - NOT_OURS if name.startswith("_") and not name.endswith("__")}
 
 
-def test_no_module_uses_the_private_names_of_another():
-    assert {path.name: names for path in MODULES if (names := private_names_used(path))} == {}
+def test_no_part_uses_the_private_names_of_another():
+    parts = {path: path.relative_to(PACKAGE).parts[0] for path in MODULES}
+    sources = {part: "\n".join(path.read_text() for path in MODULES if parts[path] == part) for part in parts.values()}
+    assert {part: names for part, source in sources.items() if (names := private_names_used(source))} == {}
 
 
 @pytest.mark.parametrize("method", ["from_folder", "from_df", "from_csv"])

@@ -220,7 +220,7 @@ def test_a_wrong_file_names_its_fault(name, content, message):
 def test_limits(monkeypatch):
     with pytest.raises(SourceError, match="unpacks to more than 200 times"):
         read("t.txt.gz", gzip.compress(b"a\n" * 2**22) * 40)
-    monkeypatch.setattr("fastai_lmfast.read.limits.MAX_ARTICLE", 2**20)
+    monkeypatch.setattr("fastai_lmfast.read.decoding.MAX_ARTICLE", 2**20)
     with pytest.raises(SourceError, match="line 2 is over the limit"):
         read("t.txt", "a\n" + "b" * 2**22, articles="line")
     with pytest.raises(SourceError, match='articles="paragraph"'):

@@ -159,7 +159,7 @@ def test_only_a_store_is_ever_replaced():
 
 
 def test_replacing_works_without_an_atomic_swap(monkeypatch):
-    monkeypatch.setattr("fastai_lmfast.files._exchange", lambda a, b: False)
+    monkeypatch.setattr("fastai_lmfast.common.files._exchange", lambda a, b: False)
     counting_store([3], "out/s")
     assert articles_of(TokenStore.from_ids([[7]], "out/s")) == [[7]]
     assert [path.name for path in Path("out").iterdir()] == ["s"]

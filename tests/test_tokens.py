@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from learners import with_special_case
 
 from fastai_lmfast import LMFastError, SourceError, TokenStore, build_store, read_articles
-from fastai_lmfast.text import memo
+from fastai_lmfast.text.fast import memo
+from fastai_lmfast.text.fast.shapes import named_runs
 from fastai_lmfast.text.kinds import recipe_of, saved_recipe
-from fastai_lmfast.text.shapes import named_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Shuffling")
 HARD = json.loads((TESTS / "hard_texts.json").read_text())

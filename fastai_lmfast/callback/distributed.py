@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/distributed.ipynb #3721f331
+# %% ../../nbs/callback/distributed.ipynb #4db908bb
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -10,12 +10,12 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/fraction.ipynb #51ea2a9e
+# %% ../../nbs/callback/fraction.ipynb #4cc65bce
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from fastai_lmfast.callback.fits import FitCallback, control, real_loader
+from fastai_lmfast.callback.loop import FitCallback, control, real_loader
 from fastai_lmfast.data.control import Part
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window

@@ -10,17 +10,17 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/lazy.ipynb #3a8dccbf
+# %% ../../nbs/callback/lazy.ipynb #9570fc5a
 from pathlib import Path
 from typing import Any
 
 from fastai.callback.core import Callback
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.names import unwrapped
-from fastai_lmfast.data.stock import text_vocab
+from fastai_lmfast.checkpoint.loading import unwrapped
+from fastai_lmfast.common.report import notice
+from fastai_lmfast.data.control import text_vocab
 from fastai_lmfast.fit.deferred import Deferred
-from fastai_lmfast.report import notice
 
 # %% ../../nbs/callback/lazy.ipynb #7a0e1ed9
 class LazyCheckpoint(Callback):

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/metrics.ipynb #55c9fcdc
+# %% ../../nbs/callback/metrics.ipynb #b90eded8
 import math
 from typing import Any
 

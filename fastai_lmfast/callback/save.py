@@ -10,27 +10,125 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/save.ipynb #c7986915
+# %% ../../nbs/callback/save.ipynb #90f3be7b
+import json
+import math
+import re
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from fastai.callback.core import CancelFitException
-from fastai.callback.tracker import TrackerCallback
+from fastai.callback.tracker import EarlyStoppingCallback, TrackerCallback
 
-from fastai_lmfast.advice import option
-from fastai_lmfast.callback.memory import Memory, memory_with, weights_digest
-from fastai_lmfast.callback.resume import Resumption
-from fastai_lmfast.callback.saving import SavingLoop
-from fastai_lmfast.callback.signature import signature
-from fastai_lmfast.callback.stage import StageWriter
-from fastai_lmfast.checkpoint.run import Fit, Run, RunWriter, relay
+from fastai_lmfast.callback.loop import FitCallback, LoopCallback
+from fastai_lmfast.callback.signature import Memory, memory_with, signature, weights_digest
+from fastai_lmfast.callback.state import Resumption, capture, data_order, restore_data_order
+from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
+from fastai_lmfast.checkpoint.loading import unwrapped
+from fastai_lmfast.checkpoint.run import BEST, Fit, Run, RunWriter, relay
+from fastai_lmfast.common.arguments import option
+from fastai_lmfast.common.files import StrPath, as_path
+from fastai_lmfast.common.report import notice, warn
+from fastai_lmfast.data.control import preprocessor_of
 from fastai_lmfast.errors import CheckpointError, check_int
-from fastai_lmfast.files import StrPath, as_path
-from fastai_lmfast.fit.group import from_first_process
-from fastai_lmfast.fit.history import History, Step
-from fastai_lmfast.report import notice
+from fastai_lmfast.fit.group import from_first_process, rank_and_world
+from fastai_lmfast.fit.history import Decision, History
+
+# %% ../../nbs/callback/save.ipynb #12a2239b
+Scores = dict[str, float]
+_LOWER_IS_BETTER = "loss|error|perplexity|mse|mae|msle|rmspe"
+
+
+def _is_better(monitor: str, score: float, best: float | None) -> bool:
+    if best is None or not math.isfinite(score):
+        return math.isfinite(score)
+    return score < best if re.search(_LOWER_IS_BETTER, monitor) else score > best
+
+# %% ../../nbs/callback/save.ipynb #b1d71974
+class Diverged(UserWarning):
+    "The weights are no longer finite."
+
+
+def _not_finite(model: Any) -> dict[str, bool]:
+    "The parameters that aren't finite, each with whether it has a NaN."
+    parameters = unwrapped(model).named_parameters()
+    return {name: bool(p.isnan().any()) for name, p in parameters if not p.isfinite().all()}
+
+# %% ../../nbs/callback/save.ipynb #aba1bc18
+class FitSaver:
+    "Saves the checkpoints of the last of `fits`. Every process calls each method, and the first has the `writer`."
+
+    def __init__(self, learn: Any, run: Run, writer: RunWriter | None, fits: list[Fit], keep: int, is_new_run: bool):
+        self._learn, self._run, self._writer, self._fits, self._keep = learn, run, writer, fits, keep
+        self._has_stale_best = is_new_run
+        self._preprocessor, self._masks = preprocessor_of(learn.dls.train_ds), _not_finite(learn.model)
+        self.rows: list[list[Any]] = []  # of the table, one for each finished epoch
+        self.scores: dict[str, Scores] = {}  # by the digest of the weights that got them
+        self.has_saved = self.has_diverged = False
+        config = getattr(unwrapped(learn.model), "config", None)  # by which a transformers model can be made again
+        self._about = (
+            {"config": json.loads(config.to_json_string())} if config and hasattr(config, "to_json_string") else {}
+        )
+
+    def end_epoch(self, monitor: str | None) -> Scores:
+        "Note the scores of the epoch that has just ended, and keep its weights if they are the best."
+        recorder = self._learn.recorder
+        self.rows.append(list(recorder.log))
+        scores = {n: v for n, v in zip(recorder.metric_names[1:], recorder.values[-1]) if isinstance(v, int | float)}
+        self.scores[weights_digest(self._learn.model)] = scores
+        if monitor and monitor in scores:
+            from_first_process(lambda: self._keep_if_best(monitor, scores))
+        return scores
+
+    def _meta(self, batch: int, finished: bool, scores: Scores) -> dict[str, Any]:
+        return {"fit": len(self._fits), "epoch": len(self.rows), "batch": batch, "finished": finished, **scores}
+
+    def _may_write(self) -> bool:
+        assert self._writer
+        broken = [
+            name for name, has_nan in _not_finite(self._learn.model).items() if has_nan or name not in self._masks
+        ]
+        if broken and not self.has_diverged:
+            warn(
+                f"The weights are no longer finite ({broken[0]}), so no more checkpoints are saved. Those in "
+                f"{self._run.path} stay. Try a lower learning rate, or GradientClip.",
+                Diverged,
+            )
+        self.has_diverged = bool(broken)
+        if self._has_stale_best and not broken:
+            self._has_stale_best = False
+            self._writer.remove(self._run.path / BEST)
+        return not broken
+
+    def _keep_if_best(self, monitor: str, scores: Scores) -> None:
+        folder, best = self._run.path / BEST, None
+        if not self._may_write():
+            return
+        with suppress(CheckpointError):  # there is none yet
+            best = Checkpoint.open(folder).meta.get(monitor)
+        if _is_better(monitor, scores[monitor], best):
+            meta = self._meta(0, False, scores)
+            write_checkpoint(folder, self._learn.model, self._preprocessor, meta, {"monitor": monitor, **self._about})
+
+    def save(self, order: dict[str, Any], scores: Scores, batch: int = 0, finished: bool = False) -> None:
+        "Write a checkpoint after `batch` batches of an epoch whose `data_order` is `order`."
+        state = {**capture(self._learn, order), "rows": self.rows, "scores": self.scores}
+        meta = self._meta(batch, finished, scores)
+        record = {"fits": self._fits, "epoch": len(self.rows), "batch": batch, "finished": finished, **self._about}
+
+        def write() -> Path | None:
+            if not (self._writer and self._may_write()):
+                return None
+            folder = self._writer.add(self._learn.model, self._preprocessor, meta, record, state)
+            self._writer.prune(self._keep, self._fits)
+            return folder
+
+        folder = from_first_process(write)
+        self.has_saved, self.has_diverged = self.has_saved or bool(folder), not folder
+        if folder and (elsewhere := relay.get()):
+            elsewhere.report(None if rank_and_world()[0] else folder, meta)
 
 # %% ../../nbs/callback/save.ipynb #3084f709
 def _newest_record(run: Run) -> tuple[Path | None, dict[str, Any]]:
@@ -43,37 +141,48 @@ def _newest_record(run: Run) -> tuple[Path | None, dict[str, Any]]:
     return checkpoint.path, checkpoint.record
 
 
-def _plan(learn: Any, run: Run, writer: RunWriter, fit: Fit, resume: bool) -> tuple[Step, Path | None]:
+def _decide(learn: Any, run: Run, writer: RunWriter, fit: Fit, resume: bool) -> tuple[Decision, Path | None]:
     "What `learn` is to do about `fit`, and the checkpoint to load for that."
     memory, weights = memory_with(learn, run.path), weights_digest(learn.model)
     folder, record = _newest_record(run) if resume else (None, {})
-    step = memory.history.next_step(fit, weights, memory.training_since(learn, weights), record)
-    if step.action in ("train", "resume") and writer.unwritable:
+    decision = memory.history.decide(fit, weights, memory.training_since(learn, weights), record)
+    if decision.action in ("train", "resume") and writer.unwritable:
         raise writer.unwritable
-    if step.action in ("train", "pass"):
-        return step, None
-    return step, folder if step.fits == record["fits"] else run.last_of(step.fits)
+    if decision.action in ("train", "pass"):
+        return decision, None
+    return decision, folder if decision.fits == record["fits"] else run.last_of(decision.fits)
 
 
-def _announce(step: Step, folder: Path | None, resumption: Resumption | None) -> None:
-    skipping = f"SaveCheckpoint: skipping fit {len(step.fits)}, which has already finished"
-    if step.action == "pass":
+def _announce(decision: Decision, folder: Path | None, resumption: Resumption | None) -> None:
+    skipping = f"SaveCheckpoint: skipping fit {len(decision.fits)}, which has already finished"
+    if decision.action == "pass":
         notice(f"{skipping}; the Learner keeps its later weights. To train it once more, run it again.")
     elif not (folder and resumption):
         notice(f"{skipping}; a later fit will load the weights.")
-    elif step.action == "skip":
+    elif decision.action == "skip":
         notice(f"{skipping}; loaded its weights from checkpoint {folder.name}.")
     else:
         place = f"at epoch {resumption.epoch}, batch {resumption.batch}"
         notice(f"SaveCheckpoint: resuming from checkpoint {folder.name}, {place}.")
 
-# %% ../../nbs/callback/save.ipynb #b293bf7b
-class SaveCheckpoint(SavingLoop):
+
+def _has_stopped_early(learn: Any) -> bool:
+    return any(cb.wait >= max(cb.patience, 1) for cb in learn.cbs if isinstance(cb, EarlyStoppingCallback))
+
+# %% ../../nbs/callback/save.ipynb #a3a4fd0b
+class SaveCheckpoint(LoopCallback, FitCallback):
     "Save a checkpoint after each epoch, and go on from the newest when the same fit is run again."
 
     order = 100  # last, so that a checkpoint has what every other callback did
-    _stateattrs = "_stage", "_step", "_resumption", "_order", "_history"
+    _stateattrs = "_saver", "_decision", "_resumption", "_order", "_history"
     _has_begun = False
+    _saver: FitSaver | None = None  # during a real fit
+    _monitor: str | None = None
+    _every: int | None
+    _decision: Decision
+    _history: History
+    _resumption: Resumption | None = None
+    _cancelled = False
 
     def __init__(
         self,
@@ -105,43 +214,95 @@ class SaveCheckpoint(SavingLoop):
         learn, run, writers = self.learn, self._run, []
         fit, is_afresh = signature(learn, run.path), not (self._resume or self._has_begun)
 
-        def plan() -> tuple[Step, Path | None]:
+        def decide() -> tuple[Decision, Path | None]:
             writers.append(stack.enter_context(RunWriter(run)))
-            return _plan(learn, run, writers[0], fit, self._resume)
+            return _decide(learn, run, writers[0], fit, self._resume)
 
         if self._resume and (elsewhere := relay.get()):
             elsewhere.restore(run)
         if is_afresh:
             memory.history = History(run.path)
-        self._step, folder = from_first_process(plan)
+        self._decision, folder = from_first_process(decide)
         self._resumption = Resumption(learn, folder) if folder else None
         self._history, self._has_begun = memory.history, True
-        self._history.begin(self._step)
-        self._stage = StageWriter(learn, run, next(iter(writers), None), self._step.fits, self._keep, is_afresh)
-        if self._step.action != "train":
-            _announce(self._step, folder, self._resumption)
+        self._history.begin(self._decision)
+        self._saver = FitSaver(learn, run, next(iter(writers), None), self._decision.fits, self._keep, is_afresh)
+        if self._decision.action != "train":
+            _announce(self._decision, folder, self._resumption)
 
     def _end(self, memory: Memory) -> None:
-        assert self._stage
-        self._history.has_saved = self._resume and (self._history.has_saved or self._stage.has_saved)
-        self._stage = self._resumption = None
+        assert self._saver
+        self._history.has_saved = self._resume and (self._history.has_saved or self._saver.has_saved)
+        self._saver = self._resumption = None
         memory.note(self.learn)
 
-    def do_fit(self, body: Callable[[], None]) -> None:
-        if not self._stage:
-            return body()
+    def before_fit(self) -> None:
+        if not self.in_real_fit:
+            return
+        self._cancelled = False
         if self._monitor and self._monitor not in (names := list(self.recorder.metric_names[1:])):
             raise ValueError(f"monitor must be one of {', '.join(names)}, not {self._monitor!r}")
-        self._cancelled = False
+
+    def do_fit(self, body: Callable[[], None]) -> None:
+        if not self._saver:
+            return body()
         if resumption := self._resumption:
             resumption.restore()
-            self._stage.rows, self._stage.scores = resumption.state["rows"], resumption.state.get("scores", {})
-            self._stage.has_saved = True
+            self._saver.rows, self._saver.scores = resumption.state["rows"], resumption.state.get("scores", {})
+            self._saver.has_saved = True
         if self._is_training:
             return resumption.remaining_epochs() if resumption else body()
-        if self._step.action == "skip":
+        if self._decision.action == "skip":
             self._history.ending = "finished"
         for cb in self.cbs:
             if isinstance(cb, TrackerCallback):
                 cb.run = False  # `SaveModelCallback` would load its file; fastai switches it on again after the fit
         raise CancelFitException()
+
+    @property
+    def _is_training(self) -> bool:
+        return bool(self._saver and self._decision.action in ("train", "resume") and not self.in_validation)
+
+    def _half_done(self) -> Resumption | None:
+        "The resumption, if it stopped in the middle of the epoch that is now under way."
+        resumption = self._resumption
+        if not (self._saver and self._is_training and resumption and resumption.batch):
+            return None
+        return resumption if resumption.epoch == len(self._saver.rows) else None
+
+    def before_epoch(self) -> None:
+        if resumption := self._half_done():
+            restore_data_order(self.learn, resumption.state)
+        if self._is_training:
+            self._order = data_order(self.learn)
+
+    def before_train(self) -> None:
+        if self._is_training and not self._half_done():
+            self._resumption = None  # frees its copy of the state
+
+    def do_train(self, body: Callable[[], None]) -> None:
+        return resumption.remaining_batches() if (resumption := self._half_done()) else body()
+
+    def after_batch(self) -> None:
+        if self._saver and self.training and self._every and self._is_training and self.train_iter % self._every == 0:
+            self._saver.save(self._order, {}, batch=self.iter + 1)
+
+    def after_epoch(self) -> None:
+        if self._saver and self._is_training:
+            scores = self._saver.end_epoch(self._monitor)
+            if len(self._saver.rows) < self.n_epoch:  # the last epoch is saved after the fit
+                self._saver.save(data_order(self.learn), scores)
+
+    def after_cancel_fit(self) -> None:
+        if self._saver and self._is_training:
+            self._cancelled = not _has_stopped_early(self.learn)
+            if not self._cancelled:  # that came before this callback heard that the epoch had ended
+                self._saver.end_epoch(self._monitor)
+
+    def after_fit(self) -> None:
+        if not ((saver := self._saver) and self._is_training):
+            return
+        if not self._cancelled:
+            saver.save(data_order(self.learn), saver.scores.get(weights_digest(self.model), {}), finished=True)
+        if not saver.has_diverged:
+            self._history.ending = "cancelled" if self._cancelled else "finished"

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/signature.ipynb #afa3e43e
+# %% ../../nbs/callback/signature.ipynb #0980c503
 import inspect
 import json
 from collections.abc import Iterable
@@ -19,6 +19,7 @@ from numbers import Real
 from pathlib import Path
 from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -27,13 +28,15 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.losses import BaseLoss
 
-from fastai_lmfast.callback.fits import control, real_loader
 from fastai_lmfast.callback.fraction import deciding_fraction
 from fastai_lmfast.callback.lazy import LazyCheckpoint
+from fastai_lmfast.callback.loop import control, real_loader
+from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.checkpoint.run import Fit
-from fastai_lmfast.checkpoint.safetensors_file import tensor_digest
+from fastai_lmfast.common.arrays import digest_of
+from fastai_lmfast.common.report import counted
 from fastai_lmfast.fit.group import rank_and_world
-from fastai_lmfast.hashing import digest_of
+from fastai_lmfast.fit.history import UNTRAINED, History
 from fastai_lmfast.text.fingerprint import is_installed
 
 # %% ../../nbs/callback/signature.ipynb #f369dae3
@@ -136,3 +139,48 @@ def signature(learn: Any, run: Path) -> Fit:
         "gradient accumulation": _callbacks(learn, GradientAccumulation),
     }
     return dict(json.loads(json.dumps(fit, default=int)))
+
+# %% ../../nbs/callback/signature.ipynb #5bf2b427
+def weights_digest(model: Any) -> str:
+    "A digest of the parameters' values, whatever their device or precision."
+    return digest_of([tensor_digest(p.float() if p.is_floating_point() else p) for p in model.parameters()])
+
+# %% ../../nbs/callback/signature.ipynb #886178c0
+def _traces_of_training(learn: Any) -> str:
+    "The training that `learn` shows signs of, in words."
+    opt = getattr(learn.opt, "opt", learn.opt)  # behind `Lookahead` and `OptimWrapper`
+    statistics = [state for state in getattr(opt, "opt", opt).state.values() if set(state) - {"do_wd", "force_train"}]
+    recorded = vars(learn.recorder)
+    rates = recorded.get("hps", {}).get("lr") or (recorded["lrs"] if len(set(recorded.get("lrs", []))) == 1 else [])
+    if not (statistics or rates):
+        return UNTRAINED
+    n_steps = max((int(state.get("step", 0)) for state in statistics), default=0) or len(rates)
+    return (counted(n_steps, "step") if n_steps else "some") + (f" at lr {max(rates):.3g}" if rates else "")
+
+# %% ../../nbs/callback/signature.ipynb #1016503d
+class Memory:
+    "What is known of one Learner's dealings with one folder."
+
+    def __init__(self, folder: Path) -> None:
+        self.history = History(folder)
+        self._weights: str | None = None  # as its last fit left them
+        self._smooth_loss: object = None  # the Recorder makes a new one for each training batch
+
+    def training_since(self, learn: Any, weights: str) -> str:
+        "The training that `learn`, whose `weights` these are, has done since its last fit here."
+        if weights == self._weights or vars(learn).get("smooth_loss") is self._smooth_loss:
+            return UNTRAINED
+        traces = _traces_of_training(learn)
+        return "some" if traces == UNTRAINED and self._weights else traces
+
+    def note(self, learn: Any) -> None:
+        "Remember `learn` as a fit has left it."
+        self._weights, self._smooth_loss = weights_digest(learn.model), vars(learn).get("smooth_loss")
+
+
+_memories: WeakKeyDictionary[Any, dict[Path, Memory]] = WeakKeyDictionary()
+
+
+def memory_with(learn: Any, folder: Path) -> Memory:
+    "The memory of `learn` and `folder`, which lasts as long as the Learner."
+    return _memories.setdefault(learn, {}).setdefault(folder, Memory(folder))

@@ -10,24 +10,31 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/state.ipynb #894cef7a
+# %% ../../nbs/callback/state.ipynb #044a27cc
+import math
 import random
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from fastai.callback.core import CancelEpochException
 from fastai.callback.fp16 import NonNativeMixedPrecision
-from fastai.callback.progress import ShowGraphCallback
+from fastai.callback.progress import CSVLogger, ShowGraphCallback
 from fastai.callback.schedule import ParamScheduler
-from fastai.callback.tracker import TrackerCallback
+from fastai.callback.tracker import SaveModelCallback, TrackerCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Recorder
 from fastcore.foundation import L
 
-from fastai_lmfast.callback.fits import control
-from fastai_lmfast.checkpoint.names import unwrapped
+from fastai_lmfast.callback.loop import control
+from fastai_lmfast.checkpoint.core import Checkpoint
+from fastai_lmfast.checkpoint.loading import unwrapped
+from fastai_lmfast.common.report import warn
+from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.stream.feed import each_tensor
 
@@ -129,7 +136,12 @@ def _restore_optimizer(learn: Any, state: dict[str, Any], device: torch.device) 
     for copy, values in zip(_copies(learn), state.get("copies", [])):
         copy.data.copy_(values)
 
-# %% ../../nbs/callback/state.ipynb #cecf08c8
+# %% ../../nbs/callback/state.ipynb #1ab86c3f
+def _gradient(parameter: torch.Tensor) -> torch.Tensor | int | None:
+    "Between steps a gradient is all zeros, which is saved as one 0."
+    return parameter.grad if parameter.grad is None or parameter.grad.any() else 0
+
+
 def capture(learn: Any, order: dict[str, Any]) -> dict[str, Any]:
     "The state of `learn`, with the `data_order` of the epoch to go on with. Every process must call this."
     hidden = {name: (m.hidden, vars(m).get("bs")) for name, m in _recurrent(learn).items()}
@@ -147,7 +159,7 @@ def capture(learn: Any, order: dict[str, Any]) -> dict[str, Any]:
         "optimizer": learn.opt.state_dict(),
         "copies": _copies(learn),
         "trainable": [p.requires_grad for p in parameters],
-        "gradients": [None if p.grad is None else p.grad if p.grad.any() else 0 for p in parameters],
+        "gradients": list(map(_gradient, parameters)),
         "held": held,
     }
 
@@ -161,9 +173,65 @@ def restore(learn: Any, state: dict[str, Any]) -> None:
         p.grad = None if gradient is None else torch.zeros_like(p) + torch.as_tensor(gradient).to(p)
     for key, o, names in _holders(learn):
         if key in state["held"]:
-            vars(o).update(state["held"][key]) if names else o.load_state_dict(state["held"][key])
+            restore_it = vars(o).update if names else o.load_state_dict
+            restore_it(state["held"][key])
         if isinstance(o, GradientAccumulation):  # it counts one process's items
             o.count = o.count * len(state["processes"]) // rank_and_world()[1]
     learn.recorder.values = list(map(L, learn.recorder.values))
     _restore_hidden(learn, state, device)
     _set_random_state(_own(state)["random"])
+
+# %% ../../nbs/callback/state.ipynb #bb46884b
+def _log_again(learn: Any, rows: list[list[Any]]) -> None:
+    "Put the finished epochs in the table, and in a CSV log unless that still has them."
+    appending = [cb.old_logger for cb in learn.cbs if isinstance(cb, CSVLogger) and cb.append]
+    for row in rows:
+        (appending[0] if appending else learn.logger)(row)
+
+
+def _forget_lost_models(learn: Any) -> None:
+    "`SaveModelCallback` keeps its best model outside the run folder, and loads it when the fit ends."
+    for cb in learn.cbs:
+        if isinstance(cb, SaveModelCallback) and not (cb.every_epoch or cb.at_end) and math.isfinite(cb.best):
+            file = learn.path / learn.model_dir / f"{cb.fname}.pth"
+            if not file.exists():
+                warn(f"{file} is gone, so SaveModelCallback will choose among the epochs from here on.")
+                cb.best = math.inf if cb.comp == np.less else -math.inf
+
+# %% ../../nbs/callback/state.ipynb #7e29300d
+class Resumption:
+    "The checkpoint in `folder`, whose weights `learn` gets at once."
+
+    def __init__(self, learn: Any, folder: Path) -> None:
+        if not folder.exists():
+            raise CheckpointError(f"Process {rank_and_world()[0]} can't see {folder}. Put the run on shared storage.")
+        checkpoint = Checkpoint.open(folder)
+        checkpoint.load_into(learn.model)
+        self._learn, self.state = learn, checkpoint.training_state()
+        self.epoch, self.batch = checkpoint.record["epoch"], checkpoint.record["batch"]
+
+    def restore(self) -> None:
+        "Put back all that isn't weights."
+        _log_again(self._learn, self.state["rows"])
+        restore(self._learn, self.state)
+        restore_data_order(self._learn, self.state)
+
+    def remaining_epochs(self) -> None:
+        "fastai's loop over the epochs, from the checkpoint's."
+        learn = self._learn
+        _forget_lost_models(learn)
+        if bar := getattr(getattr(learn, "progress", None), "mbar", None):
+            bar.update(0)  # starts its clock
+        for epoch in range(self.epoch, learn.n_epoch):
+            learn.epoch = epoch
+            learn._with_events(learn._do_epoch, "epoch", CancelEpochException)
+
+    def remaining_batches(self) -> None:
+        "fastai's loop over an epoch's batches, from the checkpoint's."
+        learn, dl = self._learn, self._learn.dl
+        learn.n_iter, learn.iter = len(dl), self.batch - 1
+        with closing(control(dl).rest_of_epoch(dl, self.batch)) as batches:
+            restore(learn, self.state)  # after a stock loader has been read, which may draw random numbers
+            _forget_lost_models(learn)
+            for i, batch in enumerate(batches, self.batch):
+                learn.one_batch(i, batch)

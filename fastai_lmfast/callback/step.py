@@ -10,25 +10,68 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/step.ipynb #7d776ee8
+# %% ../../nbs/callback/step.ipynb #9e0a2a91
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from fastai.callback.core import Callback
+from fastai.losses import BaseLoss, CrossEntropyLossFlat, LabelSmoothingCrossEntropy, LabelSmoothingCrossEntropyFlat
+from fastai.optimizer import Optimizer, adam_step, average_grad, average_sqr_grad, step_stat, weight_decay
+from fastai.text.models.awdlstm import EmbeddingDropout, dropout_mask
 from torch import nn
 
-from fastai_lmfast.callback.fits import FitCallback
-from fastai_lmfast.callback.loop import LoopCallback
-from fastai_lmfast.callback.parts import cross_entropy_of, dropped_rows, embedding_dropouts, is_adam
+from fastai_lmfast.callback.loop import FitCallback, LoopCallback
+from fastai_lmfast.common.report import notice
 from fastai_lmfast.fit.adam import fused_adam_step
 from fastai_lmfast.fit.logits import Unmade, head_of, real_logits
-from fastai_lmfast.fit.loss import linear_cross_entropy
+from fastai_lmfast.fit.loss import CrossEntropy, linear_cross_entropy
 from fastai_lmfast.fit.shadow import Shadow
-from fastai_lmfast.report import notice
 from fastai_lmfast.stream.feed import each_tensor
+
+# %% ../../nbs/callback/step.ipynb #0642d389
+def cross_entropy_of(loss_func: Any) -> CrossEntropy | None:
+    "The arguments of a loss over a batch of rows of tokens, if it is a cross-entropy without class weights."
+    is_flat = type(loss_func) in (CrossEntropyLossFlat, LabelSmoothingCrossEntropyFlat, BaseLoss)
+    if not (is_flat and loss_func.axis in (-1, 2) and loss_func.flatten and loss_func.is_2d and not loss_func.floatify):
+        return None
+    loss = loss_func.func
+    if getattr(loss, "weight", None) is not None or getattr(loss, "reduction", None) not in ("mean", "sum"):
+        return None
+    if type(loss) is LabelSmoothingCrossEntropy:
+        return CrossEntropy(smoothing=loss.eps, reduction=loss.reduction, smooths_ignored=True)
+    return (
+        CrossEntropy(loss.ignore_index, loss.label_smoothing, loss.reduction)
+        if type(loss) is nn.CrossEntropyLoss
+        else None
+    )
+
+
+def is_adam(opt: Any) -> bool:
+    "Whether `opt` is fastai's `Adam` with its usual, decoupled weight decay."
+    if type(opt) is not Optimizer or "step" in vars(opt):
+        return False
+    steps = [(f.func, f.args, f.keywords) if isinstance(f, partial) else f for f in opt.cbs]
+    return steps == [weight_decay, (average_grad, (), {"dampening": True}), average_sqr_grad, step_stat, adam_step]
+
+# %% ../../nbs/callback/step.ipynb #0b001ca2
+def embedding_dropouts(model: nn.Module) -> list[Any]:
+    layers: list[Any] = [m for m in model.modules() if type(m) is EmbeddingDropout]
+    return [m for m in layers if m.emb.max_norm is None and "forward" not in vars(m)]
+
+
+def dropped_rows(layer: Any, words: torch.Tensor, scale: float | None = None) -> Any:
+    "`layer(words)`, without a copy of the embedding."
+    if scale or not (layer.training and layer.embed_p):
+        return EmbeddingDropout.forward(layer, words, scale)
+    emb = layer.emb
+    mask = dropout_mask(emb.weight.data, (len(emb.weight), 1), layer.embed_p)
+    padding_idx = -1 if emb.padding_idx is None else emb.padding_idx
+    rows = F.embedding(words, emb.weight, padding_idx, None, emb.norm_type, emb.scale_grad_by_freq)
+    return rows * F.embedding(words, mask)
 
 # %% ../../nbs/callback/step.ipynb #bc623c33
 class FastStep(LoopCallback, FitCallback):

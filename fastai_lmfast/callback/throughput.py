@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/throughput.ipynb #6db131ae
+# %% ../../nbs/callback/throughput.ipynb #33ecbf08
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
@@ -19,7 +19,7 @@ from fastai.learner import Recorder
 from fastai.torch_core import item_find
 from fastcore.foundation import L
 
-from fastai_lmfast.callback.fits import FitCallback, StandIn
+from fastai_lmfast.callback.loop import FitCallback, StandIn
 from fastai_lmfast.fit.group import rank_and_world
 
 # %% ../../nbs/callback/throughput.ipynb #580037bf

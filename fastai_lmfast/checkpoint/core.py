@@ -5,28 +5,85 @@
 # %% auto #0
 __all__ = ['Checkpoint']
 
-# %% ../../nbs/checkpoint/core.ipynb #138ae5f3
+# %% ../../nbs/checkpoint/core.ipynb #cf4ac4b5
 import json
+import math
 import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fastai_lmfast.blobs import BytesBlob
-from fastai_lmfast.checkpoint.archives import write_zip
-from fastai_lmfast.checkpoint.loading import Mismatch, WeightTransfer
-from fastai_lmfast.checkpoint.opened import Opened
-from fastai_lmfast.checkpoint.sources import CHECKPOINT, open_blob, open_dict, open_path
-from fastai_lmfast.checkpoint.writing import write_checkpoint
+from fastai_lmfast.checkpoint.encoding import check_tensors, flatten, split_extra, unflatten, write_safetensors
+from fastai_lmfast.checkpoint.loading import Mismatch, WeightTransfer, unwrapped
+from fastai_lmfast.checkpoint.sources import (
+    CHECKPOINT,
+    STATE,
+    STATE_TENSORS,
+    WEIGHTS,
+    Contents,
+    open_blob,
+    open_dict,
+    open_path,
+    tensors_of,
+)
+from fastai_lmfast.common.blobs import BytesBlob, write_zip
+from fastai_lmfast.common.files import StrPath, as_path, drafted
+from fastai_lmfast.common.manifest import MANIFEST
+from fastai_lmfast.common.report import as_html, as_text
 from fastai_lmfast.errors import CheckpointError
-from fastai_lmfast.files import StrPath, as_path
-from fastai_lmfast.manifest import MANIFEST
-from fastai_lmfast.text.preprocessor import Preprocessor
+from fastai_lmfast.text.preprocessor import Preprocessor, write_preprocessor
 
-# %% ../../nbs/checkpoint/core.ipynb #ad97a99c
-class Checkpoint(Opened):
+# %% ../../nbs/checkpoint/core.ipynb #035d1f5c
+def _checked_meta(meta: Any) -> Any:
+    def plain(value: Any) -> Any:
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        raise TypeError(f"meta must hold only what JSON can, not the {type(value).__name__} {repr(value)[:60]}")
+
+    if not (meta is None or isinstance(meta, Mapping)):
+        raise TypeError(f"meta must be a dict, not {repr(meta)[:60]}")
+    return json.loads(json.dumps(dict(meta or {}), default=plain))
+
+
+def write_checkpoint(
+    target: Path, weights: Any, preprocessor: Any, meta: Any, run: Any = None, state: Any = None
+) -> None:
+    "Write and publish a checkpoint. `run` and `state` are `SaveCheckpoint`'s record and training state."
+    weights = unwrapped(weights).state_dict() if hasattr(weights, "state_dict") else weights
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must be a module or a state dict, not {repr(weights)[:60]}")
+    if not (preprocessor is None or isinstance(preprocessor, Preprocessor)):
+        raise TypeError(
+            f"preprocessor must be a Preprocessor, such as store.preprocessor, not {repr(preprocessor)[:60]}"
+        )
+    weights, extra = split_extra(weights)
+    files, fields = {WEIGHTS: weights}, {"meta": _checked_meta(meta), "run": run, "tensors": {}}
+    if extra:
+        fields["extra"] = flatten(extra, None)
+    tree = None if state is None else flatten(state, files.setdefault(STATE_TENSORS, {}))
+    for tensors in files.values():
+        check_tensors(tensors)
+    CHECKPOINT.check_replaceable(target)
+    with drafted(target.parent, CheckpointError) as draft:
+        digests = {}
+        for name, tensors in files.items():
+            fields["tensors"][name], digests[name] = write_safetensors(draft.folder / name, tensors)
+        if tree is not None:
+            (draft.folder / STATE).write_text(json.dumps(tree))
+        write_preprocessor(preprocessor, draft.folder)
+        CHECKPOINT.write(draft.folder, fields, digests)
+        CHECKPOINT.check_replaceable(target)
+        draft.publish(target)
+
+# %% ../../nbs/checkpoint/core.ipynb #bf624158
+class Checkpoint:
     "An open checkpoint. It holds its files open, so pruning or replacing the folder can't harm it."
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self.weights = contents.weights
+        self.meta = contents.meta
 
     @classmethod
     def open(
@@ -56,6 +113,31 @@ class Checkpoint(Opened):
         "Write a checkpoint, and open it."
         write_checkpoint(as_path(path), weights, preprocessor, meta)
         return cls.open(path)
+
+    @property
+    def path(self) -> Path | None:
+        "The folder or file that was opened; for a run folder, the checkpoint in it."
+        return self._contents.where if isinstance(self._contents.where, Path) else None
+
+    def get_preprocessor(self) -> Preprocessor | None:
+        "The vocabulary and tokenizer, or `None` if the checkpoint has none."
+        return self._contents.preprocessor()
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return dict(self._contents.manifest.get("run") or {})  # empty unless `SaveCheckpoint` wrote it
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return dict(self._contents.config or self.record.get("config", {}))  # empty unless it is a transformers model
+
+    @property
+    def file_names(self) -> list[str]:
+        return [MANIFEST, *self._contents.blobs]
+
+    def training_state(self) -> Any:
+        c = self._contents
+        return unflatten(json.loads(c.blobs[STATE].read()), tensors_of(STATE_TENSORS, c.where, c.manifest, c.blobs))
 
     def load_into(
         self,
@@ -93,6 +175,22 @@ class Checkpoint(Opened):
         read = {key: self.weights[name] for key, name in {id(entry): name for name, entry in entries.items()}.items()}
         weights = {name: read[id(entry)] for name, entry in entries.items()}  # tied weights stay tied
         return {"weights": weights | self.weights.extra, "preprocessor": self.get_preprocessor(), "meta": self.meta}
+
+    def summary(self) -> dict[str, str]:
+        distinct = {id(entry): entry.shape for entry in self.weights.entries.values()}
+        preprocessor = self.get_preprocessor()
+        rows = {"tensors": f"{len(self.weights):,}", "values": f"{sum(map(math.prod, distinct.values())):,}"}
+        rows["vocabulary"] = f"{len(preprocessor.vocab):,} tokens" if preprocessor else "none"
+        return rows | {key: str(value)[:200] for key, value in self.meta.items()}
+
+    def __repr__(self) -> str:
+        return f"Checkpoint({len(self.weights):,} tensors, meta={self.meta})"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(as_text(self.summary()))
+
+    def _repr_html_(self) -> str:
+        return as_html(self.summary())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).open, (self.path or self.to_bytes(),)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/run.ipynb #201bdd82
+# %% ../../nbs/checkpoint/run.ipynb #788e2443
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -13,16 +13,13 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
 
-from fastai_lmfast.checkpoint.core import Checkpoint
+from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, first_whole, numbered
-from fastai_lmfast.checkpoint.writing import write_checkpoint
-from fastai_lmfast.display import counted
+from fastai_lmfast.common.arrays import digest_of
+from fastai_lmfast.common.files import LockHeld, drafted, locked, remove_folder
+from fastai_lmfast.common.manifest import MANIFEST
+from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import CheckpointError
-from fastai_lmfast.files import remove_folder, staged
-from fastai_lmfast.hashing import digest_of
-from fastai_lmfast.locks import LockHeld, locked
-from fastai_lmfast.manifest import MANIFEST
-from fastai_lmfast.report import warn
 
 # %% ../../nbs/checkpoint/run.ipynb #c7dbf716
 BEST = "best"
@@ -68,10 +65,10 @@ class Run:
         "Copy in a checkpoint of this run that was kept elsewhere, if it is missing here."
         record = Checkpoint.open(folder).record if (folder / MANIFEST).exists() else {}
         if record.get("run") == self.path.name and not (target := self.path / f"{int(record['number']):06}").exists():
-            with staged(self.path, CheckpointError) as stage:
+            with drafted(self.path, CheckpointError) as draft:
                 for name in Checkpoint.open(folder).file_names:
-                    shutil.copyfile(folder / name, stage.folder / name)
-                stage.publish(target)
+                    shutil.copyfile(folder / name, draft.folder / name)
+                draft.publish(target)
 
 # %% ../../nbs/checkpoint/run.ipynb #8ddf981a
 class RunWriter(ExitStack):
@@ -122,7 +119,9 @@ class RunWriter(ExitStack):
 # %% ../../nbs/checkpoint/run.ipynb #2d052e8e
 def _checkpoint_in_words(meta: Mapping[str, Any]) -> str:
     batch = f" and {counted(meta['batch'], 'batch')}" if meta.get("batch") else ""
-    place = f"after {counted(meta.get('epoch', 0), 'epoch')}{batch}{', finished' * bool(meta.get('finished'))}"
+    place = f"after {counted(meta.get('epoch', 0), 'epoch')}{batch}"
+    if meta.get("finished"):
+        place += ", finished"
     return "  ".join([place, *(f"{name} {value:.6g}" for name, value in meta.items() if isinstance(value, float))])
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoint/sources.ipynb #bfb0ecc9
+# %% ../../nbs/checkpoint/sources.ipynb #ce589a45
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,8 +13,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from fastai_lmfast.blobs import Blob, FileBlob
-from fastai_lmfast.checkpoint.archives import read_zip
+from fastai_lmfast.checkpoint.encoding import check_tensors, read_safetensors, split_extra, unflatten
 from fastai_lmfast.checkpoint.foreign.exports import MODEL_KEYS, model_in, preprocessor_in
 from fastai_lmfast.checkpoint.foreign.pretrained import (
     is_pretrained,
@@ -23,14 +22,12 @@ from fastai_lmfast.checkpoint.foreign.pretrained import (
     weight_files,
 )
 from fastai_lmfast.checkpoint.foreign.torch_file import TorchFile
-from fastai_lmfast.checkpoint.safetensors_file import check_tensors, read_safetensors, split_extra
-from fastai_lmfast.checkpoint.tree import unflatten
 from fastai_lmfast.checkpoint.weights import Weights
+from fastai_lmfast.common.blobs import Blob, FileBlob, read_zip
+from fastai_lmfast.common.manifest import MANIFEST, Format
+from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import CheckpointError, NewerCheckpoint
-from fastai_lmfast.manifest import MANIFEST, Format
-from fastai_lmfast.report import warn
-from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.saved import read_preprocessor
+from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor
 
 # %% ../../nbs/checkpoint/sources.ipynb #c83cf23e
 CHECKPOINT = Format("checkpoint", 1, CheckpointError, "Use an earlier checkpoint, or copy it again.", NewerCheckpoint)
@@ -141,8 +138,8 @@ def _torch(file: TorchFile, where: object) -> Contents:
 def _zip(blob: Blob, where: object) -> Contents:
     entries = read_zip(blob)
     for name in sorted(entries, key=len):
-        folder, _, file = name.rpartition("/")
-        folder += "/" * bool(folder)
+        file = name.rpartition("/")[2]
+        folder = name.removesuffix(file)
         if file == "data.pkl":
             return _torch(TorchFile.from_zip(entries, folder), where)
         if file == MANIFEST:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Weights']
 
-# %% ../../nbs/checkpoint/weights.ipynb #2d3c2de3
+# %% ../../nbs/checkpoint/weights.ipynb #19996bfa
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager

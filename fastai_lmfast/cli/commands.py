@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/commands.ipynb #d9f0ad36
+# %% ../../nbs/cli/commands.ipynb #83b206d6
 import json
 import os
 import re
@@ -17,26 +17,26 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from fastai_lmfast.advice import option
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
 from fastai_lmfast.checkpoint.run import BEST, Run, run_summary
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
 from fastai_lmfast.cli.flags import changed_build_arguments
-from fastai_lmfast.display import as_text, counted, printable
-from fastai_lmfast.errors import StoreError
-from fastai_lmfast.manifest import MANIFEST
+from fastai_lmfast.common.arguments import option
+from fastai_lmfast.common.manifest import MANIFEST
+from fastai_lmfast.common.report import as_text, counted
+from fastai_lmfast.errors import StoreError, printable
 from fastai_lmfast.read.files import open_files
+from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.listing import TABLES, ending
-from fastai_lmfast.read.opening import open_source
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings, resolve_seed
-from fastai_lmfast.store.building import build as build_source
+from fastai_lmfast.store.build import build as build_source
+from fastai_lmfast.store.build import build_alike
 from fastai_lmfast.store.cache import Cache
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import TOKENS
 from fastai_lmfast.store.options import recipe_and_options
-from fastai_lmfast.store.sides import build_alike
 
 # %% ../../nbs/cli/commands.ipynb #78fdfa45
 def _open(path: str) -> TokenStore | Checkpoint:
@@ -120,7 +120,8 @@ def info(args: Namespace) -> None:
 
 def verify(args: Namespace) -> None:
     folders = numbered(Path(args.path).expanduser())  # all of a run, since opening it would pass over a damaged one
-    folders += [best for best in folders[:1] and [folders[0].with_name(BEST)] if best.exists()]
+    if folders and (best := folders[0].with_name(BEST)).exists():
+        folders.append(best)
     for opened in map(_open, map(str, folders or [args.path])):
         opened.verify()
         print(printable(f"OK: {opened.path}"))
@@ -171,7 +172,8 @@ def cache(args: Namespace) -> None:
     else:
         stored.clear()
     total = f"{counted(len(sizes), 'store')}, {sum(sizes.values()) / 1e6:,.1f} MB"
-    print(printable(f"{'Removed ' * (args.action != 'list')}{total} in {stored.root}"))
+    verb = "" if args.action == "list" else "Removed "
+    print(printable(f"{verb}{total} in {stored.root}"))
 
 
 COMMANDS = {command.__name__: command for command in (build, info, verify, generate, train, cache)}

@@ -5,23 +5,21 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/flags.ipynb #fed0ee72
+# %% ../../nbs/cli/flags.ipynb #ddfb1b9d
 import math
-from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import fastai_lmfast
-from fastai_lmfast.advice import as_flag
-from fastai_lmfast.arguments import given_of, values_of
-from fastai_lmfast.read.cutting import CUTTERS
-from fastai_lmfast.store.options import BuildArguments
+from fastai_lmfast.common.arguments import Group, as_flag, given_of, values_of
+from fastai_lmfast.store.options import BUILD_ARGUMENTS
 
 # %% ../../nbs/cli/flags.ipynb #938707cf
 def _number(kind: type, above: float, at_most: float = math.inf) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         if not (above < (value := kind(text)) <= at_most and math.isfinite(value)):
-            limit = f" and at most {at_most}" * (at_most < math.inf)
+            limit = f" and at most {at_most}" if at_most < math.inf else ""
             raise ArgumentTypeError(f"must be {f'above {above}' if above >= 0 else 'at least 0'}{limit}, not {text}")
         return value
 
@@ -51,36 +49,33 @@ def _flag(parser: Any, name: str, kind: Any, default: Any, help: str) -> None:
         name, type=kind, default=default, help=help + shown, metavar="X" if kind in (str, _marker) else "N"
     )
 
-# %% ../../nbs/cli/flags.ipynb #2eb8873e
+# %% ../../nbs/cli/flags.ipynb #9299e151
+_PARSERS: dict[str, Callable[[str], Any]] = {"separator": _marker, "delimiter": _marker, "header": _header}
+_PARSERS |= {"min_freq": _COUNT_OR_0, "max_vocab": _COUNT, "sample": _SHARE}
+
+
+def _argument_flags(parser: Any, group: Group) -> None:
+    "A flag for each argument of `group` that can be typed."
+    for name, arg in group.items():
+        flag, help = as_flag(name, ...), arg.doc.replace("%", "%%")
+        if name == "text_col":
+            parser.add_argument(flag, action="append", metavar="X", help=f"{help}. Repeat it for several")
+        elif arg.kind is bool:
+            parser.add_argument(flag, action=BooleanOptionalAction, default=arg.default, help=help)
+        elif name not in ("rules", "vocab"):
+            number = next((kind for kind in (int, float) if kind in (arg.kind, *get_args(arg.kind))), str)
+            _flag(parser, flag, _PARSERS.get(name, number), arg.default, help)
+
+
 def _build_flags(parser: ArgumentParser) -> None:
-    group, defaults = parser.add_argument_group("the build"), values_of(BuildArguments, {})
-    group.add_argument("--text-col", action="append", metavar="X", help="a table's text column; repeat it for several")
-    group.add_argument(
-        "--articles", choices=CUTTERS, default=defaults["articles"], help="how a text file is cut (default: auto)"
-    )
-    for name, kind, help in [
-        ("separator", _marker, "cut text files at this marker"),
-        ("encoding", str, "the files' encoding, if it isn't recognised"),
-        ("errors", str, "replace or ignore, to read past wrong bytes"),
-        ("field", str, "the list of records in a JSON object"),
-        ("header", _header, "the row of a table's header, or none"),
-        ("delimiter", _marker, "what stands between a table's cells, if it isn't found"),
-        ("quoting", int, "3 makes all quotation marks text"),
-        ("quotechar", str, "a table's quotation mark"),
-        ("tok", str, "a Hugging Face tokenizer's name or folder, in place of fastai's tokenizer"),
-        ("lang", str, "spaCy's code for the language"),
-        ("min_freq", _COUNT_OR_0, "rarer tokens are unknown"),
-        ("max_vocab", _COUNT, "the most tokens in the vocabulary"),
-        ("sample", _SHARE, "tokenise only about this share of the articles"),
-    ]:
-        _flag(group, as_flag(name, ...), kind, defaults[name], help)
+    _argument_flags(group := parser.add_argument_group("the build"), BUILD_ARGUMENTS)
     _flag(group, "--n-workers", _COUNT_OR_0, None, "workers that tokenise (default: the usable cores)")
 
 
 def changed_build_arguments(args: Namespace) -> dict[str, Any]:
     "The arguments of `build_store` that the flags have changed."
     columns = args.text_col and [int(c) if c.isascii() and c.isdigit() else c for c in args.text_col]
-    given, defaults = given_of(BuildArguments, {**vars(args), "text_col": columns}), values_of(BuildArguments, {})
+    given, defaults = given_of(BUILD_ARGUMENTS, {**vars(args), "text_col": columns}), values_of(BUILD_ARGUMENTS, {})
     return {name: value for name, value in given.items() if value != defaults[name]}
 
 # %% ../../nbs/cli/flags.ipynb #92b60fe5

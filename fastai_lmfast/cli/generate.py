@@ -5,12 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/generate.ipynb #0769bbb5
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(2)
-
-# %% ../../nbs/cli/generate.ipynb #f93dfda4
+# %% ../../nbs/cli/generate.ipynb #780193be
 import re
 from typing import Any
 

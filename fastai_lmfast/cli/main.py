@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/cli/main.ipynb #552e4fee
+# %% ../../nbs/cli/main.ipynb #4a238b2b
 import io
 import sys
 import warnings
 from collections.abc import Sequence
 
-from fastai_lmfast.advice import as_flag, spelt
 from fastai_lmfast.cli.commands import COMMANDS
 from fastai_lmfast.cli.flags import make_parser
-from fastai_lmfast.display import printable
-from fastai_lmfast.errors import LMFastError
+from fastai_lmfast.common.arguments import as_flag, spelt
+from fastai_lmfast.errors import LMFastError, printable
 from fastai_lmfast.settings import use_settings
 
 # %% ../../nbs/cli/main.ipynb #75bbc81c

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/cli/train.ipynb #92841274
+# %% ../../nbs/cli/train.ipynb #15f311af
 import re
 import warnings
 from argparse import Namespace
@@ -24,13 +24,12 @@ from fastprogress import fastprogress
 
 from fastai_lmfast.callback.fraction import DataFraction
 from fastai_lmfast.callback.metrics import TokenPerplexity
-from fastai_lmfast.callback.save import SaveCheckpoint
-from fastai_lmfast.callback.stage import Diverged
+from fastai_lmfast.callback.save import Diverged, SaveCheckpoint
 from fastai_lmfast.callback.step import FastStep
 from fastai_lmfast.checkpoint.core import Checkpoint
+from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.data.loaders import FastLMDataLoaders
 from fastai_lmfast.errors import LMFastError
-from fastai_lmfast.hashing import digest_of
 from fastai_lmfast.hf import causal_lm_learner
 from fastai_lmfast.settings import get_settings, resolve_seed
 from fastai_lmfast.store.core import TokenStore

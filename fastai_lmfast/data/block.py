@@ -10,22 +10,22 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/block.ipynb #f7e35f09
+# %% ../../nbs/data/block.ipynb #05032080
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from fastai.data.block import TransformBlock
 from fastai.text.data import Pad_Chunk
-from typing_extensions import Self, Unpack
+from typing_extensions import Self
 
-from fastai_lmfast.arguments import shows_arguments
-from fastai_lmfast.data.block_loader import BlockLMDataLoader
-from fastai_lmfast.data.options import BlockArguments
+from fastai_lmfast.common.arguments import takes
+from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.data.loader import BlockLMDataLoader
+from fastai_lmfast.data.options import BLOCK_ARGUMENTS
 from fastai_lmfast.data.sorted import FastSortedDL
 from fastai_lmfast.data.transform import StoreText
 from fastai_lmfast.errors import check_int
-from fastai_lmfast.files import StrPath
 from fastai_lmfast.read.columns import TextCol
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ, recipe_and_options
@@ -35,7 +35,7 @@ from fastai_lmfast.stream.plan import SEQ_LEN
 class FastTextBlock(TransformBlock):
     "A `TransformBlock` for texts, which tokenises through the cached store."
 
-    @shows_arguments
+    @takes(BLOCK_ARGUMENTS)
     def __init__(
         self,
         tok_tfm: Any = None,  # A tokenizer, or fastai's `Tokenizer`; by default fastai's own
@@ -49,7 +49,7 @@ class FastTextBlock(TransformBlock):
         text_cols: TextCol = None,  # Of a DataFrame
         mark_fields: bool | None = None,  # Put `xxfld` before each column; by default if there are several
         tok_text_col: str = "text",  # The column that `get_x` reads
-        **kwargs: Unpack[BlockArguments],
+        **kwargs: Any,
     ) -> None:
         tok, text_cols = kwargs.get("tok", tok_tfm), getattr(tok_tfm, "text_cols", text_cols)
         recipe, options = recipe_and_options(
@@ -72,7 +72,7 @@ class FastTextBlock(TransformBlock):
         )
 
     @classmethod
-    @shows_arguments
+    @takes(BLOCK_ARGUMENTS)
     def from_df(
         cls,
         text_cols: TextCol,  # A column's name or position, or several
@@ -85,14 +85,14 @@ class FastTextBlock(TransformBlock):
         *,
         mark_fields: bool | None = None,
         tok_text_col: str = "text",
-        **kwargs: Unpack[BlockArguments],
+        **kwargs: Any,
     ) -> Self:
         "A block for the rows of a DataFrame. As in fastai, `get_x` reads the column `text`, whatever `text_cols` are."
         columns: dict[str, Any] = {"text_cols": text_cols, "mark_fields": mark_fields, "tok_text_col": tok_text_col}
         return cls(None, vocab, is_lm, seq_len, backwards, min_freq, max_vocab, **columns, **kwargs)
 
     @classmethod
-    @shows_arguments
+    @takes(BLOCK_ARGUMENTS)
     def from_folder(
         cls,
         path: StrPath,  # Only there to match `TextBlock`: the files are those that `get_items` gives
@@ -102,7 +102,7 @@ class FastTextBlock(TransformBlock):
         backwards: bool = False,
         min_freq: int = MIN_FREQ,
         max_vocab: int = MAX_VOCAB,
-        **kwargs: Unpack[BlockArguments],
+        **kwargs: Any,
     ) -> Self:
         "A block for text files."
         return cls(None, vocab, is_lm, seq_len, backwards, min_freq, max_vocab, **kwargs)

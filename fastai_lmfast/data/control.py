@@ -10,21 +10,32 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/control.ipynb #fe93c434
+# %% ../../nbs/data/control.ipynb #a86ed044
+import inspect
+import random
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import asdict
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple, Protocol
 
-from fastai.text.data import LMDataLoader
+import torch
+from fastai.data.core import Datasets, TfmdDL, TfmdLists
+from fastai.text.core import Tokenizer
+from fastai.text.data import LMDataLoader, Numericalize, SortedDL, reverse_text
+from fastcore.foundation import L
 
-from fastai_lmfast.data.stock import item_lengths, loader_on_items, shuffle_like, text_vocab
-from fastai_lmfast.data.whole import WholeBatchLoader
+from fastai_lmfast.common.arrays import digest_of
+from fastai_lmfast.data.base import WholeBatchLoader
+from fastai_lmfast.data.dataset import StoreDataset
+from fastai_lmfast.data.transform import StoreText, some_items
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window, store_usage, usage
-from fastai_lmfast.hashing import digest_of
-from fastai_lmfast.stream.cursor import Position
+from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.stream.preloader import Position
+from fastai_lmfast.text.kinds import recipe_of
+from fastai_lmfast.text.preprocessor import Preprocessor
 
 # %% ../../nbs/data/control.ipynb #89b859c1
 class Part(NamedTuple):
@@ -88,6 +99,84 @@ class _Ours:
 
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         return (batch for batch in (batches if self._dl.cursor.skip(done, len(self._dl)) else ()))
+
+# %% ../../nbs/data/control.ipynb #86276e5c
+def _transforms(dataset: Any) -> list[Any]:
+    texts = dataset.tls[0] if isinstance(dataset, Datasets) else dataset
+    return list(texts.tfms.fs) if isinstance(texts, TfmdLists) else []
+
+
+def preprocessor_of(dataset: Any) -> Preprocessor | None:
+    "The preprocessor of one of our datasets or of fastai's, if it has one."
+    if isinstance(dataset, StoreDataset):
+        return dataset.store.preprocessor
+    transforms = _transforms(dataset)
+    if ours := next((t for t in transforms if isinstance(t, StoreText)), None):
+        return ours.preprocessor
+    vocab = next((t.vocab for t in transforms if isinstance(t, Numericalize)), None)
+    tokenizer = next((t for t in transforms if isinstance(t, Tokenizer)), None)
+    return None if vocab is None else Preprocessor(vocab, tokenizer and recipe_of(tokenizer))
+
+
+def text_vocab(dls: Any) -> list[str] | None:
+    "The tokens of the data, if it has any. A classifier's `vocab` is a pair, of tokens and of classes."
+    vocab = getattr(dls, "vocab", None)
+    if isinstance(vocab, L) and vocab and not isinstance(vocab[0], str):
+        vocab = vocab[0]
+    return list(vocab) if isinstance(vocab, list | L) and all(isinstance(token, str) for token in vocab) else None
+
+
+def stores_of(datasets: list[Any]) -> tuple[list[TokenStore], bool]:
+    "A view for each of `datasets`, on one store in the cache, and whether they are to be read backwards."
+    backwards = any(reverse_text.__name__ == getattr(t, "name", "").partition(" ")[0] for t in _transforms(datasets[0]))
+
+    def articles() -> Iterator[Any]:
+        for dataset in datasets:
+            for i in range(len(dataset)):
+                item = dataset[i]
+                ids = torch.as_tensor(item[0] if isinstance(item, tuple) else item).cpu().numpy()
+                yield ids[::-1] if backwards else ids
+
+    store = TokenStore.from_ids(articles(), vocab=preprocessor_of(datasets[0]))
+    return [store[a:b] for a, b in pairwise(accumulate(map(len, datasets), initial=0))], backwards
+
+# %% ../../nbs/data/control.ipynb #aaf94cde
+def item_lengths(dl: Any) -> list[int]:
+    "The length of each item, if `dl` is one of fastai's text loaders, which keep them."
+    return list(map(int, dl.lens.coll if isinstance(dl, LMDataLoader) else dl.res if isinstance(dl, SortedDL) else []))
+
+
+def _own_arguments(dl: Any, positions: list[int]) -> dict[str, Any]:
+    "The arguments of a subclass of fastai's loader, which `new` forgets. One that has a value for each item is cut."
+    names = {name for kind in type(dl).__mro__ for name in inspect.signature(kind.__init__).parameters}  # type: ignore[misc]
+    known = {*inspect.signature(TfmdDL.__init__).parameters, "res", "lens"}  # the last two are worked out again
+    own = {name: vars(dl)[name] for name in names - known if name in vars(dl)}
+    per_item = [name for name, o in own.items() if getattr(o, "shape", ())[:1] == (len(dl.dataset),)]
+    return own | {name: own[name][positions] for name in per_item}
+
+
+def loader_on_items(dl: Any, positions: list[int]) -> Any:
+    "A loader like `dl` on some of its items."
+    dataset = dl.dataset
+    part = (
+        some_items(dataset, positions)
+        if isinstance(dataset, Datasets | TfmdLists)
+        else torch.utils.data.Subset(dataset, positions)
+    )
+    if not hasattr(dl, "new"):
+        raise TypeError(f"DataFraction needs one of fastai's loaders, not a {type(dl).__module__}.{type(dl).__name__}")
+    global_state = random.getstate()  # a new loader draws a seed, and `shuffle_like` replaces it
+    loader = dl.new(part, **_own_arguments(dl, positions))
+    random.setstate(global_state)
+    return loader
+
+
+def shuffle_like(part: Any, dl: Any) -> None:
+    "Let `dl` decide the next order of `part`, so that a checkpoint needs only the state of `dl`."
+    dl.randomize()
+    part.rng = copy(dl.rng)
+    if isinstance(part, LMDataLoader):
+        part.items.idxs.sort()  # it shuffles in place, from wherever the last epoch left it
 
 # %% ../../nbs/data/control.ipynb #0f76ed2d
 class _Stock:

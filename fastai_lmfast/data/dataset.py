@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/dataset.ipynb #58b02aa7
+# %% ../../nbs/data/dataset.ipynb #7ed965cb
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from fastai.text.core import Tokenizer
 from fastai.text.data import Numericalize, TensorText
 from fastai.torch_core import TitledStr
 
-from fastai_lmfast.display import printable
+from fastai_lmfast.errors import printable
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.text.preprocessor import Preprocessor

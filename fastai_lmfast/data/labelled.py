@@ -10,24 +10,57 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/labelled.ipynb #ee5383a2
+# %% ../../nbs/data/labelled.ipynb #9cebed00
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from fastai.data.core import Datasets
+from fastai.data.core import Datasets, compose_tfms
+from fastai.data.transforms import Categorize, MultiCategorize
+from fastcore.foundation import L
 
-from fastai_lmfast.arrays import Array
-from fastai_lmfast.checkpoint.safetensors_file import tensor_digest
-from fastai_lmfast.data.items import labels_of, some_items, through
-from fastai_lmfast.data.transform import store_text_in
-from fastai_lmfast.data.whole import as_text_tensor, with_type
-from fastai_lmfast.hashing import digest_of
+from fastai_lmfast.checkpoint.encoding import tensor_digest
+from fastai_lmfast.common.arrays import Array, digest_of
+from fastai_lmfast.data.base import as_text_tensor, with_type
+from fastai_lmfast.data.transform import is_missing, item_name, some_items, store_text_in, transformed
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.padded import Padding
+
+# %% ../../nbs/data/labelled.ipynb #d3508761
+def labels_of(labels: Any) -> tuple[torch.Tensor, type]:
+    "Every item of the `TfmdLists` `labels`, stacked, and their type."
+    getter, rest = labels.tfms.fs[:1], labels.tfms.fs[1:]
+    if isinstance(labels.tfms.fs[0], Categorize | MultiCategorize):  # a test set may come with bare labels
+        getter, rest = [], labels.tfms.fs
+    distinct: dict[Any, int] = {}
+    tensors, numbers = [], []
+    for i, label in enumerate(transformed(labels.items, getter, labels.split_idx)):
+        key = (
+            label
+            if isinstance(label, str | int | float)
+            else repr(list(label))
+            if isinstance(label, list | L)
+            else (i,)
+        )
+        if key not in distinct:
+            if is_missing(label) or (isinstance(label, str) and not label.strip()):
+                raise ValueError(f"The label of {item_name(labels.items, i)} is missing. Give it one, or leave it out.")
+            try:
+                tensors.append(compose_tfms(label, tfms=rest, split_idx=labels.split_idx))
+            except KeyError:
+                raise ValueError(
+                    f"The label {label!r} of {item_name(labels.items, i)} is not among the training set's labels. "
+                    "List all of them, as in CategoryBlock(vocab=[...]), or split the data another way."
+                ) from None
+            distinct[key] = len(distinct)
+        numbers.append(distinct[key])
+    if not tensors:
+        return torch.zeros(0), torch.Tensor
+    stacked = torch.stack([torch.as_tensor(t).as_subclass(torch.Tensor) for t in tensors])
+    return stacked[numbers], type(tensors[0]) if isinstance(tensors[0], torch.Tensor) else torch.Tensor
 
 # %% ../../nbs/data/labelled.ipynb #f2ef8ba6
 @dataclass(frozen=True)
@@ -49,7 +82,7 @@ class LabelledTexts:
             (store, has_text), backwards = transform.articles(texts, skip_empty), transform.backwards
             dataset = dataset if has_text.all() else some_items(dataset, np.flatnonzero(has_text).tolist())
         else:  # fastai's own transforms, or a test set that came as ids
-            articles = [ids.numpy() for ids in through(texts.items, texts.tfms.fs, texts.split_idx)]
+            articles = [ids.numpy() for ids in transformed(texts.items, texts.tfms.fs, texts.split_idx)]
             store = TokenStore(Arrays.in_memory(articles, 0, None))
         return cls(dataset, store, [labels_of(labels) for labels in dataset.tls[1:]], backwards)
 

@@ -10,38 +10,52 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/loader.ipynb #5c2157d2
-from collections.abc import Callable, Mapping
+# %% ../../nbs/data/loader.ipynb #ef47da07
+from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
+from functools import partial
 from typing import Any, cast
 
-from typing_extensions import Unpack
+import numpy as np
+import torch
+from fastai.data.core import Datasets, TfmdDL
+from fastai.torch_basics import explode_types
 
-from fastai_lmfast.arguments import shows_arguments
+from fastai_lmfast.common.arguments import takes
+from fastai_lmfast.data.base import (
+    WholeBatchLoader,
+    as_input,
+    as_text_tensor,
+    blank,
+    check_no_row_transforms,
+    has_transforms,
+)
 from fastai_lmfast.data.dataset import StoreDataset
-from fastai_lmfast.data.lm_batches import LMBatches
-from fastai_lmfast.data.options import FastaiArguments
-from fastai_lmfast.data.whole import blank
+from fastai_lmfast.data.options import FASTAI_ARGUMENTS
+from fastai_lmfast.data.transform import store_text_in
 from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window
 from fastai_lmfast.read.columns import TextCol
 from fastai_lmfast.read.items import is_frame
 from fastai_lmfast.settings import in_force
-from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.sides import check_store
-from fastai_lmfast.stream.feed import Collator
+from fastai_lmfast.store.core import TokenStore, check_store
+from fastai_lmfast.stream.feed import Collator, Converters
 from fastai_lmfast.stream.plan import BS, SEQ_LEN, check_rows
+from fastai_lmfast.stream.preloader import LMPreLoader, Position
 from fastai_lmfast.text.sources import read_articles
 
-# %% ../../nbs/data/loader.ipynb #b998a266
-def _blank(kind: type) -> Any:
-    return blank(kind)  # released pickles name this function
-
-# %% ../../nbs/data/loader.ipynb #e8612a52
-class FastLMDataLoader(LMBatches):
+# %% ../../nbs/data/loader.ipynb #ced75295
+class FastLMDataLoader(WholeBatchLoader):
     "Batches `(x, y)` for a language model. In a group of processes, each takes `bs` rows of one shared order."
 
-    @shows_arguments
+    positions = False  # for a loader that was pickled without it
+    collate_fn: Callable[[Any], Any] | None = None
+    collate_workers: int | None = None
+    _built: tuple[Any, LMPreLoader] | None = None
+    _n_inp: int | None = None
+
+    @takes(FASTAI_ARGUMENTS)
     def __init__(
         self,
         store: TokenStore | StoreDataset,
@@ -54,7 +68,7 @@ class FastLMDataLoader(LMBatches):
         positions: bool = False,  # Give `(x, positions, y)`, counted from 0 at each article's start and each row's
         collate_fn: Callable[[Any], Any] | None = None,  # Takes a batch, and returns the one that the model gets
         collate_workers: int | None = None,  # Threads for `collate_fn`; by default the settings' `n_workers`
-        **kwargs: Unpack[FastaiArguments],
+        **kwargs: Any,
     ) -> None:
         bs, split_idx = check_int("bs", bs, 1), None
         if isinstance(store, StoreDataset):  # may be empty, as in an export
@@ -67,6 +81,79 @@ class FastLMDataLoader(LMBatches):
         kwargs["num_workers"] = Collator(collate_fn, collate_workers, kwargs.get("num_workers") or 0).n_processes
         super().__init__(StoreDataset(store, backwards, split_idx), seed, bs=bs, shuffle=shuffle, **kwargs)
         self.n = len(self) * bs
+
+    @property
+    def store(self) -> TokenStore:
+        return cast(TokenStore, self.dataset.store)
+
+    @property
+    def _preloader(self) -> LMPreLoader:
+        "The preloader for the attributes as they are now, and for the group that this process is in now."
+        shape = self.store, self.bs, self.seq_len
+        options = {name: getattr(self, name) for name in ("shuffle", "backwards", "seed", "positions")}
+        options["rank"], options["world_size"] = rank_and_world()
+        if not self._built or self._built[0] != (shape, options):
+            self._built = (shape, options), LMPreLoader(*shape, **options)
+        self._built[1].share_cursor(self._cursor)
+        return self._built[1]
+
+    @property
+    def _is_empty(self) -> bool:
+        return len(self.store) == 0 or (self.store.path is None and self.store.n_tokens < 2)
+
+    def __len__(self) -> int:
+        return 0 if self._is_empty else len(self._preloader)
+
+    @property
+    def _collator(self) -> Collator:
+        return Collator(self.collate_fn, self.collate_workers, self.fake_l.num_workers)
+
+    @property
+    def _converters(self) -> Converters:
+        return [as_input, torch.from_numpy, as_text_tensor] if self.positions else [as_input, as_text_tensor]
+
+    def _finished(self, steps: list[Callable[[Any], Any]], batch: Any) -> Any:
+        for step in steps:
+            batch = step(batch)
+        self._n_inp = max(len(batch) - 1, 1) if isinstance(batch, list | tuple) else 1
+        return batch
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        return self._iterate(None if self._is_empty else self._cursor.begin(len(self)))
+
+    def _iterate(self, position: Position | None) -> Generator[Any, None, None]:
+        self.before_iter()
+        if position:
+            steps = self._last_steps()
+            with closing(
+                self._collator.batches(self._preloader, position, self._converters, self._settings)
+            ) as batches:
+                yield from map(partial(self._finished, steps), batches) if steps or self.collate_fn else batches
+        self.after_iter()
+
+    def one_batch(self) -> Any:
+        "This epoch's first batch. Looking changes nothing."
+        if self._is_empty:
+            raise ValueError("This DataLoader does not contain any batches")
+        TfmdDL.before_iter(self)  # tells the transforms which split this is
+        return self._finished(self._last_steps(), self._collator.one(self._preloader, self._converters, self._settings))
+
+    def _one_pass(self) -> None:
+        self._types = explode_types(
+            tuple(f(np.zeros(1)) for f in self._converters) if self._is_empty else self.one_batch()
+        )
+
+    @property
+    def n_inp(self) -> int:
+        "How many of a batch's tensors go to the model: all but the last."
+        if self._n_inp is None and (self.collate_fn or has_transforms(self.after_batch)) and not self._is_empty:
+            self.one_batch()
+        return self._n_inp or 1 + self.positions
+
+    @property
+    def get_idxs(self) -> Any:
+        # `get_preds` reorders its results by a loader's indices if it has any, which is what crashes on stock LM data.
+        raise AttributeError("A language model's batches have no indices")
 
     def state_dict(self) -> dict[str, Any]:
         "The place after the last batch that was handed out."
@@ -115,3 +202,33 @@ class FastLMDataLoader(LMBatches):
 
     def __repr__(self) -> str:
         return f"FastLMDataLoader({len(self):,} batches of {self.bs}x{self.seq_len} from {self.dataset})"
+
+
+_blank = blank  # the name in the pickles of release 0.1
+
+# %% ../../nbs/data/loader.ipynb #c8f46501
+def _from_block(dataset: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if not isinstance(dataset, Datasets):
+        return dataset, dict(arguments)
+    check_no_row_transforms(arguments.get("after_item"))
+    if len(dataset.tls) > 1 or not (transform := store_text_in(dataset.tls[0])):
+        raise TypeError("A language model's data block must have one block, a FastTextBlock, and no labels")
+    store = transform.articles(dataset.tls[0], skip_empty=True)[0]
+    store = store if arguments.get("n") is None else store[: arguments["n"]]
+    own = {name: o for name, o in arguments.items() if name not in ("after_item", "n") and not name.startswith("val_")}
+    if len(store):
+        names = ("The validation set", "val_bs") if dataset.split_idx else ("The training set", "bs")
+        check_rows(store.n_tokens, own.get("bs", BS), *names)
+    return StoreDataset(store, split_idx=dataset.split_idx), own | {"backwards": transform.backwards}
+
+
+class BlockLMDataLoader(FastLMDataLoader):
+    "A `FastLMDataLoader` that also takes a `FastTextBlock`'s datasets."
+
+    def __init__(self, dataset: Any, **kwargs: Any) -> None:
+        dataset, arguments = _from_block(dataset, kwargs)
+        super().__init__(dataset, **arguments)
+
+    def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> FastLMDataLoader:
+        dataset, arguments = _from_block(dataset, kwargs)
+        return super().new(dataset, cls or FastLMDataLoader, **arguments)

@@ -10,31 +10,104 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/loaders.ipynb #41c2bdb9
+# %% ../../nbs/data/loaders.ipynb #a2f70497
 import csv
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from fastai.data.core import DataLoaders
-from typing_extensions import Self, Unpack
+from fastai.text.data import LMDataLoader
+from fastai.torch_core import default_device
+from typing_extensions import Self
 
-from fastai_lmfast.arguments import shows_arguments
+from fastai_lmfast.common.arguments import takes, values_of
+from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.data.base import check_no_row_transforms
+from fastai_lmfast.data.control import stores_of
+from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.loader import FastLMDataLoader
-from fastai_lmfast.data.options import LMFolderArguments, LMSourceArguments, PairArguments
-from fastai_lmfast.data.pairs import converted, lm_builder, lm_pair, table_sides
-from fastai_lmfast.data.splits import articles_of_files, folder_and_file, folder_split
-from fastai_lmfast.files import StrPath
-from fastai_lmfast.read.columns import TextCol
+from fastai_lmfast.data.options import LM_ARGUMENTS, PAIR_ARGUMENTS, for_validation, pair_arguments
+from fastai_lmfast.data.splits import articles_of_files, folder_and_file, folder_split, rows_marked_valid
+from fastai_lmfast.errors import check_int, check_share
+from fastai_lmfast.read.columns import TextCol, wanted_columns
 from fastai_lmfast.read.files import Files
-from fastai_lmfast.read.items import is_frame
+from fastai_lmfast.read.items import is_frame, open_source
 from fastai_lmfast.read.listing import files_in
-from fastai_lmfast.read.opening import open_source
-from fastai_lmfast.read.reading import Reading
-from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.read.reading import READING_ARGUMENTS, Reading
+from fastai_lmfast.read.source import Source
+from fastai_lmfast.store.build import Built, build, build_alike
+from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
 from fastai_lmfast.store.options import recipe_and_options
-from fastai_lmfast.store.sides import build_alike
-from fastai_lmfast.store.views import VALID_PCT
+from fastai_lmfast.stream.plan import check_rows
+
+# %% ../../nbs/data/loaders.ipynb #deaac3b6
+def lm_pair(
+    train: TokenStore, valid: TokenStore | None, valid_pct: float, seed: int | None, arguments: Mapping[str, Any]
+) -> list[FastLMDataLoader]:
+    "A training and a validation loader. `arguments` has the `PAIR_ARGUMENTS`, and may have others."
+    given = pair_arguments(arguments)
+    values = values_of(PAIR_ARGUMENTS, given)
+    train, valid = train_and_valid(train, valid, valid_pct, seed, values["stable_split"])
+    for_train = {name: o for name, o in given.items() if not name.startswith("val_") and name != "stable_split"}
+    # As in fastai, `drop_last` goes with `shuffle`, and makes `get_preds` not shuffle.
+    for_train = {"bs": values["bs"], "shuffle": values["shuffle"], "drop_last": values["shuffle"]} | for_train
+    for_train["device"] = default_device() if values["device"] is None else values["device"]
+    for_valid = {"shuffle": False, "drop_last": False} | for_validation(given)
+    check_rows(train.n_tokens, check_int("bs", values["bs"], 1), "The training set")
+    if len(valid):
+        check_rows(valid.n_tokens, values["val_bs"] or values["bs"], "The validation set", "val_bs")
+    loader = FastLMDataLoader(StoreDataset(train, split_idx=0), seed=seed, **for_train)
+    return [loader, loader.new(StoreDataset(valid, split_idx=1), **for_valid)]
+
+# %% ../../nbs/data/loaders.ipynb #63ae85a0
+def lm_builder(arguments: Mapping[str, Any], valid_pct: float | None, seed: int | None) -> Callable[[Source], Built]:
+    "A function that builds a source as `arguments` say."
+    if not arguments.get("is_lm", True):
+        raise ValueError(
+            "is_lm=False asks for a classifier's data. Use FastTextDataLoaders, with text_vocab=dls.vocab."
+        )
+    pair_arguments(arguments)
+    check_share("valid_pct", valid_pct or 0, zero=True)
+    recipe, options = recipe_and_options(arguments, seed)
+    return lambda source: build(source, recipe, options)
+
+
+def table_sides(
+    table: Any, reading: Reading, valid_col: Any, builder: Callable[[Source], Built]
+) -> tuple[TokenStore, TokenStore | None]:
+    "The store of a DataFrame or of a table's file, divided by `valid_col` if that is given."
+
+    def opened(how: Reading) -> Source:
+        return Files(str(table), how, [table], "csv") if isinstance(table, Path) else open_source(table, how)
+
+    if valid_col is None:
+        return builder(opened(reading)).store, None
+    marked = rows_marked_valid(opened(replace(reading, columns=wanted_columns(valid_col))))
+    store, origins = builder(opened(reading))
+    is_valid = np.isin(origins, marked)
+    return store.select(np.flatnonzero(~is_valid)), store.select(np.flatnonzero(is_valid))
+
+# %% ../../nbs/data/loaders.ipynb #cb0383a4
+def converted(dls: Any, arguments: Mapping[str, Any]) -> list[FastLMDataLoader]:
+    "Our loaders for stock ones, with the same articles and shapes except where `arguments` say otherwise."
+    loaders = list(getattr(dls, "loaders", [dls]))
+    if wrong := [dl for dl in loaders if not isinstance(dl, LMDataLoader)]:
+        raise TypeError(f"dls must hold LMDataLoaders, as is_lm=True gives, not a {type(wrong[0]).__name__}")
+    train, valid = loaders[0], loaders[min(1, len(loaders) - 1)]
+    check_no_row_transforms(train.after_item, train.before_batch)
+    stores, backwards = stores_of([dl.dataset for dl in loaders])
+    theirs = {name: getattr(train, name) for name in ("bs", "seq_len", "shuffle", "after_batch", "device")}
+    theirs |= {
+        f"val_{name}": getattr(valid, name) for name in ("bs", "seq_len", "after_batch") if name not in arguments
+    }
+    theirs |= {"backwards": backwards, "do_setup": "after_batch" in arguments}
+    pair = lm_pair(
+        stores[0], stores[1] if stores[1:] else stores[0][:0], 0, arguments.get("seed"), theirs | dict(arguments)
+    )
+    return pair + [pair[1].new(store, bs=dl.bs) for store, dl in zip(stores[2:], loaders[2:])]
 
 # %% ../../nbs/data/loaders.ipynb #e1ecffaa
 class FastLMDataLoaders(DataLoaders):
@@ -45,7 +118,7 @@ class FastLMDataLoaders(DataLoaders):
         return cls(*loaders, path=path, device=loaders[0].device)
 
     @classmethod
-    @shows_arguments
+    @takes(PAIR_ARGUMENTS)
     def from_store(
         cls,
         train: TokenStore,
@@ -54,13 +127,13 @@ class FastLMDataLoaders(DataLoaders):
         valid_pct: float = VALID_PCT,  # The share of the articles to split off
         seed: int | None = None,  # For the split and the shuffle; by default the settings' seed
         path: StrPath = ".",  # Where a `Learner` keeps its models
-        **kwargs: Unpack[PairArguments],
+        **kwargs: Any,
     ) -> Self:
         "Loaders on stores or views. The training one shuffles."
         return cls._of(lm_pair(train, valid, valid_pct, seed, kwargs), path)
 
     @classmethod
-    @shows_arguments
+    @takes(LM_ARGUMENTS | READING_ARGUMENTS)
     def from_files(
         cls,
         train: Any,  # Any source that `build_store` takes
@@ -69,7 +142,7 @@ class FastLMDataLoaders(DataLoaders):
         valid_pct: float = VALID_PCT,
         seed: int | None = None,
         path: StrPath = ".",
-        **kwargs: Unpack[LMSourceArguments],
+        **kwargs: Any,
     ) -> Self:
         "Loaders on one source, or on two."
         builder, reading = lm_builder(kwargs, valid_pct, seed), Reading.of(kwargs)
@@ -79,7 +152,7 @@ class FastLMDataLoaders(DataLoaders):
         return cls._of(lm_pair(store, other, valid_pct, seed, kwargs), path)
 
     @classmethod
-    @shows_arguments
+    @takes(LM_ARGUMENTS)
     def from_folder(
         cls,
         path: StrPath,
@@ -89,7 +162,7 @@ class FastLMDataLoaders(DataLoaders):
         seed: int | None = None,
         *,
         splitter: Callable[[Any], Any] | None = None,  # One of fastai's splitters, for the list of files
-        **kwargs: Unpack[LMFolderArguments],
+        **kwargs: Any,
     ) -> Self:
         "Loaders on the `.txt` files below `path`, in sorted order."
         path, builder, reading = Path(path).expanduser(), lm_builder(kwargs, valid_pct, seed), Reading.of(kwargs)
@@ -103,7 +176,7 @@ class FastLMDataLoaders(DataLoaders):
         )
 
     @classmethod
-    @shows_arguments
+    @takes(LM_ARGUMENTS)
     def from_df(
         cls,
         df: Any,
@@ -113,7 +186,7 @@ class FastLMDataLoaders(DataLoaders):
         text_col: TextCol = 0,  # A name or a position, or several
         *,
         valid_col: str | int | None = None,  # A column that is true for the validation rows
-        **kwargs: Unpack[LMFolderArguments],
+        **kwargs: Any,
     ) -> Self:
         "Loaders on the texts of a DataFrame."
         if not is_frame(df):
@@ -122,7 +195,7 @@ class FastLMDataLoaders(DataLoaders):
         return cls._of(lm_pair(*sides, valid_pct, seed, kwargs), path)
 
     @classmethod
-    @shows_arguments
+    @takes(LM_ARGUMENTS)
     def from_csv(
         cls,
         path: StrPath,
@@ -135,7 +208,7 @@ class FastLMDataLoaders(DataLoaders):
         seed: int | None = None,
         text_col: TextCol = 0,  # A name or a position, or several
         valid_col: str | int | None = None,  # A column that is true for the validation rows
-        **kwargs: Unpack[LMFolderArguments],
+        **kwargs: Any,
     ) -> Self:
         "Loaders on the texts of a CSV file, which is never held in memory."
         reading = Reading.of(kwargs, text_col=text_col, header=header, delimiter=delimiter, quoting=quoting)
@@ -144,14 +217,14 @@ class FastLMDataLoaders(DataLoaders):
         return cls._of(lm_pair(*sides, valid_pct, seed, kwargs), folder)
 
     @classmethod
-    @shows_arguments
+    @takes(PAIR_ARGUMENTS)
     def from_dls(
         cls,
         dls: Any,  # Any stock language-model `DataLoaders`
         *,
         seed: int | None = None,
         path: StrPath | None = None,  # This and the rest are by default those of `dls`
-        **kwargs: Unpack[PairArguments],
+        **kwargs: Any,
     ) -> Self:
         "The same articles, split, vocabulary and batch shape as `dls`, from a store."
         return cls._of(converted(dls, {**kwargs, "seed": seed}), path or getattr(dls, "path", "."))

@@ -5,114 +5,80 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/options.ipynb #14c3e1b0
+# %% ../../nbs/data/options.ipynb #8003b7cd
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from typing import Any
 
-from typing_extensions import Never, TypedDict
-
-from fastai_lmfast.arguments import Arg, Harmless, given_of
+from fastai_lmfast.common.arguments import Arg, given_of, unlisted
 from fastai_lmfast.errors import check_int
-from fastai_lmfast.read.reading import FileArguments, ReadingArguments
-from fastai_lmfast.store.options import CountingArguments, RuleArguments, TokArguments, TokenArguments
+from fastai_lmfast.read.reading import FILE_ARGUMENTS
+from fastai_lmfast.store.options import COUNTING_ARGUMENTS, TOKEN_ARGUMENTS, TOKENIZER_ARGUMENTS
 from fastai_lmfast.stream.plan import BS, SEQ_LEN
 
-# %% ../../nbs/data/options.ipynb #371ed346
-_ByRow = Annotated[
-    Never, Arg(refusal="works on single rows, and batches are made whole. Use collate_fn or after_batch.")
-]
+# %% ../../nbs/data/options.ipynb #a3c3bffa
+_BY_ROW = Arg(refusal="works on single rows, and batches are made whole. Use collate_fn or after_batch.")
 
+# What is handed on to fastai's `TfmdDL`.
+FASTAI_ARGUMENTS = {
+    "after_batch": Arg(Any, None, "fastai's transforms for a whole batch, on the device"),
+    "device": Arg(Any, None, "Where batches go; for a pair of loaders, by default fastai's `default_device()`"),
+    "num_workers": Arg(int | None, 0, "Processes for `collate_fn`, in place of threads; without one, none start"),
+    "batch_size": Arg(same_as="bs", overrides=True),
+    **unlisted("before_iter after_iter do_setup verbose drop_last pin_memory pin_memory_device persistent_workers"),
+    **unlisted("timeout indexed"),
+    **dict.fromkeys(
+        unlisted("after_item before_batch create_item create_batch create_batches item_tfms do_batch"), _BY_ROW
+    ),
+}
 
-class FastaiArguments(TypedDict, total=False):
-    "What is handed on to fastai's `TfmdDL`."
-
-    after_batch: Annotated[Any, Arg(None, "fastai's transforms for a whole batch, on the device")]
-    device: Annotated[Any, Arg(None, "Where batches go; for a pair of loaders, by default fastai's `default_device()`")]
-    num_workers: Annotated[
-        int | None, Arg(0, "Processes for `collate_fn`, in place of threads; without one, none start")
-    ]
-    batch_size: Annotated[int | None, Arg(same_as="bs", overrides=True)]
-    before_iter: Harmless
-    after_iter: Harmless
-    do_setup: Harmless
-    verbose: Harmless
-    drop_last: Harmless
-    pin_memory: Harmless
-    pin_memory_device: Harmless
-    persistent_workers: Harmless
-    timeout: Harmless
-    indexed: Harmless
-    after_item: _ByRow
-    before_batch: _ByRow
-    create_item: _ByRow
-    create_batch: _ByRow
-    create_batches: _ByRow
-    item_tfms: _ByRow
-    do_batch: _ByRow
-
-# %% ../../nbs/data/options.ipynb #49826f1b
-class _PairArguments(FastaiArguments, total=False):
-    bs: Annotated[int, Arg(BS, "Rows in a batch, for each process")]
-    val_bs: Annotated[int | None, Arg(None, "The same for validation; by default `bs`")]
-    shuffle: Annotated[bool, Arg(True, "Put the training texts in a new order each epoch")]
-    shuffle_train: Annotated[bool | None, Arg(same_as="shuffle", overrides=True)]
-    stable_split: Annotated[bool, Arg(False, "Split by content, so that a text keeps its side as the corpus grows")]
-    positions: Annotated[bool, Arg(False, "Give a language model `(x, positions, y)`")]
-    collate_fn: Annotated[
-        Callable[[Any], Any] | None, Arg(None, "Takes a language model's batch, and returns the one to use")
-    ]
-    collate_workers: Annotated[int | None, Arg(None, "Threads for `collate_fn`; by default the settings' `n_workers`")]
-
-
-class PairArguments(_PairArguments, total=False):
-    "For a training and a validation loader. With `val_` in front, a loader's argument is for validation alone."
-
-    seq_len: Annotated[int, Arg(SEQ_LEN, "Columns in a batch; the last batch may have fewer")]
-    backwards: Annotated[bool, Arg(False, "Reverse each article")]
-
-
-class _StockNames(PairArguments, TokenArguments, total=False):
-    text_vocab: Annotated[Iterable[str] | None, Arg(None, "fastai's name for `vocab`", same_as="vocab")]
-    tok_tfm: Annotated[Any, Arg(None, "fastai's name for `tok`", same_as="tok")]
-    is_lm: Harmless
-    label_col: Harmless  # stock fastai ignores these four for a language model too
-    label_delim: Harmless
-    y_block: Harmless
-    tok_text_col: Harmless
-
-
-class LMFolderArguments(_StockNames, FileArguments, total=False):
-    "For language-model loaders from text, where the method has its own arguments for tables."
-
-
-class LMSourceArguments(_StockNames, ReadingArguments, total=False):
-    "For language-model loaders from any source."
-
-
-class TextArguments(_PairArguments, FileArguments, RuleArguments, CountingArguments, total=False):
-    "For `FastTextDataLoaders`, which has fastai's own names for the tokenizer and the vocabulary."
-
-    tok: Annotated[Any, Arg(same_as="tok_tfm")]
-    dl_type: Annotated[Never, Arg(refusal="can't be chosen here: the loaders are this library's. Leave it out.")]
-    dl_kwargs: Harmless
-    n: Harmless
-
-
-class BlockArguments(FileArguments, TokArguments, total=False):
-    "For `FastTextBlock`. fastai's arguments for its folder of tokens have nothing to do here."
-
-    output_dir: Harmless
-    output_names: Harmless
-    skip_if_exists: Harmless
-    extensions: Harmless
-    folders: Harmless
-    n_workers: Harmless
-    sep: Harmless
+# %% ../../nbs/data/options.ipynb #3ed35296
+# For a training and a validation loader. With `val_` in front, a loader's argument is for validation alone.
+PAIR_ARGUMENTS = FASTAI_ARGUMENTS | {
+    "bs": Arg(int, BS, "Rows in a batch, for each process"),
+    "val_bs": Arg(int | None, None, "The same for validation; by default `bs`"),
+    "shuffle": Arg(bool, True, "Put the training texts in a new order each epoch"),
+    "shuffle_train": Arg(same_as="shuffle", overrides=True),
+    "stable_split": Arg(bool, False, "Split by content, so that a text keeps its side as the corpus grows"),
+    "positions": Arg(bool, False, "Give a language model `(x, positions, y)`"),
+    "collate_fn": Arg(Callable[[Any], Any] | None, None, "Takes a language model's batch, and returns the one to use"),
+    "collate_workers": Arg(int | None, None, "Threads for `collate_fn`; by default the settings' `n_workers`"),
+    "seq_len": Arg(int, SEQ_LEN, "Columns in a batch; the last batch may have fewer"),
+    "backwards": Arg(bool, False, "Reverse each article"),
+}
+# For `FastLMDataLoaders` from text.
+LM_ARGUMENTS = (
+    PAIR_ARGUMENTS
+    | TOKEN_ARGUMENTS
+    | FILE_ARGUMENTS
+    | {
+        "text_vocab": Arg(Iterable[str] | None, None, "fastai's name for `vocab`", same_as="vocab"),
+        "tok_tfm": Arg(Any, None, "fastai's name for `tok`", same_as="tok"),
+        **unlisted("is_lm label_col label_delim y_block tok_text_col"),  # stock fastai ignores labels here too
+    }
+)
+# For `FastTextDataLoaders`, which has fastai's own names for the tokenizer and the vocabulary.
+TEXT_ARGUMENTS = (
+    PAIR_ARGUMENTS
+    | FILE_ARGUMENTS
+    | TOKENIZER_ARGUMENTS
+    | COUNTING_ARGUMENTS
+    | {
+        "tok": Arg(same_as="tok_tfm"),
+        "dl_type": Arg(refusal="can't be chosen here: the loaders are this library's. Leave it out."),
+        **unlisted("dl_kwargs n"),
+    }
+)
+# For `FastTextBlock`. fastai's arguments for its folder of tokens have nothing to do here.
+BLOCK_ARGUMENTS = (
+    FILE_ARGUMENTS
+    | TOKENIZER_ARGUMENTS
+    | unlisted("output_dir output_names skip_if_exists extensions folders n_workers sep")
+)
 
 # %% ../../nbs/data/options.ipynb #fe5bb205
 def pair_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     "Those `arguments` that are for the loaders, checked."
-    given = given_of(PairArguments, arguments) | {name: o for name, o in arguments.items() if name.startswith("val_")}
+    given = given_of(PAIR_ARGUMENTS, arguments) | {name: o for name, o in arguments.items() if name.startswith("val_")}
     for name in "bs", "val_bs", "seq_len":
         if given.get(name) is not None:
             check_int(name, given[name], 1)

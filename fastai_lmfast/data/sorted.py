@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/sorted.ipynb #cbf1a15a
+# %% ../../nbs/data/sorted.ipynb #c95ea5f5
 from collections.abc import Generator, Iterator
 from itertools import islice
 from types import MethodType
@@ -25,19 +25,19 @@ from fastai.torch_core import display_df, get_empty_df
 from fastai.torch_core import to_detach as fastai_to_detach
 from fastcore.basics import compose
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.report import counted
+from fastai_lmfast.data.base import WholeBatchLoader, check_no_row_transforms
 from fastai_lmfast.data.labelled import LabelledTexts
-from fastai_lmfast.data.whole import WholeBatchLoader, check_no_row_transforms
-from fastai_lmfast.display import counted
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window, store_usage
 from fastai_lmfast.settings import in_force
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.stream.cursor import Position
 from fastai_lmfast.stream.feed import each_tensor
 from fastai_lmfast.stream.padded import Padding, sorted_order
 from fastai_lmfast.stream.plan import BS, SEQ_LEN
+from fastai_lmfast.stream.preloader import Position
 
 # %% ../../nbs/data/sorted.ipynb #8b2c761c
 def _padding(before_batch: Any) -> Padding:
@@ -59,13 +59,35 @@ _NOT_HERE = (
     "positions",
 )
 
-# %% ../../nbs/data/sorted.ipynb #8772174d
-class _SortedBatches(WholeBatchLoader):
-    "Reads its `LabelledTexts`."
+# %% ../../nbs/data/sorted.ipynb #8898f1fa
+class FastSortedDL(WholeBatchLoader):
+    "Padded batches of texts of similar length, with their labels."
 
     _texts: LabelledTexts
     _padding: Padding
     _n_real: int | None = None  # of the rows that all processes have in the current batch
+
+    def __init__(
+        self,
+        dataset: Any,  # A `Datasets` whose first block is text
+        bs: int = BS,
+        *,
+        seed: int | None = None,
+        seq_len: int = SEQ_LEN,  # Of the `Pad_Chunk`, if `before_batch` has none
+        skip_empty: bool = False,  # Leave out empty texts. A test set keeps them, so that each gets its prediction
+        n: int | None = None,
+        **kwargs: Any,  # `TfmdDL`'s arguments
+    ) -> None:
+        if wrong := [name for name in _NOT_HERE if kwargs.get(name)]:
+            raise TypeError(
+                f"A classifier's batches are made whole, so its loader takes no {wrong[0]}. Use after_batch."
+            )
+        check_no_row_transforms(kwargs.get("after_item"))
+        kwargs["before_batch"] = kwargs.get("before_batch") or Pad_Chunk(seq_len=seq_len)
+        texts = dataset if isinstance(dataset, LabelledTexts) else LabelledTexts.of(dataset, skip_empty)
+        self._texts = texts if n is None else texts.select(np.arange(min(n, len(texts.store))))
+        self._padding, self.backwards = _padding(kwargs["before_batch"]), texts.backwards
+        super().__init__(self._texts.dataset, seed, bs=check_int("bs", bs, 1), **(kwargs | {"num_workers": 0}))
 
     @property
     def store(self) -> TokenStore:
@@ -90,12 +112,8 @@ class _SortedBatches(WholeBatchLoader):
         return list(self._order(self._cursor.copy().begin(len(self)).epoch).tolist())
 
     def _batches(self, epoch: int, first: int) -> Iterator[Any]:
-        (rank, world_size), order, steps, n_rows = (
-            rank_and_world(),
-            self._order(epoch),
-            self._last_steps(),
-            self._n_rows,
-        )
+        rank, world_size = rank_and_world()
+        order, steps, n_rows = self._order(epoch), self._last_steps(), self._n_rows
         for start in range(first * n_rows, min(len(self) * n_rows, len(order)), n_rows):
             which = order[start : start + n_rows]
             width, share = int(self.store.lengths[which].max()), -(-len(which) // world_size)
@@ -133,32 +151,6 @@ class _SortedBatches(WholeBatchLoader):
         if len(self.store):
             batch = self._texts.batch(np.zeros(1, np.int64), int(self.store.lengths[0]), self._padding)
             self._types = explode_types(compose(*self._last_steps())(batch))
-
-# %% ../../nbs/data/sorted.ipynb #90a533d6
-class FastSortedDL(_SortedBatches):
-    "Padded batches of texts of similar length, with their labels."
-
-    def __init__(
-        self,
-        dataset: Any,  # A `Datasets` whose first block is text
-        bs: int = BS,
-        *,
-        seed: int | None = None,
-        seq_len: int = SEQ_LEN,  # Of the `Pad_Chunk`, if `before_batch` has none
-        skip_empty: bool = False,  # Leave out empty texts. A test set keeps them, so that each gets its prediction
-        n: int | None = None,
-        **kwargs: Any,  # `TfmdDL`'s arguments
-    ) -> None:
-        if wrong := [name for name in _NOT_HERE if kwargs.get(name)]:
-            raise TypeError(
-                f"A classifier's batches are made whole, so its loader takes no {wrong[0]}. Use after_batch."
-            )
-        check_no_row_transforms(kwargs.get("after_item"))
-        kwargs["before_batch"] = kwargs.get("before_batch") or Pad_Chunk(seq_len=seq_len)
-        texts = dataset if isinstance(dataset, LabelledTexts) else LabelledTexts.of(dataset, skip_empty)
-        self._texts = texts if n is None else texts.select(np.arange(min(n, len(texts.store))))
-        self._padding, self.backwards = _padding(kwargs["before_batch"]), texts.backwards
-        super().__init__(self._texts.dataset, seed, bs=check_int("bs", bs, 1), **(kwargs | {"num_workers": 0}))
 
     def show_results(
         self, b: Any, out: Any, max_n: int = 9, ctxs: Any = None, show: bool = True, trunc_at: int = 150, **kwargs: Any

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/splits.ipynb #636d345e
+# %% ../../nbs/data/splits.ipynb #8ab505e9
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 from fastcore.foundation import L
 
-from fastai_lmfast.arrays import ranges
+from fastai_lmfast.common.arrays import ranges
+from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.files import StrPath
 from fastai_lmfast.read.listing import files_in
 from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.source import Source
-from fastai_lmfast.store.building import Built
+from fastai_lmfast.store.build import Built
 from fastai_lmfast.store.core import TokenStore
 
 # %% ../../nbs/data/splits.ipynb #3c2018fe

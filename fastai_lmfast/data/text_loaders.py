@@ -10,43 +10,115 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/text_loaders.ipynb #d0f21a94
+# %% ../../nbs/data/text_loaders.ipynb #909ce2e9
 import csv
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock
 from fastai.data.core import DataLoaders
-from fastai.data.transforms import ColReader
+from fastai.data.transforms import ColReader, GrandparentSplitter, IndexSplitter, get_text_files, parent_label
 from fastai.text.data import LMDataLoader, SortedDL
 from fastcore.foundation import L
 from fastcore.meta import delegates
-from typing_extensions import Self, Unpack
+from typing_extensions import Self
 
-from fastai_lmfast.arguments import shows_arguments
+from fastai_lmfast.common.arguments import given_of, takes
+from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.common.report import counted
+from fastai_lmfast.data.block import FastTextBlock
 from fastai_lmfast.data.loaders import FastLMDataLoaders
-from fastai_lmfast.data.options import TextArguments
+from fastai_lmfast.data.options import TEXT_ARGUMENTS, pair_arguments
 from fastai_lmfast.data.sorted import FastSortedDL
-from fastai_lmfast.data.splits import folder_and_file
-from fastai_lmfast.data.stock_blocks import (
-    column_splitter,
-    folder_block,
-    label_reader,
-    loader_arguments,
-    random_splitter,
-    row_texts,
-    text_block,
-)
-from fastai_lmfast.data.transform import file_texts
-from fastai_lmfast.files import StrPath
-from fastai_lmfast.read.columns import TextCol
+from fastai_lmfast.data.splits import check_folders, folder_and_file, rows_marked_valid
+from fastai_lmfast.data.transform import file_texts, text_keys
+from fastai_lmfast.errors import SourceError, check_share
+from fastai_lmfast.read.columns import TextCol, choose_columns, wanted_columns
 from fastai_lmfast.read.frames import read_frame
-from fastai_lmfast.read.items import is_frame
-from fastai_lmfast.read.reading import Reading
-from fastai_lmfast.store.views import VALID_PCT
+from fastai_lmfast.read.items import Items, is_frame
+from fastai_lmfast.read.reading import FILE_ARGUMENTS, Reading
+from fastai_lmfast.settings import resolve_seed
+from fastai_lmfast.store.core import VALID_PCT, random_order
+from fastai_lmfast.store.options import COUNTING_ARGUMENTS, TOKENIZER_ARGUMENTS
+from fastai_lmfast.store.ranking import is_held_out
 from fastai_lmfast.stream.plan import SEQ_LEN
+
+# %% ../../nbs/data/text_loaders.ipynb #0b7611dc
+def random_splitter(
+    valid_pct: float, seed: int | None, texts_of: Callable[[Any], Iterable[str]] | None
+) -> Callable[[Any], Any]:
+    "fastai's `RandomSplitter` with the settings' seed for `None`, or a stable split if it is given the items' texts."
+    share, number = check_share("valid_pct", valid_pct, zero=True), resolve_seed(seed)
+
+    def split(items: Any) -> tuple[list[int], list[int]]:
+        if texts_of:
+            is_valid = is_held_out(text_keys(texts_of(items)), number, share)
+            return np.flatnonzero(~is_valid).tolist(), np.flatnonzero(is_valid).tolist()
+        order, cut = random_order(len(items), number).tolist(), int(share * len(items))
+        return order[cut:], order[:cut]
+
+    return split
+
+# %% ../../nbs/data/text_loaders.ipynb #101d86dd
+def text_block(arguments: Mapping[str, Any], **own: Any) -> FastTextBlock:
+    "The block for the `TEXT_ARGUMENTS` among `arguments`."
+    pair_arguments(arguments)
+    return FastTextBlock(**given_of(FILE_ARGUMENTS | TOKENIZER_ARGUMENTS | COUNTING_ARGUMENTS, arguments), **own)
+
+
+def loader_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    "Those `arguments` that `DataBlock.dataloaders` takes. Its `after_batch` comes from the block's `batch_tfms`."
+    given = pair_arguments(arguments) | {name: arguments[name] for name in ("dl_kwargs", "n") if name in arguments}
+    return {name: value for name, value in given.items() if name not in ("stable_split", "after_batch")}
+
+
+def folder_block(
+    path: Path, train: Any, valid: Any, is_whole: bool, splitter: Any, blocks: list[Any], batch_tfms: Any
+) -> Any:
+    "The data block of `TextDataLoaders.from_folder`. `is_whole` takes all the files, and not only two folders'."
+    if not path.is_dir():
+        raise SourceError(f"There is no folder {path}.")
+    if splitter is None:
+        check_folders(path, L(train) + L(valid))
+        splitter = GrandparentSplitter(train, valid) if blocks[1:] else partial(_by_top_folder, path, train, valid)
+    get_items = partial(get_text_files, folders=None if is_whole else L(train) + L(valid))
+    return DataBlock(
+        blocks,
+        get_items=get_items,
+        splitter=splitter,
+        get_y=parent_label if blocks[1:] else None,
+        batch_tfms=batch_tfms,
+    )
+
+
+def _by_top_folder(path: Path, train: Any, valid: Any, files: Sequence[Path]) -> list[list[int]]:
+    "A language model's files need no folders of labels between them and `train`."
+    tops = [file.parts[len(path.parts)] for file in files]
+    return [[i for name in L(names) for i, top in enumerate(tops) if top == name] for names in (train, valid)]
+
+# %% ../../nbs/data/text_loaders.ipynb #2d37a99a
+def label_reader(df: Any, label_col: Any, label_delim: str | None) -> tuple[Any, Any]:
+    "`df` with its labels checked, and the getter for them."
+    names = [df.columns[i] for i in choose_columns(list(df.columns), wanted_columns(label_col), "the DataFrame")]
+    if label_delim is not None:  # there, an empty cell is a text with no labels
+        df = df.fillna(dict.fromkeys(names, ""))
+    elif len(missing := df.index[df[names].isna().any(axis=1)]):
+        raise ValueError(
+            f"The label of row {missing[0]} is missing ({counted(len(missing), 'row')} in all). Give each one, "
+            "or drop those rows."
+        )
+    return df, ColReader(names, label_delim=label_delim)
+
+
+def row_texts(df: Any, text_col: TextCol) -> Iterator[str]:
+    return (text for _, text in Items(df, Reading.of({"text_col": text_col})).records())
+
+
+def column_splitter(valid_col: Any) -> Callable[[Any], Any]:
+    return lambda df: IndexSplitter(rows_marked_valid(Items(df, Reading.of({"text_col": valid_col}))))(df)
 
 # %% ../../nbs/data/text_loaders.ipynb #dcee9824
 class FastTextDataLoaders(DataLoaders):
@@ -63,7 +135,7 @@ class FastTextDataLoaders(DataLoaders):
         return cls(*dls.loaders, path=dls.path, device=dls.device)
 
     @classmethod
-    @shows_arguments
+    @takes(TEXT_ARGUMENTS)
     def from_folder(
         cls,
         path: StrPath,
@@ -78,7 +150,7 @@ class FastTextDataLoaders(DataLoaders):
         seq_len: int = SEQ_LEN,
         splitter: Callable[[Any], Any] | None = None,  # One of fastai's splitters, for the list of files
         backwards: bool = False,
-        **kwargs: Unpack[TextArguments],
+        **kwargs: Any,
     ) -> Self:
         "Loaders on the `.txt` files below `path`, each labelled by its folder."
         path = Path(path).expanduser()
@@ -91,7 +163,7 @@ class FastTextDataLoaders(DataLoaders):
         return cls.from_dblock(block, path, path, seed=seed, **loader_arguments(kwargs))
 
     @classmethod
-    @shows_arguments
+    @takes(TEXT_ARGUMENTS)
     def from_df(
         cls,
         df: Any,
@@ -109,7 +181,7 @@ class FastTextDataLoaders(DataLoaders):
         tok_text_col: str = "text",
         seq_len: int = SEQ_LEN,
         backwards: bool = False,
-        **kwargs: Unpack[TextArguments],
+        **kwargs: Any,
     ) -> Self:
         "Loaders on the texts and labels of a DataFrame."
         if not is_frame(df):

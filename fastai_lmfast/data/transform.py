@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/transform.ipynb #dd4a6ca4
+# %% ../../nbs/data/transform.ipynb #f156f232
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -19,31 +19,74 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xxhash
-from fastai.data.core import Transform
+from fastai.data.core import Datasets, Transform
+from fastai.data.transforms import ColReader
+from fastai.torch_basics import Pipeline
 from fastai.torch_core import TitledStr
 from fastcore.foundation import L
+from pandas.api.types import is_scalar
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.data.base import as_text_tensor, has_transforms
 from fastai_lmfast.data.dataset import StoreDataset
-from fastai_lmfast.data.items import is_missing, through
 from fastai_lmfast.data.splits import articles_of_files
-from fastai_lmfast.data.whole import as_text_tensor
-from fastai_lmfast.display import printable
-from fastai_lmfast.errors import SourceError
+from fastai_lmfast.errors import SourceError, printable
 from fastai_lmfast.read.columns import Column, choose_columns
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import Items, is_frame
 from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source
-from fastai_lmfast.store.building import Built, build
+from fastai_lmfast.store.build import Built, build
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.store.options import BuildOptions
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import Recipe
 from fastai_lmfast.text.tokenized import utf8
+
+# %% ../../nbs/data/transform.ipynb #94d5f036
+class _Row(dict[Any, Any]):
+    "As much of a pandas row as `ColReader` uses."
+
+    @property
+    def iloc(self) -> list[Any]:
+        return list(self.values())
+
+
+def transformed(items: Any, transforms: Sequence[Any], split_idx: int | None) -> list[Any]:
+    "Each of `items` after the `transforms`."
+    if not is_frame(items):
+        values = list(items)
+    elif transforms and type(transforms[0]) is ColReader and items.columns.is_unique:
+        values = [_Row(zip(items.columns, row)) for row in items.itertuples(index=False, name=None)]
+    else:
+        values = [items.iloc[i] for i in range(len(items))]
+    for transform in transforms:
+        if has_transforms(Pipeline(transform)):
+            values = [transform(value, split_idx=split_idx) for value in values]
+    return values
+
+
+def some_items(dataset: Any, positions: Sequence[int]) -> Any:
+    "A `Datasets` or a `TfmdLists` like `dataset`, with the items at `positions`."
+    if isinstance(dataset, Datasets):
+        return Datasets(tls=[some_items(items, positions) for items in dataset.tls], n_inp=dataset.n_inp)
+    return dataset._new(dataset._get(list(positions)))
+
+
+def item_name(items: Any, i: int) -> str:
+    "Item `i`, for a message."
+    return f"row {items.index[i]}" if is_frame(items) else str(items[i])[:200]
+
+# %% ../../nbs/data/transform.ipynb #8b4d1ff7
+def is_missing(label: Any) -> bool:
+    "Whether a cell, or any of a list of cells, is pandas' missing value."
+    if isinstance(label, list | tuple | L):
+        return any(map(is_missing, label))
+    return bool(is_scalar(label) and pd.isna(label))
 
 # %% ../../nbs/data/transform.ipynb #b2bb23f2
 def text_keys(texts: Iterable[str]) -> Array:
@@ -126,13 +169,13 @@ class StoreText(Transform):
 
     def _values(self, texts: Any) -> list[Any]:
         "What reaches this transform for each item of the `TfmdLists` `texts`."
-        return through(texts.items, list(takewhile(lambda f: f is not self, texts.tfms.fs)), texts.split_idx)
+        return transformed(texts.items, list(takewhile(lambda f: f is not self, texts.tfms.fs)), texts.split_idx)
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
         frame, items.items = items.items, self._with_text(items.items, self._reading.columns)
         if "preprocessor" in vars(self):  # as in fastai, a block that is used again keeps its vocabulary
             self._recipe = self.preprocessor.recipe
-            self._options = self._options if self._recipe.own_vocab() else replace(self._options, vocab=self.vocab)
+            self._options = self._options.numbering_like(self.preprocessor)
         assert self._recipe
         source, paths = self._source(frame, items)
         built = build(source, self._recipe, self._options)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/adam.ipynb #19b3a307
+# %% ../../nbs/fit/adam.ipynb #d01c3da1
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache

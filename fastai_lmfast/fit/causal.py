@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/causal.ipynb #b6c46445
+# %% ../../nbs/fit/causal.ipynb #d930d2a7
 import math
 import os
 import re
@@ -21,8 +21,8 @@ from torch import nn
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import pretrained_preprocessor
+from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.errors import check_int, import_extra
-from fastai_lmfast.files import StrPath
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import HF_FILE
 

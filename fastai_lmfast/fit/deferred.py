@@ -5,18 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/deferred.ipynb #0f13444e
+# %% ../../nbs/fit/deferred.ipynb #c380fb37
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.loading import Vocabs, WeightTransfer
-from fastai_lmfast.checkpoint.names import names_in, plain_name, unwrapped
-from fastai_lmfast.checkpoint.safetensors_file import split_extra
+from fastai_lmfast.checkpoint.encoding import split_extra
+from fastai_lmfast.checkpoint.loading import Vocabs, WeightTransfer, names_in, plain_name, unwrapped
+from fastai_lmfast.common.report import notice
 from fastai_lmfast.fit.shadow import Shadow
-from fastai_lmfast.report import notice
 
 # %% ../../nbs/fit/deferred.ipynb #ef824dbf
 def _transfer(checkpoint: Checkpoint, model: Any, strict: bool, vocabs: Vocabs | None) -> WeightTransfer:

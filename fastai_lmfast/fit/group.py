@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/group.ipynb #ac24e1c4
+# %% ../../nbs/fit/group.ipynb #f0079ee8
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/history.ipynb #ddea30f9
+# %% ../../nbs/fit/history.ipynb #9aba34e2
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from fastai_lmfast.advice import option
 from fastai_lmfast.checkpoint.run import Fit
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import CheckpointError
 
 # %% ../../nbs/fit/history.ipynb #8ead218e
@@ -31,26 +32,30 @@ def differences(recorded: Mapping[str, Any], fit: Mapping[str, Any]) -> list[str
     ]
 
 
-def _other_start(recorded: Fit, fit: Fit) -> list[str]:
-    "Weights alone don't tell two starts apart, because a script without a seed must resume."
+def _changes(recorded: Fit, fit: Fit) -> list[str]:
+    "The `differences`, or else how the two starts differ."
+    if found := differences(recorded, fit):
+        return found
     then, now = recorded.get(_START) or fit[_START], fit[_START]
-    is_same = then["weights"] == now["weights"] or then["training"] == now["training"]
-    return [] if is_same else [f"training before it without this folder {then['training']} -> {now['training']}"]
+    # Other weights alone are no difference, because a script without a seed must resume.
+    if then["weights"] == now["weights"] or then["training"] == now["training"]:
+        return []
+    return [f"training before it without this folder {then['training']} -> {now['training']}"]
 
-# %% ../../nbs/fit/history.ipynb #38e4aa20
-class Step(NamedTuple):
-    "What a fit does."
+# %% ../../nbs/fit/history.ipynb #bf86f9b4
+Place = Enum("Place", "AGAIN PAST INSTEAD NEXT")
+Found = Enum("Found", "OTHER_RUN NOTHING SAME_FIT GIVEN_UP OTHER_FIT")
+
+
+class Decision(NamedTuple):
+    "What a fit is to do."
 
     action: Literal["train", "resume", "skip", "pass"]
     fits: list[Fit]  # the run up to and with this fit
 
 
-def _refusal(cause: str, where: Path, n_recorded: int) -> CheckpointError:
-    lost = "its stage" if n_recorded == 1 else f"all its {n_recorded} stages"
-    return CheckpointError(
-        f"{cause}. Use another folder, or pass {option('resume', False)} to start afresh, which deletes the "
-        f"checkpoints of {lost} from {where}."
-    )
+def _is_finished(record: Mapping[str, Any], stage: int) -> bool:
+    return bool(stage < len(record["fits"]) - 1 or record["finished"])
 
 # %% ../../nbs/fit/history.ipynb #99d5ba3d
 @dataclass
@@ -62,43 +67,68 @@ class History:
     ending: Literal["finished", "cancelled", "interrupted"] = "finished"  # of the last
     has_saved: bool = False
     _given_up: list[Fit] = field(default_factory=list)  # interrupted, and then replaced
-    _passed: list[int] = field(default_factory=list)  # since the interruption
+    _passed: list[int] = field(default_factory=list)  # the stages passed over since the interruption
 
-    def next_step(self, signature: Fit, weights: str, training: str, record: Mapping[str, Any]) -> Step:
+    def decide(self, signature: Fit, weights: str, training: str, record: Mapping[str, Any]) -> Decision:
         "What to do about a fit, given the Learner's `weights`, its other `training`, and the folder's `record`."
-        fit, recorded = {**signature, _START: {"weights": weights, "training": training}}, record.get("fits", [])
-        if self.has_saved and not recorded:  # the user has removed the folder
-            return Step("train", [fit | {_START: {"weights": weights, "training": "an earlier run"}}])
-        alike = [i for i, own in enumerate(self.fits) if training == UNTRAINED and not differences(own, fit)]
-        is_again = self.ending != "finished" and len(self.fits) - 1 in alike
-        if self.ending == "interrupted" and not is_again and (earlier := sorted(set(alike) - set(self._passed))):
-            return Step("pass", self.fits[: earlier[0] + 1])
-        before = self.fits[:-1] if is_again or self.ending == "interrupted" else self.fits
-        if before != self.fits and training == UNTRAINED and _START in self.fits[-1]:
-            fit[_START]["training"] = self.fits[-1][_START]["training"]  # it takes that fit's place in every way
-        return self._against(record, before, fit, is_again)
+        if self.has_saved and not record:  # the user has removed the folder, so a new run starts here
+            return Decision("train", [{**signature, _START: {"weights": weights, "training": "an earlier run"}}])
+        place, stage = self._place(signature, training)
+        if place is Place.PAST:
+            return Decision("pass", self.fits[: stage + 1])
+        if place is not Place.NEXT and training == UNTRAINED and _START in self.fits[-1]:
+            training = self.fits[-1][_START]["training"]  # it takes that fit's place in every way
+        fit, earlier = {**signature, _START: {"weights": weights, "training": training}}, self.fits[:stage]
+        match self._found(record, stage, fit, place):
+            case Found.NOTHING | Found.GIVEN_UP:
+                return Decision("train", [*earlier, fit])
+            case Found.SAME_FIT:
+                return Decision("skip" if _is_finished(record, stage) else "resume", [*earlier, record["fits"][stage]])
+            case Found.OTHER_RUN:
+                raise self._refusal("Another run has replaced this Learner's in the folder", record)
+            case _:
+                how = "; ".join(_changes(record["fits"][stage], fit)) or "the Learner that trained it"
+                raise self._refusal(f"Fit {stage + 1} differs from the recorded one: {how}", record)
 
-    def _against(self, record: Mapping[str, Any], before: list[Fit], fit: Fit, is_again: bool) -> Step:
-        recorded, place = record.get("fits", []), len(before)
-        own = [*self._given_up, *self.fits[place:]]
-        if any(theirs != ours and theirs not in own for theirs, ours in zip(recorded, before)):
-            raise _refusal("Another run has replaced this Learner's in the folder", self.where, len(recorded))
-        if len(recorded) <= place or recorded[:place] != before:
-            return Step("train", [*before, fit])
-        theirs, is_done = recorded[place], len(recorded) > place + 1 or record["finished"]
-        if not (is_again and theirs == self.fits[-1]):
-            if theirs in own and not is_done:
-                return Step("train", [*before, fit])
-            changes = differences(theirs, fit) or _other_start(theirs, fit)
-            if changes or place < len(self.fits):
-                how = "; ".join(changes) or "the Learner that trained it"
-                raise _refusal(f"Fit {place + 1} differs from the recorded one: {how}", self.where, len(recorded))
-        return Step("skip" if is_done else "resume", [*before, theirs])
+    def _place(self, signature: Fit, training: str) -> tuple[Place, int]:
+        "The first question. With the answer comes the fit's stage, counted from 0."
+        last = len(self.fits) - 1
+        same = [i for i, own in enumerate(self.fits) if training == UNTRAINED and not differences(own, signature)]
+        if self.ending != "finished" and last in same:
+            return Place.AGAIN, last
+        if self.ending != "interrupted":
+            return Place.NEXT, last + 1
+        if not_yet_passed := [stage for stage in same if stage not in self._passed]:
+            return Place.PAST, not_yet_passed[0]
+        return Place.INSTEAD, last
 
-    def begin(self, step: Step) -> None:
-        "Note that `step` has begun. It counts as interrupted until someone sets `ending`."
-        if step.action == "pass":
-            self._passed.append(len(step.fits) - 1)
+    def _found(self, record: Mapping[str, Any], stage: int, fit: Fit, place: Place) -> Found:
+        "The second question."
+        recorded, earlier = record.get("fits", []), self.fits[:stage]
+        left_behind = [*self._given_up, *self.fits[stage:]]
+        if any(theirs != ours and theirs not in left_behind for theirs, ours in zip(recorded, earlier)):
+            return Found.OTHER_RUN
+        if len(recorded) <= stage or recorded[:stage] != earlier:
+            return Found.NOTHING
+        if place is Place.AGAIN and recorded[stage] == self.fits[-1]:
+            return Found.SAME_FIT
+        if recorded[stage] in left_behind and not _is_finished(record, stage):
+            return Found.GIVEN_UP
+        if place is Place.NEXT and not _changes(recorded[stage], fit):
+            return Found.SAME_FIT
+        return Found.OTHER_FIT
+
+    def _refusal(self, cause: str, record: Mapping[str, Any]) -> CheckpointError:
+        lost = "its stage" if len(record["fits"]) == 1 else f"all its {len(record['fits'])} stages"
+        return CheckpointError(
+            f"{cause}. Use another folder, or pass {option('resume', False)} to start afresh, which deletes the "
+            f"checkpoints of {lost} from {self.where}."
+        )
+
+    def begin(self, decision: Decision) -> None:
+        "Note that a fit has begun. It counts as interrupted until someone sets `ending`."
+        if decision.action == "pass":
+            self._passed.append(len(decision.fits) - 1)
             return
-        self._given_up += [fit for fit in self.fits[len(step.fits) - 1 :] if fit not in step.fits]
-        self.fits, self.ending, self._passed = step.fits, "interrupted", []
+        self._given_up += [fit for fit in self.fits[len(decision.fits) - 1 :] if fit not in decision.fits]
+        self.fits, self.ending, self._passed = decision.fits, "interrupted", []

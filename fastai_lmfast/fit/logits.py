@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/logits.ipynb #868368fb
+# %% ../../nbs/fit/logits.ipynb #420eb663
 from typing import Any
 
 import torch

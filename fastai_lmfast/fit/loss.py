@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/loss.ipynb #e78c633c
+# %% ../../nbs/fit/loss.ipynb #2e8d588a
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/schedule.ipynb #ab143d30
+# %% ../../nbs/fit/schedule.ipynb #f6774845
 import math
 from collections.abc import Iterable
 from fractions import Fraction
@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.report import notice
 from fastai_lmfast.errors import check_share
-from fastai_lmfast.report import notice
 from fastai_lmfast.settings import get_settings, resolve_seed
-from fastai_lmfast.store.articles import Articles
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.ranking import exact, window
 
@@ -77,7 +76,7 @@ class Schedule:
             raise self.too_small(at, store_usage(view, store))
         return view
 
-    def articles(self, store: Articles, at: Window) -> Array:
+    def articles(self, store: TokenStore, at: Window) -> Array:
         "The positions in `store` of the articles in a window."
         return window(store.article_keys, store.lengths, self.seed, *at)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/fit/shadow.ipynb #b29f48ff
+# %% ../../nbs/fit/shadow.ipynb #3e423a29
 import operator
 from collections.abc import Callable
 from typing import Any

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/read/columns.ipynb #d392fa13
+# %% ../../nbs/read/columns.ipynb #ff764c9c
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from numbers import Integral
 from typing import Any
 
-from fastai_lmfast.advice import option
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.notes import Note, Records
 

@@ -5,19 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/read/cutting.ipynb #9e1420fc
+# %% ../../nbs/read/cutting.ipynb #8a9e6978
 import html
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 
-from fastai_lmfast.advice import option
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.read.columns import join_rows, record_rows
+from fastai_lmfast.read.decoding import CHUNK_BYTES, check_length
 from fastai_lmfast.read.json_values import json_values
-from fastai_lmfast.read.limits import check_length
 from fastai_lmfast.read.notes import Records
-from fastai_lmfast.read.unpacking import CHUNK_BYTES
 
 # %% ../../nbs/read/cutting.ipynb #f2f00f05
 def _check_article(length: int, where: str, line: int) -> None:

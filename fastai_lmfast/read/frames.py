@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/read/frames.ipynb #68f1318f
+# %% ../../nbs/read/frames.ipynb #936c48b4
 import csv
 import io
 from pathlib import Path

@@ -5,18 +5,17 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/read/json_values.ipynb #541a02c7
+# %% ../../nbs/read/json_values.ipynb #dbdaa191
 import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import Any
 
-from fastai_lmfast.advice import option
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.columns import Column, loose
-from fastai_lmfast.read.limits import check_length
-from fastai_lmfast.read.unpacking import CHUNK_BYTES
+from fastai_lmfast.read.decoding import CHUNK_BYTES, check_length
 
 # %% ../../nbs/read/json_values.ipynb #b5e4ab30
 # Numbers keep their spelling, and NaN is a missing value.

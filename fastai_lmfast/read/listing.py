@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/read/listing.ipynb #fdc7609f
+# %% ../../nbs/read/listing.ipynb #1f397b82
 import glob
 import os
 import re
@@ -20,12 +20,11 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from fastai_lmfast.advice import for_python, option
-from fastai_lmfast.display import counted
+from fastai_lmfast.common.arguments import for_python, option
+from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import LMFastError, SourceError
-from fastai_lmfast.files import StrPath
-from fastai_lmfast.read.unpacking import PACKED_ENDINGS
-from fastai_lmfast.report import warn
+from fastai_lmfast.read.decoding import PACKED_ENDINGS
 
 # %% ../../nbs/read/listing.ipynb #dc7feb9f
 TABLES = {".csv": "csv", ".tsv": "tsv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".parquet": "parquet"}
@@ -83,7 +82,8 @@ def _choose(folder: str, names: list[str], prefer_tables: bool | None) -> list[s
         kinds = ".txt" if prefer_tables is None else ", ".join([".txt", *TABLES])
         raise SourceError(f"{folder} holds no {kinds} files. {way_out}.")
     if left:
-        way_out += f"; {option('text_col')} reads the tables" * (has_tables and wanted is not TABLES)
+        if has_tables and wanted is not TABLES:
+            way_out += f"; {option('text_col')} reads the tables"
         warn(f"Left out {counted(len(left), 'file')} of {folder}, first {os.path.basename(left[0])}. {way_out}.")
     return [name for name, end in zip(names, endings) if end in wanted]
 

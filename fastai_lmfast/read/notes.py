@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/read/notes.ipynb #a9b3095c
+# %% ../../nbs/read/notes.ipynb #00761780
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from fastai_lmfast.advice import option
-from fastai_lmfast.display import counted
+from fastai_lmfast.common.arguments import option
+from fastai_lmfast.common.report import counted
 
 # %% ../../nbs/read/notes.ipynb #fe026264
 FILE_SHIFT = 40

@@ -5,42 +5,15 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/read/reading.ipynb #b5a9bc18
+# %% ../../nbs/read/reading.ipynb #2530d261
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
-from typing_extensions import TypedDict
-
-from fastai_lmfast.advice import option
-from fastai_lmfast.arguments import Arg, values_of
+from fastai_lmfast.common.arguments import Arg, given_of, group_of, option, values_of
 from fastai_lmfast.read.columns import Column, TextCol, wanted_columns
-from fastai_lmfast.read.csv_rows import Dialect
 from fastai_lmfast.read.cutting import CUTTERS
-
-# %% ../../nbs/read/reading.ipynb #ece1fafc
-class FileArguments(TypedDict, total=False):
-    "What every function that reads files takes."
-
-    articles: Annotated[str, Arg("auto", 'How a text file is cut: "file", "line", "paragraph", "wikitext" or "auto"')]
-    encoding: Annotated[str | None, Arg(None, "The files' encoding; by default it is recognised")]
-    errors: Annotated[
-        str, Arg("strict", 'What to do about a wrong byte, as for `open`: "replace" or "ignore" reads on')
-    ]
-    separator: Annotated[str | None, Arg(None, "Cut text files at this marker")]
-    field: Annotated[str | None, Arg(None, "The list of records in a JSON object")]
-    quotechar: Annotated[str | None, Arg(None, "A table's quotation mark; by default the double one")]
-
-
-class ReadingArguments(FileArguments, total=False):
-    "Those, and the ones for tables that `from_csv` has under its own defaults."
-
-    text_col: Annotated[
-        TextCol, Arg(None, 'The text column or columns; by default the only one, or the one called "text"')
-    ]
-    header: Annotated[int | str | None, Arg("infer", "The header's row, or `None` if there is none")]
-    delimiter: Annotated[str | None, Arg(None, "What stands between a table's cells; by default it is found")]
-    quoting: Annotated[int | None, Arg(None, "`csv.QUOTE_NONE` makes all quotation marks text")]
+from fastai_lmfast.read.delimited import Dialect
 
 # %% ../../nbs/read/reading.ipynb #0a060d60
 @dataclass(frozen=True)
@@ -49,27 +22,19 @@ class Reading:
 
     columns: list[Column]
     dialect: Dialect
-    articles: str
-    encoding: str | None
-    errors: str
-    separator: str | None
-    field: str | None
+    articles: Annotated[str, 'How a text file is cut: "file", "line", "paragraph", "wikitext" or "auto"'] = "auto"
+    encoding: Annotated[str | None, "The files' encoding; by default it is recognised"] = None
+    errors: Annotated[str, 'What to do about a wrong byte: "replace" or "ignore" reads on'] = "strict"
+    separator: Annotated[str | None, "Cut text files at this marker"] = None
+    field: Annotated[str | None, "The list of records in a JSON object"] = None
     mark_fields: bool | None = None  # None: when there are several columns
 
     @classmethod
     def of(cls, arguments: Mapping[str, object], **more: object) -> "Reading":
         "From any function's keyword arguments, and `more` of them."
-        o = values_of(ReadingArguments, {**arguments, **more})
-        dialect = Dialect(o["header"], o["delimiter"], o["quoting"], o["quotechar"])
-        return cls(
-            wanted_columns(o["text_col"]),
-            dialect,
-            o["articles"],
-            o["encoding"],
-            o["errors"],
-            o["separator"],
-            o["field"],
-        )
+        given = values_of(READING_ARGUMENTS, {**arguments, **more})
+        dialect = Dialect(**given_of(_DIALECT, given))
+        return cls(wanted_columns(given["text_col"]), dialect, **given_of(_OWN, given))
 
     def __post_init__(self) -> None:
         if self.articles not in CUTTERS:
@@ -99,3 +64,12 @@ class Reading:
         if self.separator or self.articles != "auto":
             given = option("separator", self.separator) if self.separator else option("articles", self.articles)
             raise ValueError(f"{given} cuts text files, but {where} each row or item is one article")
+
+# %% ../../nbs/read/reading.ipynb #9c2bdf74
+_OWN, _DIALECT = group_of(Reading), group_of(Dialect)
+FILE_ARGUMENTS = _OWN | {"quotechar": _DIALECT["quotechar"]}
+READING_ARGUMENTS = (
+    FILE_ARGUMENTS
+    | _DIALECT
+    | {"text_col": Arg(TextCol, None, 'The text column or columns; by default the only one, or the one called "text"')}
+)

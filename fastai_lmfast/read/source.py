@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/read/source.ipynb #6a4c9929
+# %% ../../nbs/read/source.ipynb #1e924b76
 from collections.abc import Iterator
 from functools import partial
 from itertools import compress
@@ -13,12 +13,11 @@ from pathlib import Path
 
 import xxhash
 
-from fastai_lmfast.arrays import Array
-from fastai_lmfast.read.limits import check_length
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.report import warn
+from fastai_lmfast.read.decoding import CHUNK_BYTES, check_length
 from fastai_lmfast.read.notes import Notes, Records
 from fastai_lmfast.read.reading import Reading
-from fastai_lmfast.read.unpacking import CHUNK_BYTES
-from fastai_lmfast.report import warn
 
 # %% ../../nbs/read/source.ipynb #10d0a9d0
 class Source:

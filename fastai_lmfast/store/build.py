@@ -5,23 +5,136 @@
 # %% auto #0
 __all__ = ['build_store']
 
-# %% ../../nbs/store/build.ipynb #93bdb5ce
-from typing import Any
+# %% ../../nbs/store/build.ipynb #783c27fb
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from typing_extensions import Unpack
+import numpy as np
 
-from fastai_lmfast.arguments import shows_arguments
-from fastai_lmfast.files import StrPath
-from fastai_lmfast.store.building import build_with
+from fastai_lmfast.common.arguments import option, takes
+from fastai_lmfast.common.arrays import Array, digest_of
+from fastai_lmfast.common.files import StrPath, as_path, drafted
+from fastai_lmfast.common.report import counted, warn
+from fastai_lmfast.errors import StoreError
+from fastai_lmfast.read.items import open_source
+from fastai_lmfast.read.notes import Notes
+from fastai_lmfast.read.reading import Reading
+from fastai_lmfast.read.source import Source
+from fastai_lmfast.settings import get_settings
+from fastai_lmfast.store.cache import Cache, load_array, save_array
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.options import BuildArguments
+from fastai_lmfast.store.format import STORE
+from fastai_lmfast.store.options import BUILD_ARGUMENTS, BuildOptions, recipe_and_options
+from fastai_lmfast.store.tokenize import Workers, text_batches, write_store
+from fastai_lmfast.store.writer import publish_store
+from fastai_lmfast.text.preprocessor import Preprocessor
+from fastai_lmfast.text.recipe import Recipe
 
-# %% ../../nbs/store/build.ipynb #ca8da1ca
-@shows_arguments
+# %% ../../nbs/store/build.ipynb #8c7813c1
+READER_VERSION = 2  # part of every key: raise it when the same file comes to give other articles or tokens
+
+
+class Built(NamedTuple):
+    "A store, and the origin of each article if the store is in the cache."
+
+    store: TokenStore
+    origins: Array
+
+
+def _content_digest(source: Source, cache: Cache) -> str:
+    "The digest of `source`, without reading it if nothing has touched it since the last time."
+    stamp = source.stamp()
+    if stamp and (known := cache.record(stamp).get("digest")):
+        return str(known)
+    digest = source.digest()
+    if stamp:
+        cache.remember(stamp, {"digest": digest})
+    return digest
+
+
+def _already_built(cache: Cache, key: str, target: Path, in_cache: bool, source: Source) -> Built | None:
+    record = cache.record(key)
+    origins = load_array(cache.build_file(key, "origins")) if in_cache else np.zeros(0, np.int64)
+    if record and origins is not None:
+        with suppress(StoreError):  # gone or damaged: build it again
+            if (store := TokenStore.open(target)).identity == record.get("identity"):
+                source.notes = Notes(record["notes"])
+                return Built(store, origins)
+    return None
+
+# %% ../../nbs/store/build.ipynb #b648d858
+def _warn_about(store: TokenStore, source: Source, recipe: Recipe) -> None:
+    source.warn()
+    if len(store) < 10 and store.n_tokens >= 300 * len(store):
+        cut = f"Cut it with {option('articles', 'paragraph')} or {option('articles', 'line')}"
+        warn(
+            f"{source.name} gives only {counted(len(store), 'article')} for {store.n_tokens:,} tokens. Shuffling and "
+            "splitting move whole articles, so they can do little here. "
+            f"{cut if source.has_text_files else 'Cut the texts into shorter ones'}."
+        )
+    if len(source.reading.columns) > 1 and source.reading.mark_fields is not False and recipe.eos_id is not None:
+        warn(
+            "The columns are joined with fastai's marks, as in 'xxfld 1 Why? xxfld 2 Because.', which this tokenizer "
+            "takes for text. To join them otherwise, make one column first, as in df.q + '\\n' + df.a."
+        )
+
+# %% ../../nbs/store/build.ipynb #e8136cd6
+def build(
+    source: Source, recipe: Recipe, options: BuildOptions, path: StrPath | None = None, workers: Workers | None = None
+) -> Built:
+    "The store of `source`, built unless it has been."
+    cache, given = Cache(get_settings().cache_dir), None if path is None else as_path(path)
+    if given:
+        STORE.check_replaceable(given)
+    parent = given.parent if given else cache.stores
+    with ExitStack() as stack:
+        if source.one_pass:
+            source.spool(stack.enter_context(drafted(parent, StoreError)).scratch / "texts")
+        key = digest_of([STORE.version, READER_VERSION, recipe.key(), vars(options), _content_digest(source, cache)])
+        target = given or parent / key
+        stack.enter_context(cache.building(key))
+        built = _already_built(cache, key, target, not given, source)
+        if not (built and recipe.is_saved_whole):
+            trained = recipe.trained(lambda: [text for batch in text_batches(source, options) for text in batch.texts])
+        if not built:
+            with drafted(parent, StoreError) as draft:
+                origins = write_store(source, trained, options, workers or Workers(), draft)
+                if given:
+                    publish_store(draft, target)
+                else:
+                    draft.publish(target)
+                    save_array(cache.build_file(key, "origins"), origins)
+            built, notes = Built(TokenStore.open(target), origins), deepcopy(source.notes)
+            cache.remember(key, {"identity": built.store.identity, "source": source.label(), "notes": notes.seen})
+            source.notes = notes  # finding its label may have read the source again
+    _warn_about(built.store, source, recipe)
+    saved = built.store.any_preprocessor()
+    built.store.arrays.preprocessor = Preprocessor(saved.vocab, recipe.joined_with(saved.recipe))
+    return built
+
+
+def build_with(
+    source: Any, path: StrPath | None, arguments: Mapping[str, object], workers: Workers | None = None
+) -> TokenStore:
+    "`build_store`, on any `workers`."
+    recipe, options = recipe_and_options(arguments)
+    return build(open_source(source, Reading.of(arguments)), recipe, options, path, workers).store
+
+
+def build_alike(source: Source, like: TokenStore, options: BuildOptions) -> TokenStore:
+    "The store of `source`, with the tokenizer and the vocabulary of `like`."
+    preprocessor = like.any_preprocessor()
+    return build(source, preprocessor.recipe, options.numbering_like(preprocessor)).store
+
+# %% ../../nbs/store/build.ipynb #655ef3e9
+@takes(BUILD_ARGUMENTS)
 def build_store(
     source: Any,  # A path, a glob, a URL, a list of `Path`s, a DataFrame, or an iterable of texts
     path: StrPath | None = None,  # The store's folder; by default it goes in the cache
-    **kwargs: Unpack[BuildArguments],
+    **kwargs: Any,
 ) -> TokenStore:
     "Tokenise `source` into a `TokenStore`, or open the one that the same text and options gave before."
     return build_with(source, path, kwargs)

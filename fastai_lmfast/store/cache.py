@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/cache.ipynb #81bcdfb5
+# %% ../../nbs/store/cache.ipynb #6e7b6afb
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,11 +16,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.files import LockHeld, is_held_by_ancestor, locked, remove_folder, sweep, write_whole
+from fastai_lmfast.common.report import notice
 from fastai_lmfast.errors import StoreError
-from fastai_lmfast.files import remove_folder, sweep, write_whole
-from fastai_lmfast.locks import LockHeld, is_held_by_ancestor, locked
-from fastai_lmfast.report import notice
 
 # %% ../../nbs/store/cache.ipynb #0a66c6cb
 def save_array(path: Path, array: Array) -> None:

@@ -5,31 +5,121 @@
 # %% auto #0
 __all__ = ['TokenStore']
 
-# %% ../../nbs/store/core.ipynb #20cafc20
-from collections.abc import Iterable
+# %% ../../nbs/store/core.ipynb #cb5bbf35
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from fractions import Fraction
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
+import xxhash
 from typing_extensions import Self
 
-from fastai_lmfast.arrays import Array
-from fastai_lmfast.display import as_html, as_text, counted
-from fastai_lmfast.errors import check_share, check_switch
-from fastai_lmfast.files import StrPath, as_path
+from fastai_lmfast.common.arrays import Array, digest_of, frozen
+from fastai_lmfast.common.files import StrPath, as_path
+from fastai_lmfast.common.report import as_html, as_text, counted, warn
+from fastai_lmfast.errors import StoreError, check_share, check_switch
 from fastai_lmfast.settings import get_settings, resolve_seed
+from fastai_lmfast.store.cache import Cache, load_array, save_array
 from fastai_lmfast.store.format import Arrays
-from fastai_lmfast.store.importing import imported
-from fastai_lmfast.store.joining import check_joinable, joined, mixture
-from fastai_lmfast.store.ranking import exact
-from fastai_lmfast.store.summary import plot_lengths, summarize
-from fastai_lmfast.store.views import VALID_PCT, View, random_order, reopened, warn_of_repeats
+from fastai_lmfast.store.joining import joined, mixture
+from fastai_lmfast.store.ranking import exact, is_held_out, window
+from fastai_lmfast.store.token_files import imported
 from fastai_lmfast.store.writer import add_ids, new_store
-from fastai_lmfast.text.preprocessor import preprocessor_for
+from fastai_lmfast.text.preprocessor import Preprocessor, preprocessor_for
 
-# %% ../../nbs/store/core.ipynb #6be2eb37
-class TokenStore(View):
+# %% ../../nbs/store/core.ipynb #28f1e924
+VALID_PCT = 0.2  # fastai's default
+
+
+class _NoSuchArticle(ValueError, IndexError):
+    "A wrong argument, and also what indexing raises."
+
+
+def positions_of(indices: Iterable[int], n: int) -> Array:
+    "The positions among `n` articles that some numbers or a mask stand for."
+    given: Any = np.arange(indices.start, indices.stop, indices.step) if isinstance(indices, range) else indices
+    given = np.asarray(given if hasattr(given, "__len__") else list(given))
+    if given.dtype == bool and given.shape == (n,):
+        given = np.flatnonzero(given)
+    if given.ndim != 1 or (len(given) and given.dtype.kind not in "iu"):
+        raise TypeError(f"indices must be whole numbers, or a mask of {n:,}, not {repr(indices)[:60]}")
+    if len(wrong := given[(given < -n) | (given >= n)]):
+        raise _NoSuchArticle(f"There is no article {wrong[0]} in a store of {n:,}")
+    positions: Array = given.astype(np.int64)
+    positions[positions < 0] += n
+    return positions
+
+
+def random_order(n: int, seed: int) -> Array:
+    "The permutation of fastai's `RandomSplitter`, without seeding torch's global generator as it does."
+    import torch
+
+    return torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu").numpy()
+
+
+def warn_of_repeats(store: "TokenStore") -> None:
+    keys = np.sort(store.article_keys)
+    if n_repeats := int((keys[1:] == keys[:-1]).sum()):
+        warn(
+            f"The store has {counted(n_repeats, 'repeated article')}, and a random split may put copies on both sides. "
+            "split(stable=True), or stable_split=True for loaders, keeps them together."
+        )
+
+# %% ../../nbs/store/core.ipynb #17c588fb
+def _unknown_share(arrays: Arrays, indices: Array, n_tokens: int) -> str:
+    chosen = indices[:: max(1, len(indices) // 20_000, min(len(indices), n_tokens // 50_000_000))]
+    articles = [arrays.tokens[a:b] for a, b in zip(arrays.offsets[chosen], arrays.offsets[chosen + 1])]
+    n_seen = max(1, sum(map(len, articles)))
+    share = 1 - sum(map(np.count_nonzero, articles)) / n_seen
+    return f"about {share:.2%}" if len(chosen) < len(indices) else f"{share:.2%}"
+
+
+def summarize(arrays: Arrays, indices: Array, lengths: Array) -> dict[str, str]:
+    "A few facts about the articles `indices`."
+    n_tokens, preprocessor = int(lengths.sum()), arrays.preprocessor
+    rows = {"articles": f"{len(indices):,}", "tokens": f"{n_tokens:,}"}
+    rows["vocabulary"] = f"{len(preprocessor.vocab):,} tokens" if preprocessor else "none"
+    if n_tokens:
+        low, median, high = lengths.min(), np.median(lengths), lengths.max()
+        rows["lengths"] = f"min {low:,}, median {median:,.0f}, mean {lengths.mean():,.1f}, max {high:,}"
+        if preprocessor and preprocessor.vocab[0] == "xxunk":
+            rows["unknown tokens"] = _unknown_share(arrays, indices, n_tokens)
+        first = indices[(lengths > 0).argmax()]
+        ids = arrays.tokens[arrays.offsets[first] : arrays.offsets[first + 1]]
+        sample = preprocessor.decode(ids[:30]) if preprocessor else " ".join(map(str, ids[:30]))
+        rows["sample"] = f"{sample[:300]} ..." if len(ids) > 30 or len(sample) > 300 else sample
+    return rows
+
+# %% ../../nbs/store/core.ipynb #eb6f07bc
+def plot_lengths(lengths: Array, ax: Any) -> Any:
+    "A histogram of `lengths`, on a log scale since they tend to span several powers of ten."
+    import matplotlib.pyplot as plt
+
+    ax = ax or plt.subplots(figsize=(6, 3))[1]
+    shown = np.maximum(lengths, 1)
+    low, high = (shown.min(), shown.max()) if len(shown) else (1, 1)
+    counts, edges = np.histogram(shown, np.unique(np.geomspace(low, high + 1, 40).round()))
+    ax.stairs(counts, edges, fill=True)
+    ax.set(xscale="log", xlabel="tokens in an article", ylabel="articles")
+    return ax
+
+# %% ../../nbs/store/core.ipynb #e4432f3e
+_Step = tuple[str, tuple[Any, ...]]  # the name of a way to make a view, and its arguments
+
+# %% ../../nbs/store/core.ipynb #6b718877
+class TokenStore:
     "A sequence of articles, each an array of token ids."
+
+    def __init__(
+        self, arrays: Arrays, indices: Array | None = None, steps: tuple[_Step, ...] = (), identity: str | None = None
+    ) -> None:
+        self.arrays = arrays  # the store on disk, which all its views share
+        self.chosen = None if indices is None else frozen(indices)  # which of its articles are meant; None for all
+        self.steps, self.identity = steps, identity or arrays.identity
 
     @classmethod
     def open(cls, path: StrPath) -> Self:
@@ -65,7 +155,7 @@ class TokenStore(View):
     @classmethod
     def concat(cls, stores: Iterable["TokenStore"], path: StrPath | None = None) -> Self:
         "Write the articles of `stores`, which have one vocabulary, as one store."
-        parts = check_joinable(stores)
+        parts = _check_joinable(stores)
         return cls(joined(parts, path, f"joined from {counted(len(parts), 'store')}"))
 
     @classmethod
@@ -79,14 +169,64 @@ class TokenStore(View):
         seed: int | None = None,  # Chooses the fractions; by default the settings' seed
     ) -> Self:
         "Write a mixture of `stores`, with a fraction of a large one and repeats of a small one."
-        parts = check_joinable(stores)
-        return cls(
-            joined(
-                mixture(parts, weights, n_tokens, resolve_seed(seed)),
-                path,
-                f"mixed from {counted(len(parts), 'store')}",
-            )
-        )
+        stores = _check_joinable(stores)
+        parts = mixture(stores, weights, n_tokens, resolve_seed(seed))
+        return cls(joined(parts, path, f"mixed from {counted(len(stores), 'store')}"))
+
+    def __len__(self) -> int:
+        return len(self.arrays.offsets) - 1 if self.chosen is None else len(self.chosen)
+
+    def article(self, i: int) -> Array:
+        if not -len(self) <= (i := operator.index(i)) < len(self):
+            raise IndexError(f"There is no article {i} in a store of {len(self):,}")
+        number = i % len(self) if self.chosen is None else self.chosen[i]
+        return self.arrays.tokens[self.arrays.offsets[number] : self.arrays.offsets[number + 1]]
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self.article, range(len(self)))
+
+    @property
+    def path(self) -> Path | None:
+        "The folder on disk."
+        return self.arrays.path
+
+    @property
+    def indices(self) -> Array:
+        "The number of each article in the store on disk."
+        return frozen(np.arange(len(self))) if self.chosen is None else self.chosen
+
+    @property
+    def article_keys(self) -> Array:
+        return self.arrays.keys if self.chosen is None else self.arrays.keys[self.chosen]
+
+    @cached_property
+    def lengths(self) -> Array:
+        "The number of tokens in each article."
+        offsets = self.arrays.offsets
+        if self.chosen is None:
+            return frozen(np.diff(offsets))
+        lengths: Array = offsets[1:][self.chosen]
+        lengths -= offsets[self.chosen]
+        return frozen(lengths)
+
+    @cached_property
+    def n_tokens(self) -> int:
+        "The number of tokens in all the articles."
+        return len(self.arrays.tokens) if self.chosen is None else int(self.lengths.sum())
+
+    @property
+    def preprocessor(self) -> Preprocessor | None:
+        "What turns text into these ids and back; `None` for bare ids."
+        return self.arrays.preprocessor
+
+    @property
+    def vocab(self) -> list[str] | None:
+        "The token of each id; `None` for bare ids."
+        return self.preprocessor.vocab if self.preprocessor else None
+
+    def any_preprocessor(self) -> Preprocessor:
+        # For bare ids, one whose tokens are the numbers, since a model needs a vocabulary's size.
+        return self.preprocessor or Preprocessor(map(str, range(max(self.arrays.n_ids, 1))))
 
     @overload
     def __getitem__(self, i: int) -> Array: ...
@@ -95,9 +235,43 @@ class TokenStore(View):
     def __getitem__(self, i: int | slice) -> Array | Self:
         return self.select(range(len(self))[i]) if isinstance(i, slice) else self.article(i)
 
+    def _view(self, positions: Array, step: _Step, name: object) -> Self:
+        indices = positions if self.chosen is None else self.chosen[positions]
+        return type(self)(self.arrays, indices, (*self.steps, step), digest_of([self.identity, name]))
+
     def select(self, indices: Iterable[int]) -> Self:
         "A view of the articles `indices`, in that order. A mask of booleans works too."
-        return self.selected(indices)
+        positions = positions_of(indices, len(self))
+        step = "select", (indices if isinstance(indices, range) else positions,)
+        return self._view(positions, step, xxhash.xxh3_64_hexdigest(positions.data))
+
+    def random_side(self, cut: int, seed: int, valid: bool, order: Array | None = None) -> Self:
+        order = random_order(len(self), seed) if order is None else order
+        step = "_side", (cut, seed, valid)
+        return self._view(order[:cut] if valid else order[cut:], step, step)
+
+    def stable_side(self, share: float, seed: int, valid: bool) -> Self:
+        step = "stable side", (share, seed, valid)
+        return self._view(np.flatnonzero(is_held_out(self.article_keys, seed, share) == valid), step, step)
+
+    def stretch(self, start: Fraction, share: Fraction, seed: int, cache_dir: Path) -> Self:
+        # A window of the ranking. It is cached under the store's identity, so it can't outlive its data.
+        if share == 1:
+            return self
+        name = ["window", str(start % 1), str(share), seed]
+        path = Cache(cache_dir).selection(digest_of([self.identity, name]))
+        positions = load_array(path)
+        if positions is None or (len(positions) and not 0 <= positions.min() <= positions.max() < len(self)):
+            save_array(path, positions := window(self.article_keys, self.lengths, seed, start, share))
+        return self._view(positions, ("_window", (start, share, seed, cache_dir)), name)
+
+    def with_n_ids(self, n_ids: int) -> Self:
+        if n_ids == self.arrays.n_ids:
+            return self
+        steps = *self.steps, ("_with_ids", (n_ids,))
+        return type(self)(replace(self.arrays, n_ids=n_ids), self.chosen, steps, self.identity)
+
+    selected = select  # its other released name
 
     def split(
         self,
@@ -146,6 +320,72 @@ class TokenStore(View):
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (type(self), self.path or self.arrays, self.arrays.identity, self.steps)
 
-# %% ../../nbs/store/core.ipynb #a3be15ac
-def _reopen(*arguments: Any) -> Any:
-    return reopened(*arguments)  # pickles name this function
+# %% ../../nbs/store/core.ipynb #89fefd4a
+_STEPS: dict[str, Callable[..., Any]] = {
+    "select": TokenStore.select,
+    "_side": TokenStore.random_side,
+    "stable side": TokenStore.stable_side,
+    "_window": TokenStore.stretch,
+    "_with_ids": TokenStore.with_n_ids,
+}
+
+
+def _reopen(kind: type[TokenStore], source: Path | Arrays, identity: str, steps: tuple[_Step, ...]) -> TokenStore:
+    "The view that `steps` make of the store `source`, if that still has its `identity`."
+    if isinstance(source, Path) and not source.exists():
+        raise StoreError(
+            f"The store {source} is not there. It was pickled as its path, so it must still exist: build it again if "
+            "the cache was cleared. On a cluster it must lie on storage that every node shares."
+        )
+    view = kind(Arrays.open(source) if isinstance(source, Path) else source)
+    if view.identity != identity:
+        raise StoreError(f"The store {source} was rebuilt after it was pickled. Open it again.")
+    for name, arguments in steps:
+        view = _STEPS[name](view, *arguments)
+    return view
+
+# %% ../../nbs/store/core.ipynb #2f3ceaae
+def check_store(name: str, store: object) -> TokenStore:
+    "`store`, if it is one."
+    if not isinstance(store, TokenStore):
+        raise TypeError(
+            f"{name} must be a TokenStore, not {repr(store)[:60]}. "
+            "Get one from build_store, TokenStore.from_ids or TokenStore.open."
+        )
+    return store
+
+
+def train_and_valid(
+    train: TokenStore, valid: TokenStore | None, valid_pct: float, seed: int | None, stable: bool
+) -> tuple[TokenStore, TokenStore]:
+    "The two stores for a `from_store`, checked to go together."
+    if valid is None:
+        train, valid = check_store("train", train).split(valid_pct, seed, stable)
+        if valid_pct and not len(valid):
+            warn(f"valid_pct={valid_pct} of {counted(len(train), 'article')} leaves none for validation.")
+    if check_store("train", train).vocab != check_store("valid", valid).vocab:
+        raise ValueError("train and valid have different vocabularies. Build valid with vocab=train.vocab.")
+    n_ids = max(train.arrays.n_ids, valid.arrays.n_ids)  # these differ for bare ids; a model needs a row for each
+    return train.with_n_ids(n_ids), valid.with_n_ids(n_ids)
+
+
+def _check_joinable(stores: Iterable[TokenStore]) -> list[TokenStore]:
+    "`stores` as a list, if their ids mean the same."
+    if isinstance(stores, TokenStore | str) or not isinstance(stores, Iterable):
+        raise TypeError(f"stores must be a list of TokenStores, not {repr(stores)[:60]}")
+    if not (stores := list(stores)):
+        raise ValueError("stores must hold at least one TokenStore, not []")
+    for i, store in enumerate(stores):
+        if not isinstance(store, TokenStore):
+            raise TypeError(f"stores must hold TokenStores, such as TokenStore.open gives, not {repr(store)[:60]}")
+        if store.vocab != stores[0].vocab:
+            raise ValueError(
+                f"stores[{i}] and stores[0] have different vocabularies. Build it with vocab=stores[0].vocab, "
+                "or with the same tok."
+            )
+    if len({digest_of(store.preprocessor.recipe.spec) for store in stores if store.preprocessor}) > 1:
+        warn(
+            "The stores have one vocabulary, but not one tokenizer and rules. "
+            "The new store encodes text as the first does."
+        )
+    return stores

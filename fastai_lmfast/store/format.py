@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/format.ipynb #82ddce60
+# %% ../../nbs/store/format.ipynb #ef484368
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from fastai_lmfast.arrays import Array
-from fastai_lmfast.blobs import FileBlob
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.blobs import FileBlob
+from fastai_lmfast.common.manifest import MANIFEST, Format
 from fastai_lmfast.errors import StoreError
-from fastai_lmfast.manifest import MANIFEST, Format
-from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.saved import read_preprocessor
+from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor
 
 # %% ../../nbs/store/format.ipynb #13450510
 STORE = Format("store", 1, StoreError, "Remove it, and build or copy it again.")

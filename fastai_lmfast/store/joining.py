@@ -5,29 +5,29 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/joining.ipynb #232c564a
+# %% ../../nbs/store/joining.ipynb #00764c9e
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fastai_lmfast.display import counted
+from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import check_int
-from fastai_lmfast.files import StrPath
-from fastai_lmfast.hashing import digest_of
-from fastai_lmfast.report import warn
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.store.articles import Articles
 from fastai_lmfast.store.format import CHUNK, Arrays
 from fastai_lmfast.store.ranking import exact
-from fastai_lmfast.store.views import View
 from fastai_lmfast.store.writer import StoreWriter, groups_of, new_store
 
-# %% ../../nbs/store/joining.ipynb #5675d052
-def _copy(writer: StoreWriter, part: Articles) -> None:
+# %% ../../nbs/store/joining.ipynb #5b1696f1
+if TYPE_CHECKING:
+    from fastai_lmfast.store.core import TokenStore
+
+# %% ../../nbs/store/joining.ipynb #892a600f
+def _copy(writer: StoreWriter, part: "TokenStore") -> None:
     tokens, offsets, keys = part.arrays.tokens, part.arrays.offsets, part.arrays.keys
     indices, lengths = part.indices, part.lengths
     for group in groups_of((lengths + 1).cumsum(), CHUNK):
@@ -39,7 +39,7 @@ def _copy(writer: StoreWriter, part: Articles) -> None:
         writer.add(np.concatenate(pieces) if pieces[1:] else pieces[0], lengths[group], keys[indices[group]])
 
 
-def joined(parts: Sequence[Articles], path: StrPath | None, label: str) -> Arrays:
+def joined(parts: Sequence["TokenStore"], path: StrPath | None, label: str) -> Arrays:
     "A store of the articles of all `parts`, in order."
 
     def fill(writer: StoreWriter) -> None:
@@ -49,28 +49,6 @@ def joined(parts: Sequence[Articles], path: StrPath | None, label: str) -> Array
             _copy(writer, part)
 
     return new_store(path, label, parts[0].preprocessor, fill, max(part.arrays.n_ids for part in parts))
-
-
-def check_joinable(stores: Iterable[View]) -> list[View]:
-    "`stores` as a list, if their ids mean the same."
-    if isinstance(stores, View | str) or not isinstance(stores, Iterable):
-        raise TypeError(f"stores must be a list of TokenStores, not {repr(stores)[:60]}")
-    if not (stores := list(stores)):
-        raise ValueError("stores must hold at least one TokenStore, not []")
-    for i, store in enumerate(stores):
-        if not isinstance(store, View):
-            raise TypeError(f"stores must hold TokenStores, such as TokenStore.open gives, not {repr(store)[:60]}")
-        if store.vocab != stores[0].vocab:
-            raise ValueError(
-                f"stores[{i}] and stores[0] have different vocabularies. Build it with vocab=stores[0].vocab, "
-                "or with the same tok."
-            )
-    if len({digest_of(store.preprocessor.recipe.spec) for store in stores if store.preprocessor}) > 1:
-        warn(
-            "The stores have one vocabulary, but not one tokenizer and rules. "
-            "The new store encodes text as the first does."
-        )
-    return stores
 
 # %% ../../nbs/store/joining.ipynb #0e8ef649
 def _shares(weights: Iterable[float], n: int) -> list[Fraction]:
@@ -86,7 +64,9 @@ def _shares(weights: Iterable[float], n: int) -> list[Fraction]:
     return [weight / sum(exactly) for weight in exactly]
 
 
-def mixture(stores: list[View], weights: Iterable[float], n_tokens: int | None, seed: int) -> list[View]:
+def mixture(
+    stores: list["TokenStore"], weights: Iterable[float], n_tokens: int | None, seed: int
+) -> list["TokenStore"]:
     "The parts that give each of `stores` its share of `n_tokens`."
     wanted = [(store, share) for store, share in zip(stores, _shares(weights, len(stores))) if share]
     if any(not store.n_tokens for store, _ in wanted):
@@ -99,7 +79,7 @@ def mixture(stores: list[View], weights: Iterable[float], n_tokens: int | None, 
     parts = []
     for store, share in wanted:
         n_copies, rest = divmod(share * total / store.n_tokens, 1)
-        parts += [store] * n_copies + (
-            [store.stretch(Fraction(0), rest, seed, get_settings().cache_dir)] if rest else []
-        )
+        parts += [store] * n_copies
+        if rest:
+            parts.append(store.stretch(Fraction(0), rest, seed, get_settings().cache_dir))
     return parts

@@ -5,55 +5,44 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/options.ipynb #a7ab5190
+# %% ../../nbs/store/options.ipynb #d032a946
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
-from typing_extensions import TypedDict
-
-from fastai_lmfast.arguments import Arg, values_of
+from fastai_lmfast.common.arguments import Arg, values_of
 from fastai_lmfast.errors import check_int, check_share
-from fastai_lmfast.read.reading import ReadingArguments
+from fastai_lmfast.read.reading import READING_ARGUMENTS
 from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.text.kinds import recipe_of
-from fastai_lmfast.text.preprocessor import check_vocab
+from fastai_lmfast.text.preprocessor import Preprocessor, check_vocab
 from fastai_lmfast.text.recipe import Recipe
 from fastai_lmfast.text.rules import Rule
 
 # %% ../../nbs/store/options.ipynb #7ea7fee2
 MIN_FREQ, MAX_VOCAB = 3, 60000  # fastai 2's defaults
 
-
-class RuleArguments(TypedDict, total=False):
-    "What every function that tokenises takes, under these names."
-
-    rules: Annotated[
-        Sequence[Rule] | None, Arg(None, "Functions from text to text; by default fastai's, or none with Hugging Face")
-    ]
-    lang: Annotated[str, Arg("en", "spaCy's code for the language")]
-
-
-class TokArguments(RuleArguments, total=False):
-    tok: Annotated[
-        Any, Arg(None, "A fastai or Hugging Face tokenizer, or the name or folder of one; by default fastai's")
-    ]
-
-
-class CountingArguments(TypedDict, total=False):
-    min_freq: Annotated[int, Arg(MIN_FREQ, "Rarer tokens are unknown")]
-    max_vocab: Annotated[int, Arg(MAX_VOCAB, "The most tokens in the vocabulary")]
-
-
-class TokenArguments(TokArguments, CountingArguments, total=False):
-    "All that decides a store besides its text."
-
-    vocab: Annotated[Iterable[str] | None, Arg(None, "Use this vocabulary instead of making one")]
-    sample: Annotated[float, Arg(1.0, "Keep about this share of the articles, chosen by the seed")]
-
-
-class BuildArguments(ReadingArguments, TokenArguments, total=False):
-    "All that `build_store` takes."
+TOKENIZER_ARGUMENTS = {
+    "rules": Arg(
+        Sequence[Rule] | None, None, "Functions from text to text; by default fastai's, or none with Hugging Face"
+    ),
+    "lang": Arg(str, "en", "spaCy's code for the language"),
+    "tok": Arg(Any, None, "A fastai or Hugging Face tokenizer, or the name or folder of one; by default fastai's"),
+}
+COUNTING_ARGUMENTS = {
+    "min_freq": Arg(int, MIN_FREQ, "Rarer tokens are unknown"),
+    "max_vocab": Arg(int, MAX_VOCAB, "The most tokens in the vocabulary"),
+}
+# All that decides a store besides its text.
+TOKEN_ARGUMENTS = (
+    TOKENIZER_ARGUMENTS
+    | COUNTING_ARGUMENTS
+    | {
+        "vocab": Arg(Iterable[str] | None, None, "Use this vocabulary instead of making one"),
+        "sample": Arg(float, 1.0, "Keep about this share of the articles, chosen by the seed"),
+    }
+)
+BUILD_ARGUMENTS = READING_ARGUMENTS | TOKEN_ARGUMENTS
 
 # %% ../../nbs/store/options.ipynb #14374867
 @dataclass(frozen=True)
@@ -66,17 +55,21 @@ class BuildOptions:
     sample: float
     seed: int  # of the sample
 
+    def numbering_like(self, preprocessor: Preprocessor) -> "BuildOptions":
+        "These options, for more text that is to get the ids of `preprocessor`."
+        return self if preprocessor.recipe.has_own_vocab else replace(self, vocab=preprocessor.vocab)
+
 
 def recipe_and_options(arguments: Mapping[str, object], seed: int | None = None) -> tuple[Recipe, BuildOptions]:
-    "The checked `TokenArguments` among any function's keyword arguments."
-    given = values_of(TokenArguments, arguments)
+    "The checked `TOKEN_ARGUMENTS` among any function's keyword arguments."
+    given = values_of(TOKEN_ARGUMENTS, arguments)
     sample, recipe = check_share("sample", given["sample"]), recipe_of(given["tok"], given["rules"], given["lang"])
-    counting = check_int("min_freq", given["min_freq"]), check_int("max_vocab", given["max_vocab"], 1)
+    min_freq, max_vocab = check_int("min_freq", given["min_freq"]), check_int("max_vocab", given["max_vocab"], 1)
     vocab = None if given["vocab"] is None else check_vocab(given["vocab"])
     if vocab and (own := recipe.own_vocab()):
         if vocab != own:
             raise ValueError("vocab can't be given with a Hugging Face tokenizer, which has its own")
         vocab = None
-    return recipe, BuildOptions(
-        vocab, *((0, 0) if vocab else counting), sample, resolve_seed(seed) if sample < 1 else 0
-    )
+    if vocab:
+        min_freq = max_vocab = 0
+    return recipe, BuildOptions(vocab, min_freq, max_vocab, sample, resolve_seed(seed) if sample < 1 else 0)

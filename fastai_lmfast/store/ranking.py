@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/ranking.ipynb #6d3dc9d3
+# %% ../../nbs/store/ranking.ipynb #3c5348bf
 import math
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array
 
 # %% ../../nbs/store/ranking.ipynb #e9a1ba0a
 def _mix(z: Array) -> Array:

@@ -5,16 +5,26 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/token_files.ipynb #2ec6d7b9
+# %% ../../nbs/store/token_files.ipynb #b1fb1ded
 import os
 import re
 import struct
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastai_lmfast.arrays import Array
-from fastai_lmfast.blobs import FileBlob
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.blobs import FileBlob
+from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.common.report import counted, warn
+from fastai_lmfast.errors import SourceError, check_int
+from fastai_lmfast.read.listing import Fetcher, File, list_files
+from fastai_lmfast.store.format import CHUNK, Arrays
+from fastai_lmfast.store.writer import StoreWriter, add_checked, groups_of, new_store
+from fastai_lmfast.text.huggingface import is_huggingface
+from fastai_lmfast.text.preprocessor import Preprocessor, preprocessor_for
 
 # %% ../../nbs/store/token_files.ipynb #2a8dfd4f
 class TokenFile(NamedTuple):
@@ -108,3 +118,98 @@ def open_token_file(path: str, index_path: str | None, dtype: Any, usual_dtype: 
     if not len(found.ids):
         raise ValueError("it holds no ids")
     return found
+
+# %% ../../nbs/store/token_files.ipynb #fa1f3b1e
+def _token_files_in(folder: str, names: list[str]) -> list[str]:
+    taken = [name for name in names if name.lower().endswith((".bin", ".npy", ".idx"))]
+    if not taken:
+        raise SourceError(f"{folder} holds no .bin or .npy files. To read other files, give a glob.")
+    if left := sorted(set(names) - set(taken)):
+        warn(
+            f"Left out {counted(len(left), 'file')} of {folder}, first {os.path.basename(left[0])}. "
+            "To read other files, give a glob."
+        )
+    return taken
+
+
+def _beside(file: File, end: str) -> File:
+    return File(os.path.splitext(file.name)[0] + end, os.path.splitext(file.path)[0] + end, file.remote)
+
+
+def _with_indexes(source: StrPath | Iterable[StrPath]) -> list[tuple[File, File | None]]:
+    "Each file of ids that `source` names, with its index if it has one. Megatron names the pair without an ending."
+    given = [source] if isinstance(source, str | os.PathLike) else list(source)
+    given = [f"{name}.bin" if os.path.isfile(f"{name}.idx") else name for name in given]
+    files = [file for name in given for file in list_files(name, _token_files_in)]
+    indexed = {_beside(file, ".bin") for file in files if file.path.endswith(".idx")}
+    files = [_beside(f, ".bin") if f.path.endswith(".idx") else f for f in files if f not in indexed]
+    if not files:
+        raise ValueError("source must name at least one file, not []")
+    indexes = [_beside(file, ".idx") for file in files]
+    return [
+        (f, i if (i.remote.exists if i.remote else os.path.exists)(i.path) else None) for f, i in zip(files, indexes)
+    ]
+
+# %% ../../nbs/store/token_files.ipynb #35a1736b
+def _ends(file: TokenFile, eos: int) -> Array:
+    ids = file.ids
+    found = [
+        at + np.flatnonzero(ids[at : at + CHUNK] == eos) + (not file.eos_comes_first)
+        for at in range(0, len(ids), CHUNK)
+    ]
+    ends: Array = np.concatenate(found)
+    return np.append(ends[(ends > 0) & (ends < len(ids))], len(ids))
+
+# %% ../../nbs/store/token_files.ipynb #418e6374
+def _add_file(writer: StoreWriter, file: TokenFile, name: str, eos: int, vocab_size: int | None) -> None:
+    if file.ends is not None:
+        ends = file.ends
+    elif len(ends := _ends(file, eos)) == 1 and eos not in (file.ids[0], file.ids[-1]):
+        warn(f"{name} never has the id {eos}, so it is one article. Check eos= and dtype=.")
+    lengths = np.diff(ends, prepend=0)
+    for group in groups_of(ends, 1 << 17):  # small enough to be checked, hashed and written from the processor's cache
+        add_checked(
+            writer,
+            file.ids[ends[group.start] - lengths[group.start] : ends[group.stop - 1]],
+            lengths[group],
+            vocab_size,
+        )
+
+
+def imported(
+    source: StrPath | Iterable[StrPath], path: StrPath | None, tok: Any, eos: int | None, dtype: Any
+) -> Arrays:
+    "The store for `TokenStore.from_token_files`."
+    if not (tok is None or isinstance(tok, Preprocessor) or is_huggingface(tok)):
+        raise TypeError(
+            f"tok must be a Hugging Face tokenizer, its name or folder, or a Preprocessor, not {repr(tok)[:60]}"
+        )
+    preprocessor = preprocessor_for(Path(tok) if isinstance(tok, str) else tok)
+    vocab_size = len(preprocessor.vocab) if preprocessor else None
+    eos = check_int("eos", eos) if eos is not None else preprocessor.recipe.eos_id if preprocessor else None
+    if vocab_size and eos and eos >= vocab_size:
+        raise ValueError(f"eos={eos} is outside the vocabulary of {vocab_size:,} tokens")
+    if dtype is not None and np.dtype(dtype).kind not in "iu":
+        raise ValueError(f"dtype must be a type of whole numbers, such as 'uint16', not {dtype!r}")
+    usual_dtype = "<u4" if max(vocab_size or 0, (eos or 0) + 1) > 1 << 16 else "<u2"
+    files, fetcher = _with_indexes(source), Fetcher()
+
+    def fill(writer: StoreWriter) -> None:
+        for file, index in files:
+            try:
+                opened = open_token_file(
+                    fetcher.local_path(file), index and fetcher.local_path(index), dtype, usual_dtype
+                )
+            except (ValueError, OSError) as e:
+                raise SourceError(f"Can't import {file.name}: {getattr(e, 'strerror', e)}.") from None
+            if opened.ends is None and eos is None:
+                raise ValueError(
+                    f"{file.name} has no index. Give the id that ends each article as eos=, "
+                    "or a Hugging Face tokenizer as tok="
+                )
+            try:
+                _add_file(writer, opened, file.name, eos or 0, vocab_size)
+            except ValueError as e:
+                raise SourceError(f"Can't import {file.name}. {e}. Check tok= and dtype=.") from None
+
+    return new_store(path, f"from {files[0][0].name}", preprocessor, fill)

@@ -5,33 +5,31 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/tokenize.ipynb #ef51433a
+# %% ../../nbs/store/tokenize.ipynb #c56009be
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
 from itertools import chain, compress, islice
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import xxhash
 
-from fastai_lmfast.advice import option
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arguments import option
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.files import Draft
+from fastai_lmfast.common.parallel import Job, Pool, ordered_map, processes, threads
+from fastai_lmfast.common.report import progress
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.files import Stage
-from fastai_lmfast.parallel import Job, Pool, ordered_map, processes, threads
 from fastai_lmfast.read.source import Source
-from fastai_lmfast.report import progress
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.options import BuildOptions
 from fastai_lmfast.store.ranking import in_sample
-from fastai_lmfast.store.tally import Tally
 from fastai_lmfast.store.writer import StoreWriter
-from fastai_lmfast.text.engine import Engine
 from fastai_lmfast.text.preprocessor import SMALL_TEXT, Preprocessor
-from fastai_lmfast.text.recipe import Recipe
-from fastai_lmfast.text.tokenized import Tokenized, vocab_index
+from fastai_lmfast.text.recipe import Engine, Recipe
+from fastai_lmfast.text.tokenized import Tokenized, text_from, unpack, vocab_index
 from fastai_lmfast.text.words import MAX_MARKS, WordTooLong
 
 # %% ../../nbs/store/tokenize.ipynb #0669ba84
@@ -140,12 +138,94 @@ def _tokenized(
             raise SourceError(f"{place}: {e}. Remove it, or break it up with a rule.") from None
     source.check_unchanged()
 
+# %% ../../nbs/store/tokenize.ipynb #06eb2f31
+def _hashes(packed: bytes) -> Array:
+    return np.frombuffer(b"".join(map(xxhash.xxh3_64_digest, unpack(packed))), np.uint64)
+
+
+def _find(known: Array, hashes: Array) -> tuple[Array, Array]:
+    "Where each of `hashes` belongs in the sorted `known`, and whether it is there."
+    at = known.searchsorted(hashes)
+    return at, known[np.minimum(at, len(known) - 1)] == hashes if len(known) else np.zeros(len(hashes), bool)
+
+# %% ../../nbs/store/tokenize.ipynb #036a7b48
+class Tally:
+    "Counts the tokens of batches, and keeps the batches in `file`."
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._layouts: list[tuple[int, list[tuple[Any, int]]]] = []  # each batch's offset, and its arrays' shapes
+        self._hashes, self._counts, self._firsts = np.zeros(0, np.uint64), np.zeros(0, np.int64), np.zeros(0, np.int64)
+        self._pending: list[tuple[Array, Array]] = []
+        self._batch_ends, self._n_merged = [0], 0  # in the batches' distinct tokens, laid end to end
+
+    def add(self, batch: Tokenized, keys: Array) -> None:
+        "Count and keep one batch, with its articles' keys."
+        hashes = _hashes(batch.packed)
+        numbers = batch.numbers.astype(np.uint16 if len(hashes) <= 1 << 16 else np.uint32)
+        arrays = np.frombuffer(batch.packed, np.uint8), hashes, numbers, batch.lengths, keys
+        self._layouts.append((self._file.tell(), [(array.dtype, array.nbytes) for array in arrays]))
+        self._file.writelines(array.data for array in arrays)
+        self._pending.append((hashes, np.bincount(batch.numbers, minlength=len(hashes))))
+        self._batch_ends.append(self._batch_ends[-1] + len(hashes))
+        if self._batch_ends[-1] - self._n_merged > max(1 << 19, len(self._hashes) // 8):
+            self._merge()
+
+    def _merge(self) -> None:
+        if self._batch_ends[-1] == self._n_merged:
+            return
+        hashes, counts = map(np.concatenate, zip(*self._pending))
+        order = hashes.argsort()
+        hashes = hashes[order]
+        starts = np.flatnonzero(np.concatenate([[True], hashes[1:] != hashes[:-1]]))
+        hashes, counts = hashes[starts], np.add.reduceat(counts[order], starts, dtype=np.int64)
+        firsts = self._n_merged + np.minimum.reduceat(order, starts)
+        at, known = _find(self._hashes, hashes)
+        self._counts[at[known]] += counts[known]
+        self._hashes = np.insert(self._hashes, at[~known], hashes[~known])
+        self._counts = np.insert(self._counts, at[~known], counts[~known])
+        self._firsts = np.insert(self._firsts, at[~known], firsts[~known])
+        self._pending, self._n_merged = [], self._batch_ends[-1]
+
+    def _read(self, batch: int) -> list[Array]:
+        offset, shapes = self._layouts[batch]
+        self._file.seek(offset)
+        return [np.frombuffer(self._file.read(size), dtype) for dtype, size in shapes]
+
+    def most_common(self, n: int, min_freq: int) -> list[str]:
+        "The `n` most frequent tokens, without those seen under `min_freq` times."
+        self._merge()
+        if len(self._counts) > n:
+            min_freq = max(min_freq, np.partition(self._counts, -n)[-n])
+        frequent = np.flatnonzero(self._counts >= min_freq)
+        firsts = self._firsts[frequent[np.lexsort([self._firsts[frequent], -self._counts[frequent]])[:n]]]
+        batches = np.searchsorted(self._batch_ends, firsts, "right") - 1
+        tokens = [""] * len(firsts)
+        for batch in np.unique(batches).tolist():
+            strings, winners = unpack(self._read(batch)[0].tobytes()), np.flatnonzero(batches == batch)
+            for i, number in zip(winners.tolist(), (firsts[winners] - self._batch_ends[batch]).tolist()):
+                tokens[i] = text_from(strings[number])
+        return tokens
+
+    def renumbered(self, vocab: Sequence[str]) -> Iterator[tuple[Array, Array, Array]]:
+        "Each batch's ids in `vocab`, lengths and keys."
+        index = vocab_index(vocab)
+        known = _hashes(b"\xff".join([*index, b""]))
+        order = known.argsort()
+        known, ids = known[order], np.array([*np.array(list(index.values()))[order], 0], np.uint32)
+        for batch in range(len(self._layouts)):
+            _, hashes, numbers, lengths, keys = self._read(batch)
+            rising, own_ids = hashes.argsort(), np.empty(len(hashes), np.uint32)  # a search is far quicker in order
+            at, found = _find(known, hashes[rising])
+            own_ids[rising] = ids[np.where(found, at, -1)]
+            yield own_ids.take(numbers), lengths, keys
+
 # %% ../../nbs/store/tokenize.ipynb #d7ed7efa
-def write_store(source: Source, recipe: Recipe, options: BuildOptions, workers: Workers, stage: Stage) -> Array:
-    "Write the store of `source` in `stage`, and return the origin of each article."
+def write_store(source: Source, recipe: Recipe, options: BuildOptions, workers: Workers, draft: Draft) -> Array:
+    "Write the store of `source` in `draft`, and return the origin of each article."
     vocab, origins = options.vocab or recipe.own_vocab(), []
     index = vocab_index(options.vocab or [])
-    with StoreWriter(stage) as writer, (stage.scratch / "batches").open("w+b") as file:
+    with StoreWriter(draft) as writer, (draft.scratch / "batches").open("w+b") as file:
         tally = Tally(file)
         with closing(_tokenized(source, recipe, options, workers)) as results:
             for batch, tokenized in results:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/store/writer.ipynb #7fc54356
+# %% ../../nbs/store/writer.ipynb #547255ef
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,24 +16,23 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from fastai_lmfast.arrays import Array
-from fastai_lmfast.display import counted
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.files import Draft, StrPath, as_path, drafted
+from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import StoreError
-from fastai_lmfast.files import Stage, StrPath, as_path, staged
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.cache import Cache
 from fastai_lmfast.store.format import CHUNK, DTYPES, KEYS, OFFSETS, STORE, TOKENS, Arrays, ids_key
-from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.saved import write_preprocessor
+from fastai_lmfast.text.preprocessor import Preprocessor, write_preprocessor
 
 # %% ../../nbs/store/writer.ipynb #ee158834
 class StoreWriter(ExitStack):
-    "Writes a store's files in `stage`."
+    "Writes a store's files in `draft`."
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, draft: Draft) -> None:
         super().__init__()
-        self._stage, self._dtype = stage, "uint16"
-        self._files = {name: self.enter_context((stage.folder / name).open("wb")) for name in (TOKENS, OFFSETS, KEYS)}
+        self._draft, self._dtype = draft, "uint16"
+        self._files = {name: self.enter_context((draft.folder / name).open("wb")) for name in (TOKENS, OFFSETS, KEYS)}
         self._hashes = {name: xxhash.xxh3_64() for name in self._files}
         self.n_articles = self.n_tokens = self._n_ids = 0
         self._write(OFFSETS, [0], "<i8")
@@ -45,8 +44,8 @@ class StoreWriter(ExitStack):
 
     def _widen(self) -> None:
         self._files[TOKENS].close()
-        narrow = (self._stage.folder / TOKENS).rename(self._stage.scratch / "narrow")
-        self._files[TOKENS] = self.enter_context((self._stage.folder / TOKENS).open("wb"))
+        narrow = (self._draft.folder / TOKENS).rename(self._draft.scratch / "narrow")
+        self._files[TOKENS] = self.enter_context((self._draft.folder / TOKENS).open("wb"))
         self._hashes[TOKENS], self._dtype = xxhash.xxh3_64(), "uint32"
         with narrow.open("rb") as file:
             while data := file.read(CHUNK):
@@ -68,16 +67,16 @@ class StoreWriter(ExitStack):
     def finish(self, preprocessor: Preprocessor | None, n_ids: int = 0) -> str:
         "Complete the folder, and return the store's identity."
         self.close()
-        write_preprocessor(preprocessor, self._stage.folder)
+        write_preprocessor(preprocessor, self._draft.folder)
         n_ids = len(preprocessor.vocab) if preprocessor else max(n_ids, self._n_ids)
         fields = {"n_articles": self.n_articles, "n_tokens": self.n_tokens, "dtype": self._dtype, "n_ids": n_ids}
-        return STORE.write(self._stage.folder, fields, {name: h.hexdigest() for name, h in self._hashes.items()})
+        return STORE.write(self._draft.folder, fields, {name: h.hexdigest() for name, h in self._hashes.items()})
 
 
-def publish_store(stage: Stage, target: Path) -> None:
+def publish_store(draft: Draft, target: Path) -> None:
     "Move a finished store into place, over nothing but another store."
     STORE.check_replaceable(target)
-    stage.publish(target)
+    draft.publish(target)
 
 
 def new_store(
@@ -91,13 +90,13 @@ def new_store(
     target, cache = None if path is None else as_path(path), Cache(get_settings().cache_dir)
     if target:
         STORE.check_replaceable(target)
-    with staged(target.parent if target else cache.stores, StoreError) as stage, StoreWriter(stage) as writer:
+    with drafted(target.parent if target else cache.stores, StoreError) as draft, StoreWriter(draft) as writer:
         fill(writer)
         identity = writer.finish(preprocessor, n_ids)
         if target:
-            publish_store(stage, target)
+            publish_store(draft, target)
         else:
-            stage.publish(target := cache.stores / identity)
+            draft.publish(target := cache.stores / identity)
             cache.remember(identity, {"source": f"{counted(writer.n_articles, 'article')} {label}"})
     return replace(Arrays.open(target), preprocessor=preprocessor)  # with the user's own functions, which no file has
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/stream/feed.ipynb #10b41301
+# %% ../../nbs/stream/feed.ipynb #0b5930a3
 import random
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -15,13 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array, digest_of
+from fastai_lmfast.common.parallel import Job, ordered_map, processes, threads
 from fastai_lmfast.errors import check_int
-from fastai_lmfast.hashing import digest_of
-from fastai_lmfast.parallel import Job, ordered_map, processes, threads
 from fastai_lmfast.settings import Settings
-from fastai_lmfast.stream.cursor import Position
-from fastai_lmfast.stream.preloader import LMPreLoader
+from fastai_lmfast.stream.preloader import LMPreLoader, Position
 
 # %% ../../nbs/stream/feed.ipynb #b9142073
 def each_tensor(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
@@ -93,10 +91,8 @@ class Collator:
             return position.counting(pre.batches_from(position, convert))
         seed_by = [pre.seed, position.epoch, pre.rank] if self.n_processes else None
         n_workers = self.n_processes or (settings.n_workers if self.n_threads is None else self.n_threads)
-        job, numbered = (
-            Job(_Collate(self.collate_fn, convert, seed_by), settings),
-            enumerate(pre.batches_from(position), position.batch),
-        )
+        job = Job(_Collate(self.collate_fn, convert, seed_by), settings)
+        numbered = enumerate(pre.batches_from(position), position.batch)
         return _counted(position, ordered_map(job, numbered, n_workers, processes if self.n_processes else threads))
 
 

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/stream/kernels.ipynb #947bfc55
+# %% ../../nbs/stream/kernels.ipynb #dc49b90c
 from typing import Any
 
 import numpy as np
 
-from fastai_lmfast.arrays import Array
-from fastai_lmfast.compiling import compiled, copy_items, prefetch
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.compiling import compiled, copy_items, prefetch
 
 # %% ../../nbs/stream/kernels.ipynb #2ce465eb
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)

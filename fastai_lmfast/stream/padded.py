@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/stream/padded.ipynb #149f98de
+# %% ../../nbs/stream/padded.ipynb #91dd5b1c
 from typing import NamedTuple
 
 import numpy as np
 
-from fastai_lmfast.arrays import Array
-from fastai_lmfast.compiling import compiled
-from fastai_lmfast.store.articles import Articles
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.compiling import compiled
+from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.ranking import ranks
 from fastai_lmfast.stream.plan import SEQ_LEN
 
@@ -52,7 +52,7 @@ class Padding(NamedTuple):
     pad_first: bool = True
     seq_len: int = SEQ_LEN
 
-    def batch(self, store: Articles, which: Array, width: int, backwards: bool) -> Array:
+    def batch(self, store: TokenStore, which: Array, width: int, backwards: bool) -> Array:
         "The articles `which` of `store`, each padded to `width`."
         lengths, starts = (
             store.lengths[which],

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/stream/plan.ipynb #8747799b
+# %% ../../nbs/stream/plan.ipynb #36b0366b
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.kernels import fill_block, fill_spans, seek
 

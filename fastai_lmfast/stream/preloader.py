@@ -5,23 +5,94 @@
 # %% auto #0
 __all__ = ['LMPreLoader']
 
-# %% ../../nbs/stream/preloader.ipynb #27c96a16
+# %% ../../nbs/stream/preloader.ipynb #a4efa465
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import torch
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.settings import resolve_seed
-from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.sides import check_store
-from fastai_lmfast.stream.cursor import Cursor, Position
+from fastai_lmfast.store.core import TokenStore, check_store
 from fastai_lmfast.stream.plan import BS, SEQ_LEN, Plan, Rows, check_rows
 
-# %% ../../nbs/stream/preloader.ipynb #ec41fd40
-class LMPreLoader:
+# %% ../../nbs/stream/preloader.ipynb #c3402e36
+_T = TypeVar("_T")
+
+
+@dataclass
+class Position:
+    "How far an epoch has been handed out."
+
+    epoch: int = 0
+    batch: int = 0
+    was_read: bool = False  # since it was set; if so, the next iteration moves on
+
+    def counting(self, batches: Iterable[_T]) -> Generator[_T, None, None]:
+        "`batches`, each counted as it is handed out."
+        for batch in batches:
+            self.batch, self.was_read = self.batch + 1, True
+            yield batch
+
+
+@dataclass
+class Cursor:
+    "Holds the newest position. Loaders that share one count their epochs together."
+
+    position: Position = field(default_factory=Position)
+
+    def begin(self, n_batches: int) -> Position:
+        "The position of an iteration that starts now."
+        last = self.position
+        moves_on = last.was_read or last.batch >= n_batches
+        self.position = Position(last.epoch + 1) if moves_on else Position(last.epoch, last.batch)
+        return self.position
+
+    def skip(self, done: int, n_batches: int) -> bool:
+        "Make the next iteration leave out its first `done` batches. If that is all of them, count it as read instead."
+        position = self.begin(n_batches)
+        position.batch += done
+        position.was_read = position.batch >= n_batches
+        return not position.was_read
+
+    def copy(self) -> "Cursor":
+        return Cursor(replace(self.position))
+
+    def state(self, order: Mapping[str, object]) -> dict[str, Any]:
+        "The place as plain values, with all that decides the loader's `order`."
+        return {"epoch": self.position.epoch, "batch": self.position.batch, **order}
+
+    def load(self, state: Mapping[str, Any], order: Mapping[str, object], n_batches: int) -> None:
+        "Go to the place in `state`, if it was saved with the same `order`."
+        if not isinstance(state, Mapping) or not {"epoch", "batch", *order} <= set(state):
+            raise ValueError(f"state must come from state_dict(), not {repr(state)[:80]}")
+        for name, value in order.items():
+            if state[name] != value:
+                raise ValueError(f"The state was saved with {name}={state[name]!r}, but this loader has {value!r}")
+        if check_int("batch", state["batch"]) > n_batches:
+            raise ValueError(f"The state is at batch {state['batch']}, but an epoch has {n_batches}")
+        self.position = Position(check_int("epoch", state["epoch"]), int(state["batch"]))
+
+# %% ../../nbs/stream/preloader.ipynb #75679bb4
+class HasCursor:
+    "What `LMPreLoader` and fastai's loaders share: they know their epoch by a `Cursor`."
+
+    _cursor: Cursor
+
+    @property
+    def epoch(self) -> int:
+        "The epoch being read, or last read."
+        return self._cursor.position.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        "Make the next iteration start `epoch`."
+        self._cursor.position = Position(check_int("epoch", epoch))
+
+# %% ../../nbs/stream/preloader.ipynb #65dc5198
+class LMPreLoader(HasCursor):
     "Batches `(x, y)` of contiguous int64 tensors. Each row goes on where it stopped, and `y` is `x` one token later."
 
     positions = False  # for a loader that was pickled without it
@@ -67,15 +138,6 @@ class LMPreLoader:
     def __len__(self) -> int:
         return self._rows.n_batches
 
-    @property
-    def epoch(self) -> int:
-        "The epoch that `pre[k]` reads."
-        return self._cursor.position.epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        "Make the next iteration start `epoch`. Under torch's `DataLoader`, which only indexes, call this each epoch."
-        self._cursor.position = Position(check_int("epoch", epoch))
-
     def __getitem__(self, k: int) -> tuple[torch.Tensor, ...]:
         "Batch `k` of this epoch. Looking changes nothing."
         if not -len(self) <= (k := operator.index(k)) < len(self):
@@ -88,8 +150,10 @@ class LMPreLoader:
     ) -> Iterator[tuple[Any, ...]]:
         # The rest of an epoch, each batch a tuple of arrays. `convert` has a function for each of them, or none.
         for block in self.plan(position.epoch).blocks(position.batch, len(self), self.positions):
-            parts = block.swapaxes(0, 1)
-            yield from zip(*(map(map, convert, parts) if convert else parts))
+            parts: Any = block.swapaxes(0, 1)  # every batch's x, then any positions, then every y
+            if convert:
+                parts = [map(function, part) for function, part in zip(convert, parts)]
+            yield from zip(*parts)
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
         "The next epoch if this one has been read from, and otherwise this one, from where a loaded state left it."

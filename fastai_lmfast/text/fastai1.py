@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/fastai1.ipynb #dd653b55
+# %% ../../nbs/text/fastai1.ipynb #109e0b02
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
@@ -14,9 +14,8 @@ from typing import Any
 
 from typing_extensions import Self
 
-from fastai_lmfast.text.engine import Engine, PlainEngine
 from fastai_lmfast.text.fingerprint import package_version
-from fastai_lmfast.text.recipe import Recipe, check_fastai, own_tokenizer
+from fastai_lmfast.text.recipe import Engine, PlainEngine, Recipe, check_fastai, own_tokenizer
 from fastai_lmfast.text.rules import HOMES, Rule, has_own, is_fastais, rule_names, rules_named
 
 # %% ../../nbs/text/fastai1.ipynb #34b892c6
@@ -55,7 +54,7 @@ class Fastai1Recipe(Recipe):
         tok = tokenizer.tok_func(tokenizer.lang)
         if tokenizer.special_cases:
             tok.add_special_cases(tokenizer.special_cases)
-        start, end = "xxbos " * self.spec["bos"], " xxeos" * self.spec["eos"]
+        start, end = "xxbos " if self.spec["bos"] else "", " xxeos" if self.spec["eos"] else ""
         return PlainEngine(lambda texts: (tokenizer.process_text(start + text + end, tok) for text in texts))
 
     def make_vocab(self, most_common: list[str], max_vocab: int) -> list[str]:

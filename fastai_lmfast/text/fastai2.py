@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/fastai2.ipynb #48ade10d
+# %% ../../nbs/text/fastai2.ipynb #c2568f6c
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -16,9 +16,8 @@ from typing import Any, cast
 from typing_extensions import Self
 
 from fastai_lmfast.errors import LMFastError, import_extra
-from fastai_lmfast.text.engine import Engine, PlainEngine, Splitter
 from fastai_lmfast.text.fingerprint import package_version
-from fastai_lmfast.text.recipe import SPM_FILE, Recipe, check_fastai, own_tokenizer
+from fastai_lmfast.text.recipe import SPM_FILE, Engine, PlainEngine, Recipe, Splitter, check_fastai, own_tokenizer
 from fastai_lmfast.text.rules import (
     DEFAULT_RULES,
     HOMES,
@@ -86,7 +85,11 @@ class SpacyRecipe(Fastai2Recipe):
         check_fastai(2)
         is_default = self.spec["rules"] == DEFAULT_RULES and not changed_token_rules()
         # Imported here, since a little text is done before numba has loaded.
-        if is_default and not is_small and (memo := import_module("fastai_lmfast.text.memo").memo_engine(self._spacy)):
+        if (
+            is_default
+            and not is_small
+            and (memo := import_module("fastai_lmfast.text.fast.memo").memo_engine(self._spacy))
+        ):
             return cast(Engine, memo)
         engine = super().engine(is_small)
         engine.wants_workers = not (is_default and is_small)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/fingerprint.ipynb #a46d8132
+# %% ../../nbs/text/fingerprint.ipynb #28da3184
 import re
 import sys
 import sysconfig

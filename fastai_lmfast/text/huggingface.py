@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/huggingface.ipynb #cca0950e
+# %% ../../nbs/text/huggingface.ipynb #2eae301e
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,12 +18,11 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import import_extra
-from fastai_lmfast.report import warn
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.text.engine import Engine
-from fastai_lmfast.text.recipe import HF_FILE, Recipe, check_fastai
+from fastai_lmfast.text.recipe import HF_FILE, Engine, Recipe, check_fastai
 from fastai_lmfast.text.rules import Rule, ruled
 from fastai_lmfast.text.tokenized import Tokenized
 
@@ -85,6 +84,7 @@ class HuggingFaceRecipe(Recipe):
     "A `tokenizers.Tokenizer`."
 
     given: Any = field(default=None, compare=False)  # the user's object, while it lives, for `save_pretrained`
+    has_own_vocab = True
 
     def joined_with(self, saved: Recipe) -> Recipe:
         return self

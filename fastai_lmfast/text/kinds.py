@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/kinds.ipynb #e92f6f9f
+# %% ../../nbs/text/kinds.ipynb #fc3b5397
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any

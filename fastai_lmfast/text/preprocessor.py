@@ -5,17 +5,22 @@
 # %% auto #0
 __all__ = ['Preprocessor']
 
-# %% ../../nbs/text/preprocessor.ipynb #9dd4bed9
+# %% ../../nbs/text/preprocessor.ipynb #a5853ed2
+import json
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from fastai_lmfast.arrays import Array
-from fastai_lmfast.text.engine import Engine
+import xxhash
+
+from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.blobs import Blob
+from fastai_lmfast.common.manifest import Format
 from fastai_lmfast.text.huggingface import is_huggingface
 from fastai_lmfast.text.kinds import rebound, recipe_of, saved_recipe
-from fastai_lmfast.text.recipe import NO_RECIPE, Recipe
+from fastai_lmfast.text.recipe import HF_FILE, NO_RECIPE, SPM_FILE, Engine, Recipe
 from fastai_lmfast.text.tokenized import Tokenized, utf8, vocab_index
 
 # %% ../../nbs/text/preprocessor.ipynb #2a50f5d8
@@ -119,3 +124,30 @@ def preprocessor_for(vocab: Any) -> Preprocessor | None:
     if is_huggingface(vocab) and not isinstance(vocab, str):
         return Preprocessor((recipe := recipe_of(vocab)).own_vocab() or [], recipe)
     return Preprocessor(vocab)
+
+# %% ../../nbs/text/preprocessor.ipynb #42bf6c97
+_FILE = "preprocessor.json"
+
+
+def write_preprocessor(preprocessor: Preprocessor | None, folder: Path) -> None:
+    "Write the files of `preprocessor`, if there is one."
+    if preprocessor:
+        body = {"tokenizer": preprocessor.recipe.spec, "vocab": preprocessor.vocab}
+        for name, data in {_FILE: json.dumps(body, sort_keys=True).encode(), **preprocessor.recipe.files}.items():
+            (folder / name).write_bytes(data)
+
+
+def read_preprocessor(
+    kind: Format, where: object, manifest: Mapping[str, Any], blobs: Mapping[str, Blob]
+) -> Preprocessor | None:
+    "The preprocessor among the open files of a store or a checkpoint, if it has one."
+    if _FILE not in blobs:
+        return None
+    try:
+        files = {name: blobs[name].read() for name in (_FILE, SPM_FILE, HF_FILE) if name in blobs}
+        for name, data in files.items():
+            kind.check(where, manifest, name, xxhash.xxh3_64_hexdigest(data))
+        body = json.loads(files.pop(_FILE))
+        return Preprocessor(body["vocab"], saved_recipe(dict(body["tokenizer"]), files))
+    except (ValueError, KeyError, TypeError, EOFError) as e:
+        raise kind.damaged(where, f"{_FILE} can't be read ({e})") from None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/rules.ipynb #8784319c
+# %% ../../nbs/text/rules.ipynb #c689f0a4
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import import_module

@@ -5,21 +5,19 @@
 # %% auto #0
 __all__ = ['read_articles']
 
-# %% ../../nbs/text/sources.ipynb #6bae0a27
+# %% ../../nbs/text/sources.ipynb #8ca00949
 from collections.abc import Iterator
 from typing import Any
 
-from typing_extensions import Unpack
+from fastai_lmfast.common.arguments import takes
+from fastai_lmfast.read.items import open_source
+from fastai_lmfast.read.reading import READING_ARGUMENTS, Reading
 
-from fastai_lmfast.arguments import shows_arguments
-from fastai_lmfast.read.opening import open_source
-from fastai_lmfast.read.reading import Reading, ReadingArguments
-
-# %% ../../nbs/text/sources.ipynb #437275a8
-@shows_arguments
+# %% ../../nbs/text/sources.ipynb #dbf3940d
+@takes(READING_ARGUMENTS)
 def read_articles(
     source: Any,  # A path, a glob, a URL, a list of `Path`s, a DataFrame, or an iterable of texts
-    **kwargs: Unpack[ReadingArguments],
+    **kwargs: Any,
 ) -> Iterator[str]:
     "The articles of `source`, one at a time, as `build_store` reads them."
     opened = open_source(source, Reading.of(kwargs))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/tokenized.ipynb #5608ae50
+# %% ../../nbs/text/tokenized.ipynb #fcce6eb4
 import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array
 
 # %% ../../nbs/text/tokenized.ipynb #80ff0cea
 END = 0xFF
@@ -52,12 +52,6 @@ class Tokenized(NamedTuple):
     packed: bytes  # the tokens in order of first appearance; none if `numbers` are a tokenizer's own ids
     numbers: Array  # into the tokens, for all the articles end to end
     lengths: Array  # of each article
-
-    @classmethod
-    def of(cls, articles: Iterable[Iterable[str]]) -> "Tokenized":
-        "From each article's tokens."
-        tokens, numbers, lengths = numbered_tokens(articles)
-        return cls(pack(tokens), numbers, lengths)
 
     @property
     def tokens(self) -> list[str]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/words.ipynb #53939cfc
+# %% ../../nbs/text/words.ipynb #8de5909b
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -13,9 +13,9 @@ from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
+from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.hashing import digest_of
-from fastai_lmfast.text.engine import Splitter
+from fastai_lmfast.text.recipe import Splitter
 
 # %% ../../nbs/text/words.ipynb #13dfc28a
 MAX_WORD = 100_000  # characters without a space, after the rules have added theirs
@@ -82,7 +82,8 @@ def _branches(pattern: str) -> list[str]:
     depth, bars = 0, [-1]
     for found in re.finditer(rf"\\.|{CHARACTER_CLASS}|[()|]", pattern):
         depth += (found[0] == "(") - (found[0] == ")")
-        bars += [found.start()] if found[0] == "|" and not depth else []
+        if found[0] == "|" and not depth:
+            bars.append(found.start())
     return [pattern[start + 1 : end] for start, end in pairwise([*bars, len(pattern)])]
 
 

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/callbacks.ipynb #fcc073c9
+# %% ../../nbs/v1/callbacks.ipynb #41497923
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import accumulate, chain, islice, pairwise, repeat

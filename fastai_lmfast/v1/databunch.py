@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/databunch.ipynb #9c15a8cf
+# %% ../../nbs/v1/databunch.ipynb #0e31764f
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -21,28 +21,25 @@ from fastai.data_block import LabelLists
 from fastai.text.data import NumericalizeProcessor, TextLMDataBunch, TokenizeProcessor
 from fastai.text.transform import Vocab
 from fastai.torch_core import data_collate
-from typing_extensions import Self, Unpack
+from typing_extensions import Self
 
-from fastai_lmfast.advice import spelt
-from fastai_lmfast.arguments import given_of, shows_arguments
+from fastai_lmfast.common.arguments import given_of, spelt, takes
+from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.files import StrPath
 from fastai_lmfast.read.files import Files
+from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.listing import files_in
-from fastai_lmfast.read.opening import open_source
 from fastai_lmfast.settings import resolve_seed
-from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
 from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ
-from fastai_lmfast.store.sides import train_and_valid
-from fastai_lmfast.store.views import VALID_PCT
 from fastai_lmfast.stream.feed import Collator
 from fastai_lmfast.stream.plan import BS
 from fastai_lmfast.v1.lists import label_list
 from fastai_lmfast.v1.options import (
     BPTT,
-    BunchArguments,
-    TextArguments,
-    TorchArguments,
+    BUNCH_ARGUMENTS,
+    TEXT_ARGUMENTS,
+    TORCH_ARGUMENTS,
     csv_sides,
     in_fastai1,
     reading_for,
@@ -57,10 +54,12 @@ class _FastLabelLists(LabelLists):
     def databunch(self, path: StrPath | None = None, num_workers: int = 0, **kwargs: Any) -> "FastLMDataBunch":
         return FastLMDataBunch.create(self.train, self.valid, self.test, path or self.path, **kwargs)
 
-# %% ../../nbs/v1/databunch.ipynb #b4944cf0
-class _Bunch(TextLMDataBunch):
+# %% ../../nbs/v1/databunch.ipynb #afef16b7
+class FastLMDataBunch(TextLMDataBunch):
+    "A `TextLMDataBunch` whose batches come from a token store."
+
     @classmethod
-    @shows_arguments
+    @takes(TORCH_ARGUMENTS)
     def create(
         cls,
         train_ds: Any,  # A `LabelList` or a `TokenStore`
@@ -79,7 +78,7 @@ class _Bunch(TextLMDataBunch):
         *,
         seed: int | None = None,  # Of the shuffle; by default the settings' seed
         collate_workers: int | None = None,  # Threads for `collate_fn`; by default the settings' `n_workers`
-        **dl_kwargs: Unpack[TorchArguments],
+        **dl_kwargs: Any,
     ) -> Self:
         "A bunch from labelled lists or stores."
         collator = Collator(None if collate_fn is data_collate else collate_fn, collate_workers, num_workers)
@@ -102,12 +101,10 @@ class _Bunch(TextLMDataBunch):
     @classmethod
     def _of(cls, lists: Sequence[Any], path: StrPath, arguments: Mapping[str, Any]) -> Self:
         train, valid, test = [*lists, None][:3]
-        return cls.create(train, valid, test, path, **given_of(BunchArguments, arguments))
+        return cls.create(train, valid, test, path, **given_of(BUNCH_ARGUMENTS, arguments))
 
-# %% ../../nbs/v1/databunch.ipynb #30f475d2
-class _TokenisedBunch(_Bunch):
     @classmethod
-    @shows_arguments
+    @takes(BUNCH_ARGUMENTS)
     def from_store(
         cls,
         train: TokenStore,
@@ -116,25 +113,26 @@ class _TokenisedBunch(_Bunch):
         valid_pct: float = VALID_PCT,
         stable_split: bool = False,  # Split by content, so that a text keeps its side as the corpus grows
         path: StrPath = ".",
-        **kwargs: Unpack[BunchArguments],
+        **kwargs: Any,
     ) -> Self:
         "A bunch from stores or views, written under either fastai."
         sides = train_and_valid(train, valid, valid_pct, kwargs.get("seed"), stable_split)
         return cls._of([label_list(store, path) for store in sides], path, kwargs)
 
     @classmethod
-    @shows_arguments
-    def from_databunch(cls, data: Any, *, path: StrPath | None = None, **kwargs: Unpack[BunchArguments]) -> Self:
+    @takes(BUNCH_ARGUMENTS)
+    def from_databunch(cls, data: Any, *, path: StrPath | None = None, **kwargs: Any) -> Self:
         "The same texts, split and batch shape as a stock bunch, such as one from the data block API."
         if not isinstance(data, TextLMDataBunch):
             raise TypeError(f"data must be a TextLMDataBunch, as label_for_lm gives, not a {type(data).__name__}")
         own = {"bs": data.batch_size, "bptt": data.bptt, "backwards": data.backwards}
         own |= {"device": data.device, "dl_tfms": data.train_dl.tfms}
-        own |= {} if "bs" in kwargs else {"val_bs": data.valid_dl.dataset.bs}
+        if "bs" not in kwargs:
+            own["val_bs"] = data.valid_dl.dataset.bs
         return cls._of([data.train_ds, data.valid_ds, data.test_ds], path or data.path, {**own, **kwargs})
 
     @classmethod
-    @shows_arguments
+    @takes(BUNCH_ARGUMENTS)
     def from_ids(
         cls,
         path: StrPath,
@@ -146,7 +144,7 @@ class _TokenisedBunch(_Bunch):
         valid_lbls: Any = None,
         classes: Any = None,
         processor: Any = None,  # For texts to predict from; by default fastai's tokenizer with `vocab`
-        **kwargs: Unpack[BunchArguments],
+        **kwargs: Any,
     ) -> Self:
         "A bunch from sequences of ids."
         stores = [TokenStore.from_ids(ids, vocab=vocab) for ids in (train_ids, valid_ids, test_ids) if ids is not None]
@@ -156,7 +154,7 @@ class _TokenisedBunch(_Bunch):
         return cls._of(lists, path, kwargs)
 
     @classmethod
-    @shows_arguments
+    @takes(BUNCH_ARGUMENTS)
     def from_tokens(
         cls,
         path: StrPath,
@@ -171,7 +169,7 @@ class _TokenisedBunch(_Bunch):
         min_freq: int = MIN_FREQ,
         *,
         processor: Any = None,
-        **kwargs: Unpack[BunchArguments],
+        **kwargs: Any,
     ) -> Self:
         "A bunch from sequences of tokens."
         vocab = Vocab.create(trn_tok, max_vocab, min_freq) if vocab is None else vocab
@@ -180,13 +178,9 @@ class _TokenisedBunch(_Bunch):
         )
         return cls.from_ids(path, vocab, train, valid, test, processor=processor, **kwargs)
 
-# %% ../../nbs/v1/databunch.ipynb #cb1694fc
-class FastLMDataBunch(_TokenisedBunch):
-    "A `TextLMDataBunch` whose batches come from a token store."
-
     @classmethod
     @spelt(in_fastai1)
-    @shows_arguments
+    @takes(TEXT_ARGUMENTS)
     def from_df(
         cls,
         path: StrPath,
@@ -197,7 +191,7 @@ class FastLMDataBunch(_TokenisedBunch):
         vocab: Any = None,
         classes: Any = None,
         text_cols: Any = 1,
-        **kwargs: Unpack[TextArguments],
+        **kwargs: Any,
     ) -> Self:
         "A bunch from the texts of DataFrames."
         reading = reading_for(kwargs, text_col=text_cols)
@@ -206,7 +200,7 @@ class FastLMDataBunch(_TokenisedBunch):
 
     @classmethod
     @spelt(in_fastai1)
-    @shows_arguments
+    @takes(TEXT_ARGUMENTS)
     def from_csv(
         cls,
         path: StrPath,
@@ -219,7 +213,7 @@ class FastLMDataBunch(_TokenisedBunch):
         delimiter: str | None = None,
         header: int | str | None = "infer",
         text_cols: Any = 1,
-        **kwargs: Unpack[TextArguments],
+        **kwargs: Any,
     ) -> Self:
         "A bunch from the texts of a CSV file, split as fastai would after `np.random.seed(seed)`."
         reading = reading_for(kwargs, text_col=text_cols, header=header, delimiter=delimiter)
@@ -229,7 +223,7 @@ class FastLMDataBunch(_TokenisedBunch):
         return cls._of(text_lists(path, train, [valid, *tests], tokenizer, vocab, kwargs), path, kwargs)
 
     @classmethod
-    @shows_arguments
+    @takes(TEXT_ARGUMENTS)
     def from_folder(
         cls,
         path: StrPath,
@@ -239,7 +233,7 @@ class FastLMDataBunch(_TokenisedBunch):
         classes: Any = None,
         tokenizer: Any = None,
         vocab: Any = None,
-        **kwargs: Unpack[TextArguments],
+        **kwargs: Any,
     ) -> Self:
         "A bunch from the `.txt` files below `path/train` and `path/valid`, in sorted order."
         reading, path = reading_for(kwargs), Path(path).absolute()

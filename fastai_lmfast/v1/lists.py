@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/lists.ipynb #a87f1bcc
+# %% ../../nbs/v1/lists.ipynb #1a44877b
 from collections.abc import Iterator
 from numbers import Integral
 from typing import Any
@@ -20,7 +20,7 @@ from fastai.data_block import LabelList, PreProcessor
 from fastai.text.data import LMLabelList, LMTextList, NumericalizeProcessor, TokenizeProcessor
 from fastai.text.transform import Vocab
 
-from fastai_lmfast.arrays import Array
+from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.errors import LMFastError
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.text.fastai1 import Fastai1Recipe, with_ends

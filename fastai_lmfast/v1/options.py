@@ -10,24 +10,21 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/options.ipynb #ce330654
+# %% ../../nbs/v1/options.ipynb #a832506b
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from typing_extensions import TypedDict
 
-from fastai_lmfast.advice import in_python
-from fastai_lmfast.arguments import Arg, Harmless, values_of
+from fastai_lmfast.common.arguments import Arg, in_python, unlisted, values_of
+from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.errors import check_share
-from fastai_lmfast.files import StrPath
-from fastai_lmfast.read.reading import FileArguments, Reading
+from fastai_lmfast.read.reading import FILE_ARGUMENTS, Reading
 from fastai_lmfast.read.source import Source, Subset
 from fastai_lmfast.settings import resolve_seed
-from fastai_lmfast.store.building import build
-from fastai_lmfast.store.options import MAX_VOCAB, RuleArguments, recipe_and_options
-from fastai_lmfast.store.sides import build_alike
+from fastai_lmfast.store.build import build, build_alike
+from fastai_lmfast.store.options import TOKEN_ARGUMENTS, recipe_and_options
 from fastai_lmfast.stream.plan import BS
 from fastai_lmfast.text.fastai1 import with_ends
 from fastai_lmfast.v1.lists import label_list
@@ -35,48 +32,35 @@ from fastai_lmfast.v1.lists import label_list
 # %% ../../nbs/v1/options.ipynb #2544d2bc
 BPTT, MIN_FREQ_1 = 70, 2  # fastai 1's defaults
 
-
-class TorchArguments(TypedDict, total=False):
-    "What fastai 1 hands to torch's `DataLoader`. Batches are whole, so these have nothing to do."
-
-    pin_memory: Harmless
-    drop_last: Harmless
-    timeout: Harmless
-
-
-class ShapeArguments(TorchArguments, total=False):
-    bs: Annotated[int, Arg(BS, "Rows in a batch")]
-    val_bs: Annotated[int | None, Arg(None, "The same for validation; by default `bs`")]
-    bptt: Annotated[int, Arg(BPTT, "Columns in a batch")]
-    backwards: Annotated[bool, Arg(False, "Reverse the whole stream")]
-    collate_fn: Annotated[
-        Callable[[Any], Any] | None, Arg(None, "Takes a whole batch `(x, y)`, and returns the one to use")
-    ]
-    collate_workers: Annotated[int | None, Arg(None, "Threads for `collate_fn`; by default the settings' `n_workers`")]
-    num_workers: Annotated[int, Arg(0, "Run `collate_fn` in processes instead of threads")]
-    device: Annotated[Any, Arg(None, "Where batches go")]
-    dl_tfms: Annotated[Any, Arg(None, "fastai's transforms for a whole batch")]
-    no_check: Harmless
-
-
-class BunchArguments(ShapeArguments, total=False):
-    "What `create` takes."
-
-    seed: Annotated[int | None, Arg(None, "For a split and the shuffle; by default the settings' seed")]
-
-
-class TextArguments(BunchArguments, FileArguments, RuleArguments, total=False):
-    "For a bunch from text."
-
-    min_freq: Annotated[int, Arg(MIN_FREQ_1, "Rarer tokens are unknown")]
-    max_vocab: Annotated[int, Arg(MAX_VOCAB, "The most tokens in the vocabulary")]
-    sample: Annotated[float, Arg(1.0, "Keep about this share of the texts")]
-    mark_fields: Annotated[bool, Arg(False, "Put `xxfld` before each column")]
-    include_bos: Annotated[bool, Arg(True, "Start each text with `xxbos`")]
-    include_eos: Annotated[bool, Arg(False, "End each text with `xxeos`")]
-    label_cols: Harmless  # a language model has no use for these three
-    label_delim: Harmless
-    chunksize: Harmless
+# What fastai 1 hands to torch's `DataLoader`. Batches are whole, so these have nothing to do.
+TORCH_ARGUMENTS = unlisted("pin_memory drop_last timeout")
+# What `create` takes.
+BUNCH_ARGUMENTS = TORCH_ARGUMENTS | {
+    "bs": Arg(int, BS, "Rows in a batch"),
+    "val_bs": Arg(int | None, None, "The same for validation; by default `bs`"),
+    "bptt": Arg(int, BPTT, "Columns in a batch"),
+    "backwards": Arg(bool, False, "Reverse the whole stream"),
+    "collate_fn": Arg(Callable[[Any], Any] | None, None, "Takes a whole batch `(x, y)`, and returns the one to use"),
+    "collate_workers": Arg(int | None, None, "Threads for `collate_fn`; by default the settings' `n_workers`"),
+    "num_workers": Arg(int, 0, "Run `collate_fn` in processes instead of threads"),
+    "device": Arg(Any, None, "Where batches go"),
+    "dl_tfms": Arg(Any, None, "fastai's transforms for a whole batch"),
+    "seed": Arg(int | None, None, "For a split and the shuffle; by default the settings' seed"),
+    **unlisted("no_check"),
+}
+# For a bunch from text. fastai 1 calls `tok` `tokenizer`.
+TEXT_ARGUMENTS = (
+    BUNCH_ARGUMENTS
+    | FILE_ARGUMENTS
+    | {
+        **{name: TOKEN_ARGUMENTS[name] for name in ("rules", "lang", "max_vocab", "sample")},
+        "min_freq": TOKEN_ARGUMENTS["min_freq"]._replace(default=MIN_FREQ_1),
+        "mark_fields": Arg(bool, False, "Put `xxfld` before each column"),
+        "include_bos": Arg(bool, True, "Start each text with `xxbos`"),
+        "include_eos": Arg(bool, False, "End each text with `xxeos`"),
+        **unlisted("label_cols label_delim chunksize"),  # a language model has no use for these
+    }
+)
 
 # %% ../../nbs/v1/options.ipynb #237ff994
 def in_fastai1(name: str, value: object) -> str:
@@ -106,7 +90,7 @@ def text_lists(
     arguments: Mapping[str, Any],
 ) -> list[Any]:
     "A `LabelList` for the training, validation and any test source. The vocabulary is counted on the first alone."
-    given = values_of(TextArguments, arguments)
+    given = values_of(TEXT_ARGUMENTS, arguments)
     recipe, options = recipe_and_options(given | {"tok": tokenizer, "vocab": vocab}, given["seed"])
     store = build(train, with_ends(recipe, given["include_bos"], given["include_eos"]), options).store
     valid, *tests = (None if source is None else build_alike(source, store, options) for source in others)

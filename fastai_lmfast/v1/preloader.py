@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(1)
 
-# %% ../../nbs/v1/preloader.ipynb #f20d3cc4
+# %% ../../nbs/v1/preloader.ipynb #2b258ea6
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -22,10 +22,9 @@ from fastai.torch_core import data_collate, num_distrib
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.settings import get_settings, resolve_seed
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.stream.cursor import Cursor, Position
 from fastai_lmfast.stream.feed import PLAIN_TENSORS, Collator
 from fastai_lmfast.stream.plan import Rows
-from fastai_lmfast.stream.preloader import LMPreLoader
+from fastai_lmfast.stream.preloader import Cursor, LMPreLoader, Position
 from fastai_lmfast.v1.lists import label_list, store_of
 
 # %% ../../nbs/v1/preloader.ipynb #b930a9f3

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/checkpoint/foreign/exports.ipynb #3a2bc7aa
+# %% ../../../nbs/checkpoint/foreign/exports.ipynb #8309f56e
 from dataclasses import replace
 from typing import Any
 

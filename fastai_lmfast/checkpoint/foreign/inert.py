@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/checkpoint/foreign/inert.ipynb #5b662f26
+# %% ../../../nbs/checkpoint/foreign/inert.ipynb #730352d7
 import pickle
 from collections import deque
 from collections.abc import Iterator

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/checkpoint/foreign/pretrained.ipynb #762a7b49
+# %% ../../../nbs/checkpoint/foreign/pretrained.ipynb #7481e73f
 import json
 from collections import defaultdict
 from pathlib import Path

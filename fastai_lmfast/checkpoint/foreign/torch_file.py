@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/checkpoint/foreign/torch_file.ipynb #8d5b7749
+# %% ../../../nbs/checkpoint/foreign/torch_file.ipynb #925a5c2f
 import io
 import operator
 import zlib
@@ -13,10 +13,9 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from fastai_lmfast.blobs import Blob, BlobFile
-from fastai_lmfast.checkpoint.archives import Entry
 from fastai_lmfast.checkpoint.foreign.inert import Stub, as_dict, attributes, is_plain, load_inert, name_of, stubs_in
 from fastai_lmfast.checkpoint.weights import DTYPES, EXTRA_STATE, Stored
+from fastai_lmfast.common.blobs import Blob, BlobFile, Entry
 
 # %% ../../../nbs/checkpoint/foreign/torch_file.ipynb #582a4fba
 _STORAGES = {
