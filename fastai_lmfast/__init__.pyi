@@ -15,6 +15,7 @@ from .errors import CheckpointError as CheckpointError
 from .errors import LMFastError as LMFastError
 from .errors import SourceError as SourceError
 from .errors import StoreError as StoreError
+from .generation import generate as generate
 from .hf import causal_lm_learner as causal_lm_learner
 from .settings import Settings as Settings
 from .settings import get_settings as get_settings

@@ -11,8 +11,12 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../nbs/hf.ipynb #6b047653
+import json
 import os
+import re
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -23,22 +27,26 @@ from fastcore.meta import delegates
 
 from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.callback.metrics import TokenPerplexity
+from fastai_lmfast.checkpoint.foreign.pretrained import settings_in
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.report import warn
 from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.errors import CheckpointError, check_switch, import_extra
 from fastai_lmfast.fit.causal import (
+    adapter_names,
     causal_groups,
     check_data_fits,
+    check_is_causal,
     check_isolates,
-    continued,
     load_causal_model,
     logits_of,
+    make_trainable_exact,
     own_tokenizer_file,
 )
 from fastai_lmfast.fit.group import from_first_process
 from fastai_lmfast.fit.shadow import Shadow
+from fastai_lmfast.generation import generate
 from fastai_lmfast.text.huggingface import HuggingFaceRecipe
 from fastai_lmfast.text.preprocessor import Preprocessor
 
@@ -50,6 +58,10 @@ class CausalLM(LoopCallback):
         self.isolate = isolate
 
     def do_batch(self, body: Callable[[], None]) -> None:
+        if isinstance(self.learn.model, torch.nn.DataParallel):
+            raise ValueError(
+                "causal_lm_learner can't run under parallel_ctx. Use distrib_ctx, with a process for each GPU."
+            )
         model = unwrapped(self.learn.model)
         forward = model.forward
 
@@ -59,6 +71,26 @@ class CausalLM(LoopCallback):
 
         with Shadow(model, "forward", call):
             body()
+
+
+def _only_trainable(splitter: Callable[[Any], Any], names: list[str], model: Any) -> list[list[Any]]:
+    "The groups of the user's own `splitter`, without the model under an adapter."
+    wanted, groups = {id(p) for name, p in unwrapped(model).named_parameters() if name in names}, list(splitter(model))
+    groups = [groups] if isinstance(groups[0], torch.Tensor) else groups
+    return [kept for group in groups if (kept := [p for p in group if id(p) in wanted])]
+
+
+def _save_base(model: Any, folder: Path) -> None:
+    "An adapter names the model under it. One that was made in memory has no name, so it is saved and named here."
+    weights = {
+        name: t
+        for name, t in model.get_base_model().state_dict().items()
+        if not re.search(f"{model.base_model.prefix}|modules_to_save", name)
+    }
+    weights = {re.sub(r"\.(base_layer|original_module)\.", ".", name): t for name, t in weights.items()}
+    model.get_base_model().save_pretrained(folder / "base", state_dict=weights)
+    settings = settings_in(folder, "adapter_config.json") | {"base_model_name_or_path": str(folder / "base")}
+    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
 
 
 def _tokenizer_to_save(model: Any, preprocessor: Preprocessor) -> Any:
@@ -88,12 +120,14 @@ class CausalLMLearner(Learner):
         text: str,
         n_tokens: int = 20,
         temperature: float = 1.0,  # Lower is more predictable, and 0 takes the likeliest token each time
+        *,
+        top_p: float = 1.0,  # Draw only among the likeliest tokens that together have this probability
     ) -> str:
-        "`text`, continued by `n_tokens`."
-        return continued(unwrapped(self.model), self.dls.preprocessor, text, n_tokens, temperature)
+        "`text`, continued by `n_tokens` or up to the model's end token."
+        return generate(self, text, n_tokens, temperature=temperature, top_p=top_p)
 
     def save_pretrained(self, path: StrPath) -> None:
-        "Write the model and its tokenizer for `from_pretrained`."
+        "Write the model, or its adapter if it has one, and its tokenizer, for `from_pretrained`."
         folder, model = as_path(path), unwrapped(self.model)
 
         def write() -> None:
@@ -102,6 +136,8 @@ class CausalLMLearner(Learner):
                 folder.mkdir(parents=True, exist_ok=True)
                 for part in filter(None, [model, tokenizer]):
                     part.save_pretrained(folder)
+                if hasattr(model, "unload") and not model.name_or_path:
+                    _save_base(model, folder)
             except OSError as e:
                 raise CheckpointError(f"Can't write in {folder}: {e.strerror or e}. Choose another folder.") from e
 
@@ -131,15 +167,19 @@ def causal_lm_learner(
         raise TypeError(f"model must be a transformers model with a language-model head, not a {type(model).__name__}")
     store = dls.train.store
     check_data_fits(model, store.vocab, store.arrays.n_ids, max(dl.seq_len for dl in dls.loaders))
+    check_is_causal(model)
     if check_switch("isolate_articles", isolate_articles):
         check_isolates(model)
         if not all(dl.positions for dl in dls.loaders):
             dls = type(dls)(*(dl.new(positions=True) for dl in dls.loaders), path=dls.path, device=dls.device)
+    make_trainable_exact(model, trainable := adapter_names(model))
     defaults = {
         "loss_func": CrossEntropyLossFlat(),
         "metrics": TokenPerplexity(),
-        "splitter": causal_groups,
+        "splitter": causal_groups if trainable is None else partial(causal_groups, only=set(trainable)),
         "lr": 1e-4,
     }
+    if trainable and "splitter" in kwargs:
+        kwargs["splitter"] = partial(_only_trainable, kwargs["splitter"], trainable)
     learn = CausalLMLearner(dls, model, **(defaults | kwargs))
     return cast(CausalLMLearner, learn.add_cb(CausalLM(isolate_articles)))

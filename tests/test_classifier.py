@@ -137,7 +137,9 @@ def test_labels_stay_with_their_texts_around_empty_ones(form):
     source = {"df": df, "csv": ".", "folder": write_tree(df.fillna(""))}[form]
     with pytest.warns(UserWarning, match="Skipped 36 empty texts"):
         dls = getattr(FastTextDataLoaders, f"from_{form}")(source, bs=1, valid_pct=0.3)
-    samples = [dl.decode_batch(batch)[0] for dl in dls for batch in dl]
+    train, valid = ([dl.decode_batch(batch)[0] for batch in dl] for dl in dls)
+    assert len(valid) == len(classifier(dls).get_preds()[0]) == 18  # a validation row is never dropped
+    samples = train + [sample for sample in valid if sample[0] != "xxbos"]
     assert sorted(samples) == [("xxbos cat", "cat")] * 12 + [("xxbos dog", "dog")] * 12
     assert len(classifier(dls).get_preds(dl=dls.test_dl(["cat", "", "dog"]))[0]) == 3
 

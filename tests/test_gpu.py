@@ -4,7 +4,7 @@ from helpers import lists, random_store
 
 from fastai_lmfast import FastLMDataLoaders, SaveCheckpoint, Throughput, TokenLoss
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("options", [{}, {"collate_fn": tuple}, {"collate_fn": tuple, "num_workers": 2}])

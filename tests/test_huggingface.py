@@ -169,7 +169,8 @@ def test_the_command_trains_a_model_and_generates_from_its_run(capsys):
     shutil.rmtree("saved")
     assert main(["generate", "run", "the", "--words", "60"]) == 0
     assert trained.endswith(text := capsys.readouterr().out)
-    assert len(text.split()) == 61
+    assert text.startswith("the")
+    assert len(text.split()) <= 61
     assert Checkpoint.open("run").record["fits"][0]["lr"] == 1e-4
 
 

@@ -19,7 +19,7 @@ ROWS = [
     {"fit"},
     {"data", "callback"},
     {"v1"},
-    {"hf", "ray", "cli"},
+    {"generation", "hf", "ray", "cli"},
 ]
 ROW_OF = {part: i for i, row in enumerate(ROWS) for part in row}
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.relative_to(PACKAGE).parts[0].startswith("_")]
@@ -53,7 +53,15 @@ def test_what_both_fastais_share_imports_neither():
 
 # Names of other libraries and of Python's that start with an underscore.
 NOT_OURS = {"_replace", "_fields", "_exit", "_getframe", "_C", "_new", "_get", "_types", "_with_events", "_do_epoch"}
-NOT_OURS |= {"_fused_adamw_"}
+NOT_OURS |= {
+    "_version",
+    "_make_wrapper_subclass",
+    "_change_hidden",
+    "_found_inf_per_device",
+    "_call_one",
+    "_modules",
+    "_cache",
+}
 
 
 def private_names_used(source):

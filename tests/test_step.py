@@ -8,16 +8,24 @@ import fastai.text.all as fa
 import pytest
 import torch
 from helpers import random_store
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import TINY, Crash, CrashAt, classifier, frame, lm, weights
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastai_lmfast import DataFraction, FastLMDataLoaders, FastStep, FastTextDataLoaders, LazyCheckpoint, SaveCheckpoint
+from fastai_lmfast import (
+    DataFraction,
+    FastLMDataLoaders,
+    FastStep,
+    FastTextDataLoaders,
+    LazyCheckpoint,
+    SaveCheckpoint,
+    TokenLoss,
+)
 from fastai_lmfast.fit import loss as fused
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.fixture(autouse=True)
@@ -260,9 +268,152 @@ def test_files_are_stock_ones_at_any_time(when):
     assert fa.load_learner("export.pkl").predict("The cat", 2, no_bar=True).startswith("The cat")
 
 
-def test_a_callback_that_trusts_the_empty_shape_gets_an_error():
-    learn = lm(
-        loaders(), cbs=[FastStep(), fa.Callback(after_loss=lambda self: self.pred[..., : self.pred.shape[-1] // 2])]
-    )
-    with pytest.raises(RuntimeError, match="Train without FastStep"):
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def each_tokens_loss(cb):
+    with fa.NoneReduce(cb.loss_func) as loss_func:
+        return loss_func(cb.pred, *cb.yb)
+
+
+def add_to_loss(cb, term):
+    cb.learn.loss_grad = cb.learn.loss_grad + term
+
+
+# What a callback might do. Each gives a number or a tensor, which must be the plain Learner's too, or nothing.
+DEEDS = {
+    "accuracy": lambda cb: fa.accuracy(cb.pred, cb.y),
+    "half by the shape": lambda cb: cb.pred[..., : cb.pred.shape[-1] // 2].sum(),
+    "as a list": lambda cb: cb.pred[0, 0].tolist()[3],
+    "detached": lambda cb: fa.to_detach(cb.pred).sum(),
+    "cast": lambda cb: fa.TensorBase(cb.pred).mean(),
+    "beside the targets": lambda cb: (cb.y[..., None] * cb.pred).mean(),
+    "copied": lambda cb: copy.copy(cb.pred.detach()).max(),
+    "each token's loss": lambda cb: each_tokens_loss(cb).flatten()[1],
+    "the loss again": lambda cb: cb.loss_func(cb.pred, *cb.yb),
+    "the loss's class": lambda cb: isinstance(cb.loss_func, fa.CrossEntropyLossFlat),
+    "the model again": lambda cb: cb.model(*cb.xb)[0].mean(),
+    "sharpened": lambda cb: setattr(cb.learn, "pred", cb.pred * 2),
+    "changed in place": lambda cb: cb.pred.data.mul_(2).sum(),
+    "a function of its own": lambda cb: setattr(cb.learn, "pred", Reversed.apply(cb.pred)),
+    "a hook": lambda cb: cb.pred.register_hook(lambda gradient: gradient * 3) and None,
+    "a penalty": lambda cb: add_to_loss(cb, cb.pred.logsumexp(-1).square().mean().as_subclass(type(cb.loss_grad))),
+    "a larger loss": lambda cb: add_to_loss(cb, cb.loss_grad),
+    "a gradient": lambda cb: torch.autograd.grad(cb.loss_grad, cb.pred, retain_graph=True)[0].abs().sum(),
+    "smoothing": lambda cb: setattr(cb.loss_func.func, "label_smoothing", 0.2),
+    "summing": lambda cb: setattr(cb.loss_func, "reduction", "sum"),
+    "another loss": lambda cb: setattr(cb.learn, "loss_func", fa.LabelSmoothingCrossEntropyFlat()),
+    "shrunk weights": lambda cb: cb.model[1].decoder.bias.data.mul_(0.5).sum(),
+}
+EVENTS = ["after_pred", "after_loss", "before_backward", "before_step", "after_step", "after_batch"]
+MODES = [torch.enable_grad, torch.no_grad, partial(torch.autocast, "cpu", enabled=False)]
+deeds = st.tuples(
+    st.sampled_from(list(DEEDS)), st.sampled_from(EVENTS), st.sampled_from(MODES), st.sampled_from([1, 60])
+)
+
+
+@settings(max_examples=150)
+@given(st.lists(deeds, min_size=1, max_size=2), st.booleans())
+def test_whatever_a_callback_does_gives_the_plain_result_or_names_faststep(drawn, in_validation):
+    def act(deed, mode, seen, cb):
+        if cb.training != in_validation and cb.iter >= 1:
+            with mode():
+                seen.append(float(DEEDS[deed](cb) or 0))
+
+    def result(*cbs):
+        store, seen = random_store(8), []
+        for deed, event, mode, order in drawn:
+            cbs += (fa.Callback(),)
+            setattr(cbs[-1], event, partial(act, deed, mode, seen, cbs[-1]))
+            cbs[-1].order = order
+        learn = lm(FastLMDataLoaders.from_store(store, store, bs=5, seq_len=12), cbs=list(cbs), metrics=fa.accuracy)
+        learn.remove_cb(fa.ProgressCallback).fit(1, 1e-2)
+        return torch.tensor([*seen, *map(float, learn.recorder.values[0])]), learn.model.state_dict()
+
+    try:
+        expected = result()
+    except RuntimeError:
+        return  # the plain Learner doesn't take it either
+    try:
+        torch.testing.assert_close(result(FastStep()), expected, atol=2e-4, rtol=1e-3)
+    except RuntimeError as e:
+        assert "FastStep" in str(e)
+        assert {deed for deed, event, *_ in drawn if event == "after_pred"} - {"a gradient"} != {d[0] for d in drawn}
+
+
+def test_validation_never_makes_the_whole_logits_for_the_usual_metrics():
+    def scores(*cbs, metrics):
+        learn = lm(loaders(), cbs=list(cbs), metrics=metrics)
+        with shapes_seen() as seen:
+            learn.fit(1)
+            values = [*learn.recorder.values[0], *learn.validate()]
+        return torch.tensor(list(map(float, values))), bool(seen & {(50, 24), (5, 10, 24)})
+
+    usual = [fa.accuracy, fa.error_rate, fa.Perplexity(), TokenLoss()]
+    for metrics in usual, [*usual, lambda pred, y: pred.max()]:
+        (ours, made), (plain, _) = scores(FastStep(), metrics=metrics), scores(metrics=metrics)
+        torch.testing.assert_close(ours, plain)
+        assert made == (metrics is not usual)
+
+
+class CpuNonNative(fa.NonNativeMixedPrecision):
+    def before_fit(self):
+        self.learn.dls._device = torch.device("cuda")  # only to pass fastai's check
+        super().before_fit()
+        self.learn.dls._device = torch.device("cpu")
+
+
+def test_the_non_native_loss_scale_keeps_small_gradients():
+    model = nn.Sequential(nn.Embedding(24, 8), nn.Linear(8, 24))
+    model[1].bias.data[:2] = -17  # these tokens never occur, and are so unlikely that fp16 needs the scale
+
+    def gradient(*cbs):
+        keep = fa.Callback(after_backward=lambda self: kept.append(self.model[1].weight.grad[:2].float().clone()))
+        kept, half = [], [fa.ModelToHalf(), CpuNonNative(loss_scale=2**14, dynamic=False)]
+        fa.Learner(loaders(), copy.deepcopy(model), fa.CrossEntropyLossFlat(), cbs=[*half, keep, *cbs]).fit(1)
+        return kept[0]
+
+    assert (ours := gradient(FastStep())).count_nonzero() > 8
+    torch.testing.assert_close(ours, gradient(), atol=1e-6, rtol=0.05)
+
+
+def compiled_inside(model):
+    model.compile(backend="eager")
+    return model
+
+
+class Wrapper(nn.Module):
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+
+    def forward(self, x):
+        return self.module(x.as_subclass(torch.Tensor))
+
+
+@pytest.mark.parametrize("wrap", [compiled_inside, partial(torch.compile, backend="eager"), nn.DataParallel])
+def test_it_steps_aside_for_a_wrapped_model(wrap, capsys):
+    learners = [
+        fa.Learner(loaders(), Wrapper(wrap(embedding_model())), fa.CrossEntropyLossFlat(), cbs=cbs)
+        for cbs in ([FastStep()], [])
+    ]
+    for learn in learners:
         learn.fit(1)
+    torch.testing.assert_close(*(learn.model.state_dict() for learn in learners))
+    assert "the loss runs as before" in capsys.readouterr().out
+
+
+def test_a_classifier_gets_no_notice_and_no_default_callback_is_needed(capsys):
+    classifier(FastTextDataLoaders.from_df(frame(20), bs=4), cbs=FastStep()).fit(1)
+    cbs = [fa.TrainEvalCallback(), FastStep()]
+    learn = fa.Learner(loaders(), embedding_model(), fa.CrossEntropyLossFlat(), cbs=cbs, default_cbs=False)
+    learn.fit(1)
+    assert weights(learn) != weights(embedding_model())
+    assert "FastStep" not in capsys.readouterr().out

@@ -76,9 +76,10 @@ ELSEWHERE = """
     import sys
     from fastai_lmfast import LMPreLoader, TokenStore
     from fastai_lmfast.stream import kernels
+    kernels.fill_block.patience = kernels.fill_spans.patience = kernels.seek.patience = 0
     pre = LMPreLoader(TokenStore.open("s"), 1, 1000, shuffle=True, seed=3)
     pre.set_epoch(2)
-    print([pre[0][0][0].tolist(), int("fastai" in sys.modules), len(kernels.fill_block.stats.cache_hits)])
+    print([pre[0][0][0].tolist(), int("fastai" in sys.modules), len(kernels.fill_block.compiled.stats.cache_hits)])
 """
 
 
@@ -187,3 +188,17 @@ def test_positions_start_again_at_each_article_and_each_row(lengths, bs, seq_len
         assert positions == [
             [i for _, run in groupby(row, article_of.__getitem__) for i, _ in enumerate(run)] for row in x
         ]
+
+
+@given(article_lengths, st.integers(1, 4), st.integers(1, 9), st.booleans(), st.booleans(), st.integers(0, 2**64 - 1))
+def test_python_and_the_compiler_give_the_same_batches(lengths, bs, seq_len, backwards, positions, seed):
+    from fastai_lmfast.stream import kernels, padded
+
+    store, results = counting_store([*lengths, 9]), []
+    for patience in 10**9, 0:
+        for kernel in kernels.fill_spans, kernels.seek, kernels.fill_block, padded.pad_rows:
+            kernel.patience = patience
+        pre = LMPreLoader(store, bs, seq_len, shuffle=True, backwards=backwards, positions=positions, seed=seed)
+        rows = padded.Padding(seq_len=seq_len).batch(store, np.arange(len(store)), 300, backwards)
+        results.append([lists(pre), rows.tolist()])
+    assert results[0] == results[1]

@@ -53,7 +53,7 @@ class DataFraction(FitCallback):
 
     def _n_batches(self, at: Window) -> int:
         part = self._train_part(at).loader
-        gets_wrapped = hasattr(self.learn, "distributed_trainer") and not control(part).shares_out
+        gets_wrapped = hasattr(self.learn, "distributed_trainer") and not control(part).shards_itself
         return -(-len(part) // rank_and_world()[1]) if gets_wrapped else len(part)
 
     def before_fit(self) -> None:
@@ -79,7 +79,7 @@ class DataFraction(FitCallback):
 
     def before_train(self) -> None:
         self.learn.dl = self._train_part(self._windows[self.epoch]).loader
-        control(self.dls.train).lead(self.dl)
+        control(self.dls.train).sync_order(self.dl)
         self._set_progress(0)
 
     def after_batch(self) -> None:

@@ -19,7 +19,7 @@ from fastai.callback.core import Callback
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.report import notice
-from fastai_lmfast.data.control import text_vocab
+from fastai_lmfast.data.control import label_names, text_vocab
 from fastai_lmfast.fit.deferred import Deferred
 
 # %% ../../nbs/callback/lazy.ipynb #7a0e1ed9
@@ -51,7 +51,9 @@ class LazyCheckpoint(Callback):
     def _attach(self, learn: Any) -> None:
         if self._source is not None and (not self._deferred or self._deferred.model is not unwrapped(learn.model)):
             checkpoint = self._checkpoint or Checkpoint.open(self._source)
-            self._deferred = Deferred(checkpoint, learn.model, lambda: text_vocab(learn.dls), self._strict)
+            self._deferred = Deferred(
+                checkpoint, learn.model, lambda: text_vocab(learn.dls), self._strict, lambda: label_names(learn.dls)
+            )
             self._checkpoint = None
         if self._deferred and self._deferred.pending:
             self._deferred.watch()

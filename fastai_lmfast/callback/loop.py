@@ -14,6 +14,7 @@ require_fastai(2)
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from fastai.callback.core import Callback
@@ -24,7 +25,7 @@ from fastai_lmfast.fit.shadow import Shadow
 # %% ../../nbs/callback/loop.ipynb #ff2cf4dc
 def _with_events(learn: Any, body: Callable[[], None], event: str, *args: Any, **kwargs: Any) -> None:
     with ExitStack() as stack:
-        for cb in learn.cbs.items:
+        for cb in sorted(learn.cbs.items, key=attrgetter("order")):  # the last is the outermost `do_`
             if isinstance(cb, LoopCallback) and cb.run:
                 if around := getattr(type(cb), f"around_{event}", None):
                     stack.enter_context(around(cb))

@@ -11,7 +11,6 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/callback/save.ipynb #90f3be7b
-import json
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -23,16 +22,18 @@ from fastai.callback.core import CancelFitException
 from fastai.callback.tracker import EarlyStoppingCallback, TrackerCallback
 
 from fastai_lmfast.callback.loop import FitCallback, LoopCallback
-from fastai_lmfast.callback.signature import Memory, memory_with, signature, weights_digest
+from fastai_lmfast.callback.signature import LearnerTrack, signature, track_of, weights_digest
 from fastai_lmfast.callback.state import Resumption, capture, data_order, restore_data_order
+from fastai_lmfast.callback.step import FastStep
 from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
 from fastai_lmfast.checkpoint.loading import unwrapped
-from fastai_lmfast.checkpoint.run import BEST, Fit, Run, RunWriter, relay
+from fastai_lmfast.checkpoint.run import BEST, Run, RunWriter, Signature, relay
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.report import notice, warn
-from fastai_lmfast.data.control import preprocessor_of
+from fastai_lmfast.data.control import about_classifier, preprocessor_of
 from fastai_lmfast.errors import CheckpointError, check_int
+from fastai_lmfast.fit.causal import about_model, base_names
 from fastai_lmfast.fit.group import from_first_process, rank_and_world
 from fastai_lmfast.fit.history import Decision, History
 
@@ -60,17 +61,26 @@ def _not_finite(model: Any) -> dict[str, bool]:
 class FitSaver:
     "Saves the checkpoints of the last of `fits`. Every process calls each method, and the first has the `writer`."
 
-    def __init__(self, learn: Any, run: Run, writer: RunWriter | None, fits: list[Fit], keep: int, is_new_run: bool):
+    def __init__(
+        self, learn: Any, run: Run, writer: RunWriter | None, fits: list[Signature], keep: int, is_new_run: bool
+    ):
         self._learn, self._run, self._writer, self._fits, self._keep = learn, run, writer, fits, keep
         self._has_stale_best = is_new_run
         self._preprocessor, self._masks = preprocessor_of(learn.dls.train_ds), _not_finite(learn.model)
         self.rows: list[list[Any]] = []  # of the table, one for each finished epoch
         self.scores: dict[str, Scores] = {}  # by the digest of the weights that got them
         self.has_saved = self.has_diverged = False
-        config = getattr(unwrapped(learn.model), "config", None)  # by which a transformers model can be made again
-        self._about = (
-            {"config": json.loads(config.to_json_string())} if config and hasattr(config, "to_json_string") else {}
-        )
+        self._about = about_model(unwrapped(learn.model))
+        self._classifier = about_classifier(learn.dls, learn.model)
+
+    def _weights(self) -> dict[str, Any]:
+        "What a checkpoint holds. The frozen model under an adapter is written once, beside the checkpoints."
+        assert self._writer
+        model = unwrapped(self._learn.model)
+        weights, in_base = model.state_dict(), base_names(model, self._learn.opt.param_lists)
+        if in_base and "base" not in self._about:
+            self._about["base"] = self._writer.add_base({name: t for name, t in weights.items() if name in in_base})
+        return {name: tensor for name, tensor in weights.items() if name not in in_base}
 
     def end_epoch(self, monitor: str | None) -> Scores:
         "Note the scores of the epoch that has just ended, and keep its weights if they are the best."
@@ -110,18 +120,24 @@ class FitSaver:
             best = Checkpoint.open(folder).meta.get(monitor)
         if _is_better(monitor, scores[monitor], best):
             meta = self._meta(0, False, scores)
-            write_checkpoint(folder, self._learn.model, self._preprocessor, meta, {"monitor": monitor, **self._about})
+            weights = self._weights()
+            record = {"monitor": monitor, **self._about}
+            write_checkpoint(folder, weights, self._preprocessor, meta, record, classifier=self._classifier)
 
     def save(self, order: dict[str, Any], scores: Scores, batch: int = 0, finished: bool = False) -> None:
         "Write a checkpoint after `batch` batches of an epoch whose `data_order` is `order`."
+        for cb in self._learn.cbs:
+            if isinstance(cb, FastStep):
+                cb.settle()
         state = {**capture(self._learn, order), "rows": self.rows, "scores": self.scores}
         meta = self._meta(batch, finished, scores)
-        record = {"fits": self._fits, "epoch": len(self.rows), "batch": batch, "finished": finished, **self._about}
+        record = {"fits": self._fits, "epoch": len(self.rows), "batch": batch, "finished": finished}
 
         def write() -> Path | None:
             if not (self._writer and self._may_write()):
                 return None
-            folder = self._writer.add(self._learn.model, self._preprocessor, meta, record, state)
+            weights = self._weights()
+            folder = self._writer.add(weights, self._preprocessor, meta, record | self._about, state, self._classifier)
             self._writer.prune(self._keep, self._fits)
             return folder
 
@@ -141,11 +157,11 @@ def _newest_record(run: Run) -> tuple[Path | None, dict[str, Any]]:
     return checkpoint.path, checkpoint.record
 
 
-def _decide(learn: Any, run: Run, writer: RunWriter, fit: Fit, resume: bool) -> tuple[Decision, Path | None]:
+def _decide(learn: Any, run: Run, writer: RunWriter, fit: Signature, resume: bool) -> tuple[Decision, Path | None]:
     "What `learn` is to do about `fit`, and the checkpoint to load for that."
-    memory, weights = memory_with(learn, run.path), weights_digest(learn.model)
+    track, weights = track_of(learn, run.path), weights_digest(learn.model)
     folder, record = _newest_record(run) if resume else (None, {})
-    decision = memory.history.decide(fit, weights, memory.training_since(learn, weights), record)
+    decision = track.history.decide(fit, weights, track.training_since(learn, weights), record)
     if decision.action in ("train", "resume") and writer.unwritable:
         raise writer.unwritable
     if decision.action in ("train", "pass"):
@@ -204,13 +220,13 @@ class SaveCheckpoint(LoopCallback, FitCallback):
         if not self.in_real_fit:
             yield
             return
-        memory = memory_with(self.learn, self._run.path)
+        track = track_of(self.learn, self._run.path)
         with ExitStack() as stack:
-            self._begin(memory, stack)
-            stack.callback(self._end, memory)
+            self._begin(track, stack)
+            stack.callback(self._end, track)
             yield
 
-    def _begin(self, memory: Memory, stack: ExitStack) -> None:
+    def _begin(self, track: LearnerTrack, stack: ExitStack) -> None:
         learn, run, writers = self.learn, self._run, []
         fit, is_afresh = signature(learn, run.path), not (self._resume or self._has_begun)
 
@@ -221,20 +237,20 @@ class SaveCheckpoint(LoopCallback, FitCallback):
         if self._resume and (elsewhere := relay.get()):
             elsewhere.restore(run)
         if is_afresh:
-            memory.history = History(run.path)
+            track.history = History(run.path)
         self._decision, folder = from_first_process(decide)
         self._resumption = Resumption(learn, folder) if folder else None
-        self._history, self._has_begun = memory.history, True
+        self._history, self._has_begun = track.history, True
         self._history.begin(self._decision)
         self._saver = FitSaver(learn, run, next(iter(writers), None), self._decision.fits, self._keep, is_afresh)
         if self._decision.action != "train":
             _announce(self._decision, folder, self._resumption)
 
-    def _end(self, memory: Memory) -> None:
+    def _end(self, track: LearnerTrack) -> None:
         assert self._saver
         self._history.has_saved = self._resume and (self._history.has_saved or self._saver.has_saved)
         self._saver = self._resumption = None
-        memory.note(self.learn)
+        track.note(self.learn)
 
     def before_fit(self) -> None:
         if not self.in_real_fit:
@@ -247,7 +263,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
         if not self._saver:
             return body()
         if resumption := self._resumption:
-            resumption.restore()
+            resumption.enter_fit()
             self._saver.rows, self._saver.scores = resumption.state["rows"], resumption.state.get("scores", {})
             self._saver.has_saved = True
         if self._is_training:
@@ -296,7 +312,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
     def after_cancel_fit(self) -> None:
         if self._saver and self._is_training:
             self._cancelled = not _has_stopped_early(self.learn)
-            if not self._cancelled:  # that came before this callback heard that the epoch had ended
+            if not self._cancelled:  # early stopping cancelled the fit before our `after_epoch` ran
                 self._saver.end_epoch(self._monitor)
 
     def after_fit(self) -> None:

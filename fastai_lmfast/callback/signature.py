@@ -15,6 +15,7 @@ import inspect
 import json
 from collections.abc import Iterable
 from functools import partial
+from inspect import ismethod
 from numbers import Real
 from pathlib import Path
 from types import FunctionType
@@ -27,14 +28,17 @@ from fastai.callback.rnn import RNNRegularizer
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.losses import BaseLoss
+from fastai.text.data import LMDataLoader
 
 from fastai_lmfast.callback.fraction import deciding_fraction
 from fastai_lmfast.callback.lazy import LazyCheckpoint
 from fastai_lmfast.callback.loop import control, real_loader
 from fastai_lmfast.checkpoint.encoding import tensor_digest
-from fastai_lmfast.checkpoint.run import Fit
+from fastai_lmfast.checkpoint.run import Signature
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.report import counted
+from fastai_lmfast.data.base import ROW_METHODS, transforms_in
+from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.history import UNTRAINED, History
 from fastai_lmfast.text.fingerprint import is_installed
@@ -111,12 +115,42 @@ def _dropout(model: Any) -> list[float]:
     return list(dict.fromkeys(_rounded(found)))
 
 
+_USERS_NAMES = {"bptt": "seq_len (bptt)", "low": "y_range (low)", "high": "y_range (high)"}
+
+
+def _model_settings(model: Any) -> dict[str, Any]:
+    "The plain arguments that fastai's own layers keep, other than dropout. Their sizes don't show these."
+    settings: dict[str, Any] = {"y_range (low)": None, "y_range (high)": None}
+    for module in model.modules():
+        if type(module).__module__.startswith("fastai.") and "Dropout" not in type(module).__name__:
+            kept = {
+                name: vars(module).get(name)
+                for name in [*inspect.signature(type(module).__init__).parameters, "low", "high"]
+            }
+            settings |= {_USERS_NAMES.get(name, name): o for name, o in kept.items() if isinstance(o, Real)}
+    return settings
+
+
+def _loader_settings(dl: Any) -> dict[str, Any]:
+    "What decides a loader's batches besides its data, its order and their shape."
+    hooks = [*ROW_METHODS, "get_idxs", "shuffle_fn", "sort_func"]
+    given = {name: f for name in hooks if (f := vars(dl).get(name) or vars(dl).get("_ordering", {}).get(name))}
+    given = {name: f for name, f in given.items() if not (ismethod(f) and f.__module__.startswith("fastai"))}
+    settings: dict[str, Any] = {name: _described(given[name]) if name in given else "none" for name in hooks}
+    for name in "after_item", "before_batch", "after_batch":
+        transforms = transforms_in(vars(dl).get(name))
+        settings[name] = ", ".join(_described(getattr(f, "init_enc", None) or f) for f in transforms) or "none"
+    if not isinstance(dl, LMDataLoader | FastLMDataLoader):  # their batches are always full
+        settings |= {name: vars(dl).get(name) for name in ("drop_last", "n")}
+    return settings | {"loader's weights (wgts)": digest_of(np.asarray(vars(dl).get("wgts", 0)).tolist())[:8]}
+
+
 def _step_names(opt: Any) -> list[str]:
     "fastai's optimizers are all one class, and differ in their steps."
     return [getattr(step, "__name__", type(step).__name__) for step in getattr(opt, "cbs", [])]
 
 # %% ../../nbs/callback/signature.ipynb #2f2dec1f
-def signature(learn: Any, run: Path) -> Fit:
+def signature(learn: Any, run: Path) -> Signature:
     "The fit that `learn` is about to send to the folder `run`, as JSON."
     train, groups, fraction = real_loader(learn.dls.train), learn.opt.param_lists, deciding_fraction(learn)
     starts = [cb.start_of(run) for cb in learn.cbs if isinstance(cb, LazyCheckpoint)]
@@ -124,6 +158,10 @@ def signature(learn: Any, run: Path) -> Fit:
     fit = {
         "model (weights in each group)": [sum(p.numel() for p in group) for group in groups],
         "dropout": _dropout(learn.model),
+        **_model_settings(learn.model),
+        **_loader_settings(train),
+        "wd_bn_bias": bool(learn.wd_bn_bias),
+        "train_bn": bool(learn.train_bn),
         "starting checkpoint": ", ".join(filter(None, starts)) or "none",
         "optimizer": [type(getattr(learn.opt, "opt", learn.opt)).__name__, *_step_names(learn.opt)],
         "data": [control(dl).data_identity() for dl in learn.dls.loaders[:2]],
@@ -157,9 +195,9 @@ def _traces_of_training(learn: Any) -> str:
     n_steps = max((int(state.get("step", 0)) for state in statistics), default=0) or len(rates)
     return (counted(n_steps, "step") if n_steps else "some") + (f" at lr {max(rates):.3g}" if rates else "")
 
-# %% ../../nbs/callback/signature.ipynb #1016503d
-class Memory:
-    "What is known of one Learner's dealings with one folder."
+# %% ../../nbs/callback/signature.ipynb #5241ca77
+class LearnerTrack:
+    "A Learner's `History` in one folder, and its weights after its last fit there."
 
     def __init__(self, folder: Path) -> None:
         self.history = History(folder)
@@ -178,9 +216,9 @@ class Memory:
         self._weights, self._smooth_loss = weights_digest(learn.model), vars(learn).get("smooth_loss")
 
 
-_memories: WeakKeyDictionary[Any, dict[Path, Memory]] = WeakKeyDictionary()
+_tracks: WeakKeyDictionary[Any, dict[Path, LearnerTrack]] = WeakKeyDictionary()
 
 
-def memory_with(learn: Any, folder: Path) -> Memory:
-    "The memory of `learn` and `folder`, which lasts as long as the Learner."
-    return _memories.setdefault(learn, {}).setdefault(folder, Memory(folder))
+def track_of(learn: Any, folder: Path) -> LearnerTrack:
+    "The track of `learn` in `folder`, which lasts as long as the Learner."
+    return _tracks.setdefault(learn, {}).setdefault(folder, LearnerTrack(folder))

@@ -103,7 +103,7 @@ _ATTRIBUTES = {
 }
 
 
-def _holders(learn: Any) -> Iterator[tuple[str, Any, list[str]]]:
+def _stateful_objects(learn: Any) -> Iterator[tuple[str, Any, list[str]]]:
     "Each object with state: a name for it, itself, and its attributes to keep, or none if it has a `state_dict`."
     yield "learner", learn, ["train_iter", "pct_train", "smooth_loss", "final_record"]
     yield "smooth loss", learn.recorder.smooth_loss, ["count", "val"]
@@ -152,7 +152,7 @@ def capture(learn: Any, order: dict[str, Any]) -> dict[str, Any]:
     parameters = list(learn.model.parameters())
     held = {
         key: {name: vars(o)[name] for name in names if name in vars(o)} if names else o.state_dict()
-        for key, o, names in _holders(learn)
+        for key, o, names in _stateful_objects(learn)
     }
     return {
         "processes": processes,
@@ -171,7 +171,7 @@ def restore(learn: Any, state: dict[str, Any]) -> None:
     for p, trainable, gradient in zip(parameters, state["trainable"], state["gradients"], strict=True):
         p.requires_grad_(trainable)
         p.grad = None if gradient is None else torch.zeros_like(p) + torch.as_tensor(gradient).to(p)
-    for key, o, names in _holders(learn):
+    for key, o, names in _stateful_objects(learn):
         if key in state["held"]:
             restore_it = vars(o).update if names else o.load_state_dict
             restore_it(state["held"][key])
@@ -206,11 +206,11 @@ class Resumption:
         if not folder.exists():
             raise CheckpointError(f"Process {rank_and_world()[0]} can't see {folder}. Put the run on shared storage.")
         checkpoint = Checkpoint.open(folder)
-        checkpoint.load_into(learn.model)
+        checkpoint.load_into(learn.model, strict="base" not in checkpoint.record)  # the Learner has the base
         self._learn, self.state = learn, checkpoint.training_state()
         self.epoch, self.batch = checkpoint.record["epoch"], checkpoint.record["batch"]
 
-    def restore(self) -> None:
+    def enter_fit(self) -> None:
         "Put back all that isn't weights."
         _log_again(self._learn, self.state["rows"])
         restore(self._learn, self.state)

@@ -11,24 +11,35 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/callback/step.ipynb #9e0a2a91
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, GatherPredsCallback
+from fastai.callback.fp16 import NonNativeMixedPrecision
 from fastai.losses import BaseLoss, CrossEntropyLossFlat, LabelSmoothingCrossEntropy, LabelSmoothingCrossEntropyFlat
 from fastai.optimizer import Optimizer, adam_step, average_grad, average_sqr_grad, step_stat, weight_decay
-from fastai.text.models.awdlstm import EmbeddingDropout, dropout_mask
+from fastai.text.data import SortedDL
+from fastai.text.learner import LMLearner
+from fastai.text.models.awdlstm import AWD_LSTM, EmbeddingDropout, RNNDropout, WeightDropout, dropout_mask
+from fastai.text.models.core import SentenceEncoder
 from torch import nn
 
-from fastai_lmfast.callback.loop import FitCallback, LoopCallback
+from fastai_lmfast.callback.loop import FitCallback, LoopCallback, real_loader
+from fastai_lmfast.callback.waits import NoWaits, nobody_would_notice
 from fastai_lmfast.common.report import notice
+from fastai_lmfast.data.sorted import FastSortedDL
+from fastai_lmfast.errors import check_switch
 from fastai_lmfast.fit.adam import fused_adam_step
-from fastai_lmfast.fit.logits import Unmade, head_of, real_logits
-from fastai_lmfast.fit.loss import CrossEntropy, linear_cross_entropy
+from fastai_lmfast.fit.graphs import RECORDERS, CannotRecord, EncoderGraphs
+from fastai_lmfast.fit.logits import Logits, Unmade, head_of, real_logits
+from fastai_lmfast.fit.loss import CrossEntropy, linear_cross_entropy, softmax_by_torch
 from fastai_lmfast.fit.shadow import Shadow
 from fastai_lmfast.stream.feed import each_tensor
 
@@ -73,14 +84,57 @@ def dropped_rows(layer: Any, words: torch.Tensor, scale: float | None = None) ->
     rows = F.embedding(words, emb.weight, padding_idx, None, emb.norm_type, emb.scale_grad_by_freq)
     return rows * F.embedding(words, mask)
 
+# %% ../../nbs/callback/step.ipynb #abb7b39c
+def _is_untouched(module: nn.Module) -> bool:
+    return "forward" not in vars(module) and not any(o for name, o in vars(module).items() if name.endswith("_hooks"))
+
+
+def replayable_encoder(model: nn.Module) -> tuple[Any, Any]:
+    "The `AWD_LSTM` of `model` and any `SentenceEncoder` around it, or `None` for each."
+    stock = AWD_LSTM, nn.Embedding, EmbeddingDropout, nn.ModuleList, WeightDropout, nn.LSTM, RNNDropout
+    encoders: list[Any] = [m for m in model.modules() if isinstance(m, AWD_LSTM)]
+    if len(encoders) != 1 or encoders[0].n_dir != 1:
+        return None, None
+    outer = next((m for m in model.modules() if isinstance(m, SentenceEncoder)), None)
+    is_stock = all(type(m) in stock and _is_untouched(m) for m in encoders[0].modules())
+    if not is_stock or not (outer is None or (type(outer) is SentenceEncoder and _is_untouched(outer))):
+        return None, None
+    return encoders[0], outer
+
+
+def is_wrapped(model: nn.Module) -> bool:
+    "Whether `model`, or a part of it, is compiled, replicated or searched."
+    names = "_compiled_call_impl", "find_unused_parameters", "static_graph"
+    return any(
+        isinstance(m, nn.DataParallel) or "_orig_mod" in m._modules or any(map(vars(m).get, names))
+        for m in model.modules()
+    )
+
+# %% ../../nbs/callback/step.ipynb #9024383f
+HAS_RUN_ON_A_GPU = False  # set this once `make test-gpu` has passed on one
+
 # %% ../../nbs/callback/step.ipynb #bc623c33
 class FastStep(LoopCallback, FitCallback):
     "Fuse the head with the loss, and the optimizer's step."
 
-    order, run_valid = -5, False  # hears first that the model has returned
-    _stateattrs = "_head", "_dropouts", "_logits"
+    order = 101  # the outermost wrapper of the loop, so it also covers a resumed epoch
+    graphs: bool | None = None
+    kernel: bool | None = None
+    _stateattrs = "_head", "_dropouts", "_logits", "_graphs", "_outer", "_softmax", "_no_waits", "_is_read"
+    _graphs: EncoderGraphs | None = None
+    _outer: Any = None  # the `SentenceEncoder` around the graphs' encoder
+    _no_waits: NoWaits | None = None
+    _logits: Sequence[Logits] = ()  # of the current batch
+    _is_read: tuple[bool, ...] = ()  # has `True` if someone has needed a training batch's logits; `False`, validation
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        *,
+        graphs: bool | None = None,  # Replay an AWD-LSTM's encoder as CUDA graphs. `True` demands it
+        kernel: bool | None = None,  # Take the softmax in a Triton kernel. `True` demands it
+    ) -> None:
+        self.graphs = None if graphs is None else check_switch("graphs", graphs)
+        self.kernel = None if kernel is None else check_switch("kernel", kernel)
         self._told: set[str] = set()
 
     def _tell(self, part: str, reason: str) -> None:
@@ -88,68 +142,174 @@ class FastStep(LoopCallback, FitCallback):
             self._told.add(part)
             notice(f"FastStep: {part} runs as before, because {reason}.")
 
-    def before_train(self) -> None:
+    def _go_without(self, option: str, reason: str) -> None:
+        if getattr(self, option):
+            raise RuntimeError(f"FastStep({option}=True) can't be had, because {reason}. Leave {option} out.")
+        self._tell("the encoder" if option == "graphs" else "the softmax", reason)
+
+    def _is_wanted(self, option: str, applies: bool) -> bool:
+        asked = getattr(self, option)
+        return HAS_RUN_ON_A_GPU and applies if asked is None else bool(asked)
+
+    @contextmanager
+    def around_fit(self) -> Iterator[None]:
+        self._graphs, self._is_read = None, ()
+        try:
+            yield
+        finally:
+            self._graphs, self._logits = None, ()  # frees the graphs' memory
+
+    def before_fit(self) -> None:
+        if isinstance(self.learn, LMLearner) and isinstance(real_loader(self.dls.train), FastSortedDL | SortedDL):
+            raise ValueError("A language model needs a language model's loaders. Make them with is_lm=True.")
+
+    def do_validate(self, body: Callable[[], None]) -> None:
+        self._look_at_model()
+        body()
+
+    def _look_at_model(self) -> None:
         model = self.learn.model
-        self._logits: list[Unmade] = []
-        # Such wrappers trace the model, or walk its output for the parameters that it used.
-        is_traced = hasattr(model, "_orig_mod") or any(
-            vars(model).get(name) for name in ("find_unused_parameters", "static_graph")
-        )
-        self._head, self._dropouts = (None, []) if is_traced else (head_of(model), embedding_dropouts(model))
+        self._head, self._dropouts = (None, []) if is_wrapped(model) else (head_of(model), embedding_dropouts(model))
+        device = next(model.parameters()).device
+        self._softmax = self._chosen_softmax(device)
+        encoder, self._outer = (None, None) if is_wrapped(model) else replayable_encoder(model)
+        if self.in_validation and not self._graphs:  # one pass, or one predicted word, wouldn't repay a recording
+            return
+        record = RECORDERS.get(device.type)
+        if not self._is_wanted("graphs", bool(record and encoder)):
+            self._graphs = None
+        elif not (record and encoder):
+            self._go_without(
+                "graphs", "the model isn't a stock AWD-LSTM" if record else "the model isn't on a CUDA device"
+            )
+        elif not (self._graphs and self._graphs.encoder is encoder):
+            self._graphs = EncoderGraphs(encoder, record)
 
-    def _head_obstacle(self) -> str | None:
-        learn = self.learn
-        if len(learn.yb) != 1 or getattr(learn.yb[0], "ndim", 0) != 2 or learn.yb[0].is_floating_point():
-            return "the targets aren't rows of tokens"
-        if not cross_entropy_of(learn.loss_func):
-            return "the loss isn't a flat cross-entropy without class weights"
-        if learn.recorder.train_metrics and len(learn.metrics):
-            return "metrics on training batches need the logits"
-        if self._head is None or any(logits.made is not None for logits in self._logits):
-            self._head = None
-            return "the model or a callback does more with the logits than a plain linear layer"
-        return None
+    def _chosen_softmax(self, device: torch.device) -> Callable[..., torch.Tensor]:
+        can_run = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+        if not self._is_wanted("kernel", device.type == "cuda") or "the softmax" in self._told:
+            return softmax_by_torch
+        if can_run and find_spec("triton"):
+            return cast(Callable[..., torch.Tensor], import_module("fastai_lmfast.fit.kernel").softmax_by_triton)
+        self._go_without("kernel", "Triton isn't installed" if can_run else "the model isn't on a CUDA device")
+        return softmax_by_torch
 
-    def _unmade(self, head: nn.Linear, hidden: torch.Tensor) -> Unmade:
-        self._logits.append(Unmade.of(head, hidden))
-        return self._logits[-1]
-
-    def after_pred(self) -> None:
-        for logits in self._logits:
-            logits.is_in_model = False
-
-    def _loss(self, loss_func: Any, pred: Any, targets: torch.Tensor) -> Any:
-        how = cross_entropy_of(loss_func)
-        if not (how and isinstance(pred, Unmade) and pred.made is None and pred.hidden.shape[:-1] == targets.shape):
-            return loss_func(each_tensor(real_logits, pred), targets)
-        scaler = vars(self.learn).get("scaler")
-        scale = scaler.scale(torch.ones((), device=targets.device)) if scaler else 1.0
-        # fastai's flat losses are float32 even for a float64 model, and its Recorder needs that.
-        return linear_cross_entropy(pred.hidden, pred.head, targets, how, pred.product_dtype, scale).float()
-
-    def _shadows(self) -> Iterator[Shadow]:
-        learn, opt = self.learn, self.learn.opt
-        if obstacle := self._head_obstacle():
-            self._tell("the loss", obstacle)
-        elif self._head is not None:
-            yield Shadow(self._head, "forward", partial(self._unmade, self._head))
-            yield Shadow(learn, "loss_func", partial(self._loss, learn.loss_func))
-        if is_adam(opt):
-            yield Shadow(opt, "step", lambda: fused_adam_step(opt.param_lists, opt.hypers, opt.state))
-        else:
-            self._tell("the optimizer", "it isn't fastai's Adam with decoupled weight decay")
-        yield from (Shadow(layer, "forward", partial(dropped_rows, layer)) for layer in self._dropouts)
-
-    def do_batch(self, body: Callable[[], None]) -> None:
+    def do_train(self, body: Callable[[], None]) -> None:
+        self._look_at_model()
+        is_tuned = self._graphs or self._softmax is not softmax_by_torch
         with ExitStack() as stack:
-            if self.training:
-                for shadow in self._shadows():
+            if is_tuned and nobody_would_notice(self.learn):
+                self._no_waits = NoWaits(self.learn)
+                stack.callback(setattr, self, "_no_waits", None)
+                stack.callback(self.settle)
+                for shadow in self._no_waits.shadows(is_adam(self.learn.opt)):
                     stack.enter_context(shadow)
-                self._logits = []
             body()
 
-    def after_train(self) -> None:
-        self._logits = []
+    def settle(self) -> None:
+        # Whoever saves a fit's state in the middle of an epoch calls this first.
+        if self._no_waits:
+            self._no_waits.settle()
+
+    def _fuses_loss(self) -> bool:
+        learn = self.learn
+        if any(logits.made for logits in self._logits):
+            self._is_read += (self._was_training,)
+        if len(learn.yb) != 1 or getattr(learn.yb[0], "ndim", 0) != 2 or learn.yb[0].is_floating_point():
+            return False  # not rows of tokens, so the head is small
+        if not cross_entropy_of(learn.loss_func):
+            reason = "the loss isn't a flat cross-entropy without class weights"
+        elif self.training and len(learn.metrics) and getattr(vars(learn).get("recorder"), "train_metrics", False):
+            reason = "metrics on training batches need the logits"
+        elif self._head is None or self.training in self._is_read:
+            reason = "the model or a callback does more with the logits than a plain linear layer"
+        else:
+            return True
+        if self.training:
+            self._tell("the loss", reason)
+        return False
+
+    def _unmade(self, head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+        self._logits = [*self._logits, logits := Logits(head, hidden)]
+        return Unmade.of(logits)
+
+    def _encode(self, module: nn.Module, words: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (graphs := self._graphs) and not (args or kwargs):
+            try:
+                return graphs.of_tokens(words) if module is graphs.encoder else graphs.of_texts(module, words)
+            except CannotRecord as e:
+                self._graphs = None
+                self._go_without("graphs", f"recording it failed ({e})")
+                self.graphs = False
+        return type(module).forward(module, words, *args, **kwargs)
+
+    def _model_shadows(self, fuses_loss: bool) -> Iterator[Shadow]:
+        if fuses_loss and self._head is not None:
+            yield Shadow(self._head, "forward", partial(self._unmade, self._head))
+        if self._graphs:
+            self._graphs.start_batch()
+            module = self._outer or self._graphs.encoder
+            yield Shadow(module, "forward", partial(self._encode, module))
+        yield from (Shadow(layer, "forward", partial(dropped_rows, layer)) for layer in self._dropouts)
+
+    def _scale(self, device: torch.device) -> torch.Tensor | float:
+        "What the loss is about to be multiplied by."
+        if scaler := vars(self.learn).get("scaler"):
+            return cast(torch.Tensor, scaler.scale(torch.ones((), device=device)))
+        return next((float(cb.loss_scale) for cb in self.cbs if isinstance(cb, NonNativeMixedPrecision)), 1.0)
+
+    def _loss(self, shadows: ExitStack, pred: Any, *targets: torch.Tensor) -> Any:
+        shadows.close()
+        loss_func, logits = self.learn.loss_func, pred.logits if isinstance(pred, Unmade) else None
+        how = cross_entropy_of(loss_func)
+        is_untouched = logits and logits.is_current and not logits.made
+        if not (how and logits and is_untouched and [t.shape for t in targets] == [logits.hidden.shape[:-1]]):
+            return loss_func(each_tensor(real_logits, pred), *targets)
+        (tokens,), dtype = targets, logits.product_dtype
+        best = None if self.training else torch.empty(tokens.numel(), dtype=torch.long, device=tokens.device)
+        scale = self._scale(tokens.device) if self.training else 1.0
+        fused = partial(linear_cross_entropy, logits.hidden, logits.head, tokens, how, dtype, scale)
+        softmax = softmax_by_torch if dtype == torch.float64 else self._softmax
+        try:
+            loss = fused(softmax, best)
+        except Exception as e:  # Triton's errors have no common class
+            if softmax is softmax_by_torch or isinstance(e, torch.cuda.OutOfMemoryError):
+                raise
+            self._go_without("kernel", f"compiling it failed ({e!r:.200})")
+            self._softmax = softmax_by_torch
+            loss = fused(softmax_by_torch, best)
+        logits.is_fused, logits.best = True, None if best is None else best.view(tokens.shape)
+        return loss.float()  # as fastai's flat losses are, even for a float64 model
+
+    def do_batch(self, body: Callable[[], None]) -> None:
+        learn = self.learn
+        if any(isinstance(cb, GatherPredsCallback) for cb in learn.cbs.items):
+            return body()
+        fuses_loss, call_one = self._fuses_loss(), learn._call_one
+        self._logits, self._was_training = (), self.training
+
+        def after_forward(event: str) -> None:
+            shadows.close()
+            call_one(event)
+            if fuses_loss and len(learn.yb):
+                shadows.enter_context(Shadow(learn, "loss_func", partial(self._loss, shadows)))
+
+        with ExitStack() as shadows:
+            for shadow in self._model_shadows(fuses_loss):
+                shadows.enter_context(shadow)
+            shadows.enter_context(Shadow(learn, "_call_one", after_forward))  # the next event is `after_pred`
+            body()
+
+    def do_step(self, body: Callable[[], None]) -> None:
+        opt = self.learn.opt
+        for logits in self._logits:
+            logits.is_stale = True
+        if not is_adam(opt):
+            self._tell("the optimizer", "it isn't fastai's Adam with decoupled weight decay")
+            return body()
+        overflow = self._no_waits.overflow if self._no_waits else None
+        with Shadow(opt, "step", lambda: fused_adam_step(opt.param_lists, opt.hypers, opt.state, overflow)):
+            body()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # `export` puts the optimizer aside and empties the loaders. The file then needs nothing but fastai.

@@ -11,6 +11,7 @@ import math
 import os
 import tempfile
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def _checked_meta(meta: Any) -> Any:
 
 
 def write_checkpoint(
-    target: Path, weights: Any, preprocessor: Any, meta: Any, run: Any = None, state: Any = None
+    target: Path, weights: Any, preprocessor: Any, meta: Any, run: Any = None, state: Any = None, classifier: Any = None
 ) -> None:
     "Write and publish a checkpoint. `run` and `state` are `SaveCheckpoint`'s record and training state."
     weights = unwrapped(weights).state_dict() if hasattr(weights, "state_dict") else weights
@@ -59,6 +60,8 @@ def write_checkpoint(
         )
     weights, extra = split_extra(weights)
     files, fields = {WEIGHTS: weights}, {"meta": _checked_meta(meta), "run": run, "tensors": {}}
+    if classifier:
+        fields["classifier"] = _checked_meta(classifier)
     if extra:
         fields["extra"] = flatten(extra, None)
     tree = None if state is None else flatten(state, files.setdefault(STATE_TENSORS, {}))
@@ -109,9 +112,10 @@ class Checkpoint:
         *,
         preprocessor: Preprocessor | None = None,  # Such as `store.preprocessor` or `dls.preprocessor`
         meta: Mapping[str, Any] | None = None,  # Your own notes, as JSON
+        classifier: Mapping[str, Any] | None = None,  # A classifier's `{"labels": [...]}`, or another checkpoint's
     ) -> "Checkpoint":
         "Write a checkpoint, and open it."
-        write_checkpoint(as_path(path), weights, preprocessor, meta)
+        write_checkpoint(as_path(path), weights, preprocessor, meta, classifier=classifier)
         return cls.open(path)
 
     @property
@@ -122,6 +126,15 @@ class Checkpoint:
     def get_preprocessor(self) -> Preprocessor | None:
         "The vocabulary and tokenizer, or `None` if the checkpoint has none."
         return self._contents.preprocessor()
+
+    @cached_property
+    def classifier(self) -> dict[str, Any]:
+        return dict(self._contents.classifier())  # its labels, and all else that predicting needs
+
+    @property
+    def labels(self) -> list[Any] | None:
+        "A classifier's label names, in the order of its outputs; otherwise `None`."
+        return list(self.classifier["labels"]) if "labels" in self.classifier else None
 
     @property
     def record(self) -> dict[str, Any]:
@@ -159,12 +172,12 @@ class Checkpoint:
         except (CheckpointError, EOFError, OSError) as e:
             self.weights.verify()  # names the tensor, if it is one
             raise e if isinstance(e, CheckpointError) else CHECKPOINT.damaged(contents.where, f"{name}: {e}") from None
-        if not contents.blobs:
+        if not contents.blobs or "base" in self.record:
             self.weights.verify()
 
     def to_bytes(self) -> bytes:
         "The checkpoint's folder as an uncompressed zip archive, which `open` reads as lazily as the folder."
-        if not self._contents.blobs:
+        if not self._contents.blobs or "base" in self.record:
             with tempfile.TemporaryDirectory() as folder:
                 return self.save(Path(folder) / "checkpoint", **self.to_dict()).to_bytes()
         return write_zip({MANIFEST: BytesBlob(json.dumps(self._contents.manifest).encode()), **self._contents.blobs})
@@ -174,13 +187,16 @@ class Checkpoint:
         entries = self.weights.entries
         read = {key: self.weights[name] for key, name in {id(entry): name for name, entry in entries.items()}.items()}
         weights = {name: read[id(entry)] for name, entry in entries.items()}  # tied weights stay tied
-        return {"weights": weights | self.weights.extra, "preprocessor": self.get_preprocessor(), "meta": self.meta}
+        parts = {"weights": weights | self.weights.extra, "preprocessor": self.get_preprocessor(), "meta": self.meta}
+        return parts | {"classifier": self.classifier} if self.classifier else parts
 
     def summary(self) -> dict[str, str]:
         distinct = {id(entry): entry.shape for entry in self.weights.entries.values()}
         preprocessor = self.get_preprocessor()
         rows = {"tensors": f"{len(self.weights):,}", "values": f"{sum(map(math.prod, distinct.values())):,}"}
         rows["vocabulary"] = f"{len(preprocessor.vocab):,} tokens" if preprocessor else "none"
+        if self.labels:
+            rows["labels"] = ", ".join(map(str, self.labels))[:200]
         return rows | {key: str(value)[:200] for key, value in self.meta.items()}
 
     def __repr__(self) -> str:

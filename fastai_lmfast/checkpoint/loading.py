@@ -73,8 +73,14 @@ class Vocabs(NamedTuple):
         from torch import nn
 
         first = [m for m in model.modules() if isinstance(m, nn.Embedding) and m.num_embeddings == len(self.new)][:1]
+        return {memory_of(parameter) for layer in first for parameter in layer.parameters()} | self.in_head_of(model)
+
+    def in_head_of(self, model: Any) -> set[tuple[Any, ...]]:
+        "The same for its last linear layer alone."
+        from torch import nn
+
         last = [m for m in model.modules() if isinstance(m, nn.Linear) and m.out_features == len(self.new)][-1:]
-        return {memory_of(parameter) for layer in (*first, *last) for parameter in layer.parameters()}
+        return {memory_of(parameter) for layer in last for parameter in layer.parameters()}
 
     def matched(self, tensor: Any) -> Any:
         import torch
@@ -107,11 +113,18 @@ class WeightTransfer:
     "A checked plan to copy into `model` those `weights` whose names start with `within`."
 
     def __init__(
-        self, weights: Weights, model: Any, strict: bool = True, vocabs: Vocabs | None = None, within: str = ""
+        self,
+        weights: Weights,
+        model: Any,
+        strict: bool = True,
+        vocabs: Vocabs | None = None,
+        within: str = "",
+        labels: Vocabs | None = None,
     ) -> None:
         self._weights, self._model, self._vocabs = weights, unwrapped(model), vocabs
         self._saved = names_in([*weights, *weights.extra], self._model, within)
         self._by_token = vocabs.indexed_in(self._model) if vocabs else set()
+        self._labels, self._by_label = labels, labels.in_head_of(self._model) if labels else set()
         self._copies: dict[str, str] = {}  # from the model's name to the checkpoint's
         state = self._model.state_dict(keep_vars=True)
         tensors = {name: tensor for name, tensor in state.items() if not name.endswith(EXTRA_STATE)}
@@ -143,6 +156,8 @@ class WeightTransfer:
         for source in sources:
             if (saved := tuple(self._weights.entries[source].shape)) != shape:
                 yield f"{source} is {saved} there and {shape} here"
+        if self._labels and memory_of(target) in self._by_label and set(self._labels.old) != set(self._labels.new):
+            yield f"{name} is for the labels {_some(self._labels.old)} there and {_some(self._labels.new)} here"
         if not _are_equal(self._weights, sources):
             yield f"{_some(sources)} are tied in the model and differ in the checkpoint"
         if target.is_meta:
@@ -181,5 +196,7 @@ class WeightTransfer:
             digests[name] = getattr(weights.entries[source], "digest", None) or tensor_digest(tensor)
             if self._vocabs and memory_of(targets[name]) in self._by_token:
                 tensor = self._vocabs.matched(tensor)
+            elif self._labels and memory_of(targets[name]) in self._by_label:
+                tensor = self._labels.matched(tensor)
             targets[name].data.copy_(tensor)
         return digest_of(digests)

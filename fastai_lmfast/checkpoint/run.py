@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
+from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, first_whole, numbered
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.common.files import LockHeld, drafted, locked, remove_folder
+from fastai_lmfast.common.files import LockHeld, StrPath, as_path, drafted, locked, remove_folder
 from fastai_lmfast.common.manifest import MANIFEST
 from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import CheckpointError
 
-# %% ../../nbs/checkpoint/run.ipynb #c7dbf716
+# %% ../../nbs/checkpoint/run.ipynb #7032272b
 BEST = "best"
-Fit = dict[str, Any]  # a signature
+Signature = dict[str, Any]  # all that tells one fit from another
 
 
 class Run:
@@ -45,11 +46,11 @@ class Run:
         return {folder: record for folder, record in records.items() if record}
 
     def newest(self) -> Checkpoint | None:
-        "The newest checkpoint whose every byte is whole."
+        "The newest checkpoint that passes `verify`."
         folders = numbered(self.path)
         return Checkpoint(first_whole(folders, lambda contents: Checkpoint(contents).verify())) if folders else None
 
-    def last_of(self, fits: list[Fit]) -> Path | None:
+    def last_of(self, fits: list[Signature]) -> Path | None:
         "The last checkpoint of the last of `fits`, unless it is damaged or gone."
         for folder, record in self.records().items():
             if record["fits"] == fits:
@@ -69,6 +70,18 @@ class Run:
                 for name in Checkpoint.open(folder).file_names:
                     shutil.copyfile(folder / name, draft.folder / name)
                 draft.publish(target)
+
+
+def language_model_in(path: StrPath) -> Path:
+    "`lmfast train` keeps a classifier's language model in the run's folder `lm`. Any other path stands for itself."
+    folder = as_path(path)
+    return folder / "lm" if numbered(folder / "lm") else folder
+
+
+def run_or_its_start(path: str) -> Path:
+    "Until a classifier has a checkpoint, its run stands for its language model's."
+    folder = Path(path).expanduser()
+    return language_model_in(folder) if (folder / "lm").is_dir() and not numbered(folder) else folder
 
 # %% ../../nbs/checkpoint/run.ipynb #8ddf981a
 class RunWriter(ExitStack):
@@ -93,21 +106,37 @@ class RunWriter(ExitStack):
         self._fit_of = {folder: digest_of(record["fits"]) for folder, record in reversed(run.records().items())}
         self._number = max((int(folder.name) for folder in numbered(self._path)), default=0)
 
-    def add(self, weights: Any, preprocessor: Any, meta: Any, record: Mapping[str, Any], state: Any) -> Path:
+    def add(
+        self, weights: Any, preprocessor: Any, meta: Any, record: Mapping[str, Any], state: Any, classifier: Any = None
+    ) -> Path:
         "Write the next checkpoint."
         self._number += 1
         folder, record = self._path / f"{self._number:06}", {**record, "run": self._path.name, "number": self._number}
-        write_checkpoint(folder, weights, preprocessor, meta, record, state)
+        write_checkpoint(folder, weights, preprocessor, meta, record, state, classifier)
         self._fit_of[folder] = digest_of(record["fits"])
         return folder
 
-    def prune(self, keep: int, fits: list[Fit]) -> None:
+    def add_base(self, frozen: Mapping[str, Any]) -> str:
+        "Keep the `frozen` weights that checkpoints leave out, unless the folder has them whole, and return their name."
+        name = f"base-{digest_of({name: tensor_digest(tensor) for name, tensor in frozen.items()})}"
+        try:
+            Checkpoint.open(self._path / name).verify()
+        except CheckpointError:
+            write_checkpoint(self._path / name, frozen, None, None)
+        return name
+
+    def prune(self, keep: int, fits: list[Signature]) -> None:
         "Keep the newest `keep`, and the last of each earlier fit, which a rerun loads when it skips that fit."
         last_of = {fit: folder for folder, fit in self._fit_of.items()}
         kept = [last_of.get(digest_of(fits[:n])) for n in range(1, len(fits))]
         for folder in list(self._fit_of)[:-keep]:
             if folder not in kept:
                 self.remove(folder)
+        if len(bases := list(self._path.glob("base-*"))) > 1:  # an earlier run's may no longer be needed
+            needed = {Checkpoint.open(folder).record.get("base") for folder in [*self._fit_of, *self._path.glob(BEST)]}
+            for folder in bases:
+                if folder.name not in needed:
+                    self.remove(folder)
 
     def remove(self, folder: Path) -> None:
         "Remove a checkpoint, unless the user has put something in it."
@@ -130,7 +159,7 @@ def run_summary(run: Run) -> list[tuple[str, str]]:
     records, rows = run.records(), []
     fits = next(iter(records.values()))["fits"] if records else []
     stage_of = {folder: len(r["fits"]) if r["fits"] == fits[: len(r["fits"])] else 0 for folder, r in records.items()}
-    replaced: list[tuple[int, Fit]] = [(0, {})] if 0 in stage_of.values() else []
+    replaced: list[tuple[int, Signature]] = [(0, {})] if 0 in stage_of.values() else []
     for n, fit in [*enumerate(fits, 1), *replaced]:
         facts = (f"{name} {fit[name]}" for name in ("length in epochs", "lr", "wd", "frozen groups") if name in fit)
         rows.append((f"stage {n}", ", ".join(facts)) if n else ("replaced", "of a fit that another has replaced"))

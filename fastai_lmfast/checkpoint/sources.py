@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from fastai_lmfast.checkpoint.encoding import check_tensors, read_safetensors, split_extra, unflatten
-from fastai_lmfast.checkpoint.foreign.exports import MODEL_KEYS, model_in, preprocessor_in
+from fastai_lmfast.checkpoint.foreign.exports import MODEL_KEYS, classifier_in, model_in, preprocessor_in
 from fastai_lmfast.checkpoint.foreign.pretrained import (
     is_pretrained,
     pretrained_preprocessor,
@@ -45,6 +45,7 @@ class Contents:
     manifest: Mapping[str, Any] = field(default_factory=dict)  # with `blobs`, for our own format only
     blobs: Mapping[str, Blob] = field(default_factory=dict)
     config: Mapping[str, Any] = field(default_factory=dict)  # of one of transformers' folders
+    classifier: Callable[[], Mapping[str, Any]] = dict  # its labels, and all else that predicting needs
 
 
 def tensors_of(name: str, where: object, manifest: Mapping[str, Any], blobs: Mapping[str, Blob]) -> Weights:
@@ -58,7 +59,19 @@ def tensors_of(name: str, where: object, manifest: Mapping[str, Any], blobs: Map
 
 def _ours(where: object, manifest: Mapping[str, Any], blobs: Mapping[str, Blob]) -> Contents:
     preprocessor = partial(read_preprocessor, CHECKPOINT, where, manifest, blobs)
-    return Contents(where, tensors_of(WEIGHTS, where, manifest, blobs), preprocessor, manifest["meta"], manifest, blobs)
+    weights = tensors_of(WEIGHTS, where, manifest, blobs)
+    if isinstance(where, Path) and (name := (manifest.get("run") or {}).get("base")):
+        weights = _with_base(weights, where.with_name(Path(name).name))
+    classifier = partial(dict[str, Any], manifest.get("classifier", {}))
+    return Contents(where, weights, preprocessor, manifest["meta"], manifest, blobs, classifier=classifier)
+
+
+def _with_base(own: Weights, base: Path) -> Weights:
+    "A run keeps the frozen model under an adapter once, beside its checkpoints. One that was copied away lacks it."
+    if not base.exists():
+        return own
+    frozen = tensors_of(WEIGHTS, base, *CHECKPOINT.open(base))
+    return Weights(frozen.entries | own.entries | own.extra, own.where)
 
 # %% ../../nbs/checkpoint/sources.ipynb #d2cfa80d
 def numbered(run: Path) -> list[Path]:
@@ -94,6 +107,8 @@ def _pretrained(folder: Path) -> Contents:
             )
     config = settings_in(folder, "config.json")
     meta: dict[str, Any] = {name: config[name] for name in ("model_type", "architectures") if name in config}
+    if adapter := settings_in(folder, "adapter_config.json"):
+        meta |= {"adapter": adapter.get("peft_type"), "base model": adapter.get("base_model_name_or_path")}
     return Contents(
         folder, Weights(entries, folder), cache(partial(pretrained_preprocessor, folder)), meta, config=config
     )
@@ -132,7 +147,7 @@ def _torch(file: TorchFile, where: object) -> Contents:
 
     if not (tensors := file.state_dict(model_in(file.root))):
         raise ValueError("it holds no weights")
-    return Contents(where, Weights(tensors, where), preprocessor)
+    return Contents(where, Weights(tensors, where), preprocessor, classifier=partial(classifier_in, file.root))
 
 
 def _zip(blob: Blob, where: object) -> Contents:
@@ -176,4 +191,7 @@ def open_dict(source: Mapping[str, Any]) -> Contents:
     preprocessor, meta = (source.get("preprocessor"), source.get("meta")) if key else (None, None)
     if not (preprocessor is None or isinstance(preprocessor, Preprocessor)):
         raise TypeError(f"preprocessor must be a Preprocessor or None, not {repr(preprocessor)[:60]}")
-    return Contents("the dict", Weights(tensors, "the dict"), lambda: preprocessor, dict(meta or {}))
+    classifier = partial(dict[str, Any], source.get("classifier", {}) if key else {})
+    return Contents(
+        "the dict", Weights(tensors, "the dict"), lambda: preprocessor, dict(meta or {}), classifier=classifier
+    )

@@ -7,41 +7,36 @@ __all__ = []
 
 # %% ../../nbs/cli/commands.ipynb #83b206d6
 import json
-import os
 import re
 import time
 from argparse import Namespace
-from collections.abc import Mapping
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import fastai_lmfast
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
-from fastai_lmfast.checkpoint.run import BEST, Run, run_summary
+from fastai_lmfast.checkpoint.run import BEST, Run, run_or_its_start, run_summary
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
 from fastai_lmfast.cli.flags import changed_build_arguments
-from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.manifest import MANIFEST
 from fastai_lmfast.common.report import as_text, counted
 from fastai_lmfast.errors import StoreError, printable
 from fastai_lmfast.read.files import open_files
-from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.listing import TABLES, ending
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings, resolve_seed
 from fastai_lmfast.store.build import build as build_source
-from fastai_lmfast.store.build import build_alike
 from fastai_lmfast.store.cache import Cache
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.format import TOKENS
+from fastai_lmfast.store.format import is_store
 from fastai_lmfast.store.options import recipe_and_options
 
 # %% ../../nbs/cli/commands.ipynb #78fdfa45
 def _open(path: str) -> TokenStore | Checkpoint:
     "The store or the checkpoint in `path`. A damaged one is told by its files, so that its own error is raised."
-    folder = Path(path).expanduser()
+    folder = run_or_its_start(path)
     if not folder.exists():
         raise StoreError(f"There is no store or checkpoint at {path}.")
     is_checkpoint = (
@@ -57,49 +52,16 @@ def _describe(opened: TokenStore | Checkpoint) -> None:
     print(as_text({kind: str(opened.path), **opened.summary()}))
 
 
-def _is_store(name: str) -> bool:
-    return os.path.exists(os.path.join(name, TOKENS))
-
-
-def _given_store(names: list[str], arguments: Mapping[str, Any]) -> TokenStore | None:
-    "The store that `names` are, if they aren't text."
-    if not (names and all(map(_is_store, names))):
-        return None
-    if arguments:
-        raise ValueError(f"{names[0]} is already a store, so {option(min(arguments))} can't change it.")
-    stores = list(map(TokenStore.open, names))
-    return TokenStore.concat(stores) if stores[1:] else stores[0]
-
-
-def _help_topics() -> list[str]:
-    return list(dict.fromkeys(import_module("pydoc_data.topics").topics.values()))
-
-
-def _training_stores(args: Namespace) -> tuple[TokenStore, TokenStore | None]:
-    changed = changed_build_arguments(args)
-    arguments = {"tok": args.model} | changed
-    if (store := _given_store(args.sources, changed)) is None:
-        reading = Reading.of(arguments)
-        source = open_files(args.sources, reading) if args.sources else open_source(_help_topics(), reading)
-        store = build_source(source, *recipe_and_options(arguments)).store
-    if (valid := _given_store(args.valid or [], {})) is None and args.valid:
-        valid = build_alike(
-            open_files(args.valid, Reading.of(arguments)), store, recipe_and_options({"sample": args.sample})[1]
-        )
-    return store, valid
-
-
-def _print_generated(checkpoint: Checkpoint, args: Namespace) -> None:
-    from fastai_lmfast.cli.generate import generate
-
-    text = generate(checkpoint, args.prompt, args.words, args.temperature, resolve_seed(None))
+def _print_generated(model: Any, args: Namespace) -> None:
+    options = {"temperature": args.temperature, "top_p": args.top_p, "seed": resolve_seed(None)}
+    text = fastai_lmfast.generate(model, args.prompt, args.words, **options)
     print(*(printable(line.strip()) for line in text.split("\n") if line.strip()), sep="\n")
 
 # %% ../../nbs/cli/commands.ipynb #4f934b39
 def _is_output(name: str) -> bool:
     path = Path(name).expanduser()
     if path.is_dir():
-        return _is_store(str(path)) or not any(path.iterdir())
+        return is_store(str(path)) or not any(path.iterdir())
     return not (path.exists() or re.search(r"://|[*?\[]", name) or ending(name) in (".txt", *TABLES))
 
 
@@ -107,14 +69,14 @@ def build(args: Namespace) -> None:
     names, out, arguments = args.sources, args.out, changed_build_arguments(args)
     if len(names) == 2 and not out and _is_output(names[1]):
         names, out = names[:1], names[1]
-    if len(names) > 1 and all(map(_is_store, names)) and not arguments:
+    if len(names) > 1 and all(map(is_store, names)) and not arguments:
         return _describe(TokenStore.concat(map(TokenStore.open, names), out))
     _describe(build_source(open_files(names, Reading.of(arguments)), *recipe_and_options(arguments), out).store)
 
 
 def info(args: Namespace) -> None:
     _describe(_open(args.path))
-    if numbered(folder := Path(args.path).expanduser()) and (stages := run_summary(Run(folder))):
+    if numbered(folder := run_or_its_start(args.path)) and (stages := run_summary(Run(folder))):
         print(f"\n{as_text(stages)}")
 
 
@@ -122,24 +84,39 @@ def verify(args: Namespace) -> None:
     folders = numbered(Path(args.path).expanduser())  # all of a run, since opening it would pass over a damaged one
     if folders and (best := folders[0].with_name(BEST)).exists():
         folders.append(best)
+    folders += numbered(Path(args.path).expanduser() / "lm")
     for opened in map(_open, map(str, folders or [args.path])):
         opened.verify()
         print(printable(f"OK: {opened.path}"))
 
 
 def generate(args: Namespace) -> None:
-    _print_generated(Checkpoint.open(args.checkpoint), args)
+    _print_generated(args.checkpoint, args)
 
 
 def train(args: Namespace) -> None:
-    store, valid = _training_stores(args)
-    _describe(store)
-    from fastai_lmfast.cli.train import run_folder, train
+    from fastai_lmfast.cli.train import Start, run_folder, train_language_model, training_stores
 
-    checkpoint = train(store, valid, args, run := run_folder(store, valid, args))
+    if args.label_col or args.labels_from_folders:
+        from fastai_lmfast.cli.classify import train_both_stages
+
+        return train_both_stages(args)
+    if args.unlabelled or args.label_delim:
+        raise ValueError(
+            "--unlabelled and --label-delim are for a classifier. Give --label-col or --labels-from-folders."
+        )
+    store, valid = training_stores(args, start := Start.of(args.model))
+    _describe(store)
+    train_language_model(store, valid, start, args, run := run_folder(store, valid, args))
     print(printable(f"Saved the model in {run}"), end="\n\n")
     if store.preprocessor and args.words:
-        _print_generated(checkpoint, args)
+        _print_generated(run, args)
+
+
+def predict(args: Namespace) -> None:
+    from fastai_lmfast.cli.predict import write_predictions
+
+    write_predictions(args)
 
 
 def _chosen(stored: Cache, wanted: str | None) -> Path:
@@ -176,4 +153,4 @@ def cache(args: Namespace) -> None:
     print(printable(f"{verb}{total} in {stored.root}"))
 
 
-COMMANDS = {command.__name__: command for command in (build, info, verify, generate, train, cache)}
+COMMANDS = {command.__name__: command for command in (build, info, verify, generate, train, predict, cache)}

@@ -12,7 +12,9 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 import fastai_lmfast
-from fastai_lmfast.common.arguments import Group, as_flag, given_of, values_of
+from fastai_lmfast.common.arguments import Group, as_flag, given_of
+from fastai_lmfast.read.columns import Column
+from fastai_lmfast.read.reading import READING_ARGUMENTS
 from fastai_lmfast.store.options import BUILD_ARGUMENTS
 
 # %% ../../nbs/cli/flags.ipynb #938707cf
@@ -55,7 +57,7 @@ _PARSERS |= {"min_freq": _COUNT_OR_0, "max_vocab": _COUNT, "sample": _SHARE}
 
 
 def _argument_flags(parser: Any, group: Group) -> None:
-    "A flag for each argument of `group` that can be typed."
+    "A flag for each argument of `group` that can be given on a command line."
     for name, arg in group.items():
         flag, help = as_flag(name, ...), arg.doc.replace("%", "%%")
         if name == "text_col":
@@ -72,30 +74,34 @@ def _build_flags(parser: ArgumentParser) -> None:
     _flag(group, "--n-workers", _COUNT_OR_0, None, "workers that tokenise (default: the usable cores)")
 
 
+def columns_named(words: list[str] | None) -> list[Column] | None:
+    "The values of `--text-col` or `--label-col`. A number is a position."
+    return [int(word) if word.isascii() and word.isdigit() else word for word in words] if words else None
+
+
 def changed_build_arguments(args: Namespace) -> dict[str, Any]:
     "The arguments of `build_store` that the flags have changed."
-    columns = args.text_col and [int(c) if c.isascii() and c.isdigit() else c for c in args.text_col]
-    given, defaults = given_of(BUILD_ARGUMENTS, {**vars(args), "text_col": columns}), values_of(BUILD_ARGUMENTS, {})
-    return {name: value for name, value in given.items() if value != defaults[name]}
+    given = given_of(BUILD_ARGUMENTS, {**vars(args), "text_col": columns_named(args.text_col)})
+    return {name: value for name, value in given.items() if value != BUILD_ARGUMENTS[name].default}
 
 # %% ../../nbs/cli/flags.ipynb #92b60fe5
 class _Given(Action):
     def __call__(self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None) -> None:
-        args.lr, args.model_lr = value, value
+        args.lr = args.model_lr = args.tuning_lr = value
 
 
 def _fit_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("the fit")
-    _flag(group, "--model", str, None, "fine-tune this Hugging Face model, by name or folder, in place of an AWD-LSTM")
-    _flag(group, "--epochs", _COUNT, 5, "passes over the data")
+    _flag(group, "--model", str, None, "start from an earlier run, from wt103 (fastai's), or from a Hugging Face model")
+    _flag(group, "--epochs", _COUNT, 5, "the language model's passes over the data")
     group.add_argument(
         "--lr",
         type=_POSITIVE,
         action=_Given,
         metavar="N",
-        help="the peak learning rate (default: 0.02, or 0.0001 with --model)",
+        help="the peak learning rate (default: 0.02; 0.004 for a trained AWD-LSTM; 0.0001 for a Hugging Face model)",
     )
-    parser.set_defaults(lr=0.02, model_lr=1e-4)
+    parser.set_defaults(lr=0.02, model_lr=1e-4, tuning_lr=4e-3)
     _flag(group, "--bs", _COUNT, 16, "rows in a batch")
     _flag(group, "--seq-len", _COUNT, 48, "tokens in a row of a batch")
     group.add_argument(
@@ -112,11 +118,28 @@ def _fit_flags(parser: ArgumentParser) -> None:
     _flag(group, "--out", str, None, "the run folder (default: one under lmfast-runs, named after the data and flags)")
     _flag(group, "--every", _COUNT, 500, "save a checkpoint after every so many batches, and after each epoch")
     group.add_argument("--no-resume", action="store_true", help="start afresh instead of going on with the run")
+    for flag, help in [
+        ("--gpu", "train on a GPU (default: if there is one)"),
+        ("--mixed-precision", "compute in half precision (default: on a GPU)"),
+        ("--fast-step", "fuse the training step (default: on a CPU; it hasn't been tested on a GPU)"),
+    ]:
+        group.add_argument(flag, action=BooleanOptionalAction, help=help)
+
+
+def _label_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("a classifier, after the language model")
+    group.add_argument("--label-col", action="append", metavar="X", help="the labels' column; repeat it for several")
+    _flag(group, "--label-delim", _marker, None, "what stands between several labels in one cell")
+    group.add_argument("--labels-from-folders", action="store_true", help="label each file by its folder")
+    group.add_argument("--unlabelled", action="append", metavar="X", help="more text, for the language model alone")
+    _flag(group, "--classifier-epochs", _COUNT, 4, "passes with the whole classifier unfrozen")
+    _flag(group, "--classifier-lr", _POSITIVE, 0.02, "the peak learning rate of its head")
 
 
 def _text_flags(parser: ArgumentParser) -> None:
     _flag(parser, "--words", _COUNT_OR_0, 60, "tokens to generate")
-    _flag(parser, "--temperature", _POSITIVE, 0.75, "lower is more predictable")
+    _flag(parser, "--temperature", _number(float, -1e-99), 0.75, "lower is more predictable; 0 takes the likeliest")
+    _flag(parser, "--top-p", _SHARE, 1.0, "draw only among the likeliest tokens that together have this probability")
 
 # %% ../../nbs/cli/flags.ipynb #a2a7f9bd
 def make_parser() -> ArgumentParser:
@@ -128,14 +151,21 @@ def make_parser() -> ArgumentParser:
     def command(name: str, help: str) -> ArgumentParser:
         return commands.add_parser(name, help=help, description=help)
 
-    train = command("train", "build a store, train a model, save it and write some text; run again to resume")
+    train = command("train", "train a language model and, given labels, a classifier; run again to resume")
     train.add_argument(
         "sources", nargs="*", help="files, folders, globs or URLs, or a store (default: Python's own help topics)"
     )
     _build_flags(train)
     _fit_flags(train)
+    _label_flags(train)
     _flag(train, "--prompt", str, "The", "how the generated text starts")
     _text_flags(train)
+    predict = command("predict", "label texts with a trained classifier")
+    predict.add_argument("checkpoint", help="a classifier's run folder, checkpoint or export.pkl")
+    predict.add_argument("sources", nargs="+", help="files, folders, globs or URLs")
+    _flag(predict, "--out", str, None, "a .csv, .tsv or .jsonl file (default: CSV on standard output)")
+    predict.add_argument("--gpu", action=BooleanOptionalAction, help="use a GPU (default: if there is one)")
+    _argument_flags(predict.add_argument_group("reading"), READING_ARGUMENTS)
     build = command("build", "turn text into a token store")
     build.add_argument(
         "sources", nargs="+", help="files, folders, globs or URLs; of two, the second may be the store's folder"

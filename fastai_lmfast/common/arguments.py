@@ -58,7 +58,7 @@ def _check_names(given: Iterable[str], group: Group, shown: list[str]) -> None:
         plain = name.removeprefix("val_") if "val_bs" in shown else name
         if name not in group and plain not in group and plain not in shown:
             raise TypeError(f"Unknown argument {name!r}. The arguments are {', '.join(shown)}.")
-        if refusal := group.get(plain, Arg()).refusal:
+        if refusal := group.get(name, Arg()).refusal:
             raise TypeError(f"{name} {refusal}")
 
 

@@ -14,6 +14,7 @@ import re
 import shutil
 import socket
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -166,12 +167,20 @@ class Draft:
                 old.rename(self.scratch.parent / old.name)
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-# %% ../../nbs/common/files.ipynb #ee39df3b
+# %% ../../nbs/common/files.ipynb #69ef3130
+def _may_be_alive(scratch: Path) -> bool:
+    "Whether another host has written here today. NFS can keep each host's locks to itself."
+    host = holder(scratch / "lock").partition(" on ")[2]
+    if host in ("", socket.gethostname()):
+        return False
+    return any(time.time() - path.stat().st_mtime < 24 * 3600 for path in [scratch, *scratch.rglob("*")])
+
+
 def sweep(parent: Path) -> None:
     "Remove the drafts that dead writers left in `parent`."
     for scratch in parent.glob(f"{DRAFT_PREFIX}*"):
         with suppress(OSError, LockHeld):
-            if (scratch / "locked").exists():
+            if (scratch / "locked").exists() and not _may_be_alive(scratch):
                 with locked(scratch / "lock") as has_lock:
                     if has_lock:
                         Draft(scratch).discard()
@@ -209,13 +218,19 @@ def remove_folder(folder: Path, error: type[LMFastError]) -> None:
         folder.rename(draft.scratch / "removed")
 
 
-def write_whole(path: Path, *parts: bytes | memoryview) -> None:
-    "Write a file that is either absent or complete."
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    "A hidden file to write, which takes the place of `path` if the block ends well."
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
-        with aside.open("wb") as file:
-            file.writelines(parts)
+        yield aside
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, *parts: bytes | memoryview) -> None:
+    "Write a file that is either absent or complete."
+    with replacing(path) as aside, aside.open("wb") as file:
+        file.writelines(parts)

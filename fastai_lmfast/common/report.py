@@ -14,6 +14,8 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 from fastai_lmfast.errors import printable
 from fastai_lmfast.settings import get_settings
@@ -36,22 +38,30 @@ def notice(message: str) -> None:
     if _is_first_process():
         print(printable(message))
 
-# %% ../../nbs/common/report.ipynb #656dadb6
+# %% ../../nbs/common/report.ipynb #c72f3d4f
+def can_redraw(stream: Any) -> bool:
+    "Whether `stream` is a terminal or a notebook, and not a log."
+    return stream.isatty() or "ipykernel" in sys.modules
+
+
 @contextmanager
 def progress(comment: str) -> Iterator[Callable[[float], None]]:
     "A function that takes the share of the work done, and shows it if the settings allow."
     if not (get_settings().progress and _is_first_process()):
         yield lambda share: None
-        return
-    from fastprogress.fastprogress import progress_bar
+    elif not can_redraw(sys.stdout):
+        log_once = cache(lambda quarters: quarters and print(f"{comment}: {25 * quarters}%", flush=True))
+        yield lambda share: log_once(int(4 * share))
+    else:
+        from fastprogress.fastprogress import progress_bar
 
-    bar = progress_bar(range(100), leave=False)
-    bar.comment = comment
-    bar.update(0)
-    try:
-        yield lambda share: bar.update(min(max(int(100 * share), 1), 99))  # 0 and 100 would restart and end the bar
-    finally:
-        bar.on_iter_end()
+        bar = progress_bar(range(100), leave=False)
+        bar.comment = comment
+        bar.update(0)
+        try:
+            yield lambda share: bar.update(min(max(int(100 * share), 1), 99))  # 0 and 100 would restart and end the bar
+        finally:
+            bar.on_iter_end()
 
 # %% ../../nbs/common/report.ipynb #f3bee10b
 def counted(n: int, noun: str) -> str:

@@ -15,12 +15,16 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from fastai.callback.data import WeightedDL
 from fastai.data.block import TransformBlock
+from fastai.data.core import TfmdDL, Transform
 from fastai.text.data import Pad_Chunk
+from fastcore.basics import chunked
 from typing_extensions import Self
 
 from fastai_lmfast.common.arguments import takes
 from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.data.base import WholeBatchLoader, tell_of_rows, transforms_in
 from fastai_lmfast.data.loader import BlockLMDataLoader
 from fastai_lmfast.data.options import BLOCK_ARGUMENTS
 from fastai_lmfast.data.sorted import FastSortedDL
@@ -30,6 +34,36 @@ from fastai_lmfast.read.columns import TextCol
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ, recipe_and_options
 from fastai_lmfast.stream.plan import SEQ_LEN
+
+# %% ../../nbs/data/block.ipynb #973d24a7
+class SortedWeightedDL(WeightedDL):
+    "A `WeightedDL` whose batches have their longest text first."
+
+    def get_idxs(self) -> list[int]:
+        def length(i: int) -> int:
+            return len(self.dataset.tls[0][i])
+
+        return [i for batch in chunked(super().get_idxs(), self.bs) for i in sorted(batch, key=length, reverse=True)]
+
+
+class MeetLoader(Transform):
+    "An item transform that changes no item, and looks at the loader that sets it up."
+
+    is_only_for_setup = True
+
+    def __init__(self, seq_len: int) -> None:
+        super().__init__()
+        self.seq_len = seq_len
+
+    def __call__(self, item: Any, **kwargs: Any) -> Any:
+        return item
+
+    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+        if isinstance(loader := items, TfmdDL) and not isinstance(loader, WholeBatchLoader):
+            tell_of_rows(f"the recipe asks for a {type(loader).__name__}")
+            if type(loader) is WeightedDL and not transforms_in(loader.before_batch):
+                loader.__class__ = SortedWeightedDL
+                loader.before_batch.add(Pad_Chunk(seq_len=self.seq_len))
 
 # %% ../../nbs/data/block.ipynb #62dc9e6d
 class FastTextBlock(TransformBlock):
@@ -61,10 +95,13 @@ class FastTextBlock(TransformBlock):
                 raise ValueError(
                     "A label belongs to a whole file, so a classifier's files can't be cut by articles or separator"
                 )
-            reading = replace(reading, articles="file")
+            reading = reading.whole_files()
         seq_len = check_int("seq_len", seq_len, 1)
+        text = StoreText(recipe, options, reading, backwards, None if text_cols is None else tok_text_col)
+        text.is_padded = not is_lm
         super().__init__(
-            type_tfms=[StoreText(recipe, options, reading, backwards, None if text_cols is None else tok_text_col)],
+            type_tfms=[text],
+            item_tfms=[MeetLoader(seq_len)],
             dl_type=BlockLMDataLoader if is_lm else FastSortedDL,
             dls_kwargs={"seq_len": seq_len}
             if is_lm

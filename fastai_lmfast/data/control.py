@@ -20,16 +20,19 @@ from dataclasses import asdict
 from itertools import accumulate, islice, pairwise
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from fastai.data.core import Datasets, TfmdDL, TfmdLists
+from fastai.data.transforms import Categorize
 from fastai.text.core import Tokenizer
-from fastai.text.data import LMDataLoader, Numericalize, SortedDL, reverse_text
+from fastai.text.data import LMDataLoader, Numericalize, SortedDL
+from fastai.text.models.core import SentenceEncoder
 from fastcore.foundation import L
 
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.data.base import WholeBatchLoader
+from fastai_lmfast.data.base import WholeBatchLoader, transform_name
 from fastai_lmfast.data.dataset import StoreDataset
-from fastai_lmfast.data.transform import StoreText, some_items
+from fastai_lmfast.data.transform import StoreText, some_items, store_text_in
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window, store_usage, usage
 from fastai_lmfast.store.core import TokenStore
@@ -48,7 +51,7 @@ class Part(NamedTuple):
 class Control(Protocol):
     "One loader, as the callbacks see it."
 
-    shares_out: bool  # whether it gives each process its own rows without fastai's `DistributedDL`
+    shards_itself: bool  # whether it gives each process its own rows without fastai's `DistributedDL`
 
     def data_identity(self) -> str:
         "A digest of what it holds."
@@ -59,7 +62,7 @@ class Control(Protocol):
     def part(self, schedule: Schedule, at: Window) -> Part:
         "A loader on a window of its data."
 
-    def lead(self, part: Any) -> None:
+    def sync_order(self, part: Any) -> None:
         "Decide the next order of `part`, so that a checkpoint needs this loader's order alone."
 
     def next_order(self) -> dict[str, Any]:
@@ -71,9 +74,15 @@ class Control(Protocol):
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         "The next epoch without its first `done` batches. `batches` is this loader, in any wrappers."
 
-# %% ../../nbs/data/control.ipynb #b4a5b629
+# %% ../../nbs/data/control.ipynb #849591a0
+def _read_past(batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
+    rest = (batch for batch in batches)
+    deque(islice(rest, done), maxlen=0)
+    return rest
+
+
 class _Ours:
-    shares_out = True
+    shards_itself = True
 
     def __init__(self, dl: WholeBatchLoader) -> None:
         self._dl = dl
@@ -85,10 +94,10 @@ class _Ours:
         return [self._dl.shuffle, self._dl.backwards, self._dl.seed]
 
     def part(self, schedule: Schedule, at: Window) -> Part:
-        self.lead(part := self._dl.on_window(schedule, at))
+        self.sync_order(part := self._dl.on_window(schedule, at))
         return Part(part, store_usage(part.store, self._dl.store))
 
-    def lead(self, part: Any) -> None:
+    def sync_order(self, part: Any) -> None:
         part.cursor = self._dl.cursor
 
     def next_order(self) -> dict[str, Any]:
@@ -98,6 +107,8 @@ class _Ours:
         self._dl.cursor.position = Position(**order["position"])
 
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
+        if not self._dl.can_jump:
+            return _read_past(batches, done)
         return (batch for batch in (batches if self._dl.cursor.skip(done, len(self._dl)) else ()))
 
 # %% ../../nbs/data/control.ipynb #86276e5c
@@ -126,9 +137,49 @@ def text_vocab(dls: Any) -> list[str] | None:
     return list(vocab) if isinstance(vocab, list | L) and all(isinstance(token, str) for token in vocab) else None
 
 
+def _categories(dls: Any) -> Any:
+    dataset = getattr(dls, "train_ds", None)
+    return (
+        next((f for f in dataset.tls[-1].tfms.fs if isinstance(f, Categorize)), None)
+        if isinstance(dataset, Datasets)
+        else None
+    )
+
+
+def label_names(dls: Any) -> list[Any] | None:
+    "A classifier's labels, in the order of its outputs."
+    if (categories := _categories(dls)) is None:
+        return None
+    plain = [label.item() if isinstance(label, np.generic) else label for label in categories.vocab]
+    return [label if isinstance(label, str | int | float) else str(label) for label in plain]
+
+
+def about_classifier(dls: Any, model: Any) -> dict[str, Any] | None:
+    "What a checkpoint needs, besides the weights and the preprocessor, to label a text."
+    if (labels := label_names(dls)) is None:
+        return None
+    about = {
+        "labels": labels,
+        "multi": type(_categories(dls)).__name__.endswith("MultiCategorize"),
+        "bs": dls.loaders[-1].bs,
+    }
+    about["backwards"] = _is_backwards(dls.train_ds)
+    if (text := store_text_in(dls.train_ds.tls[0])) and text.column_names:
+        about["text_col"] = list(map(str, text.column_names))
+    for encoder in (module for module in model.modules() if isinstance(module, SentenceEncoder)):
+        about |= {"seq_len": encoder.bptt, "max_len": encoder.max_len, "pad_idx": encoder.pad_idx}
+    return about
+
+
+def _is_backwards(dataset: Any) -> bool:
+    return any(
+        t.backwards if isinstance(t, StoreText) else transform_name(t) == "reverse_text" for t in _transforms(dataset)
+    )
+
+
 def stores_of(datasets: list[Any]) -> tuple[list[TokenStore], bool]:
     "A view for each of `datasets`, on one store in the cache, and whether they are to be read backwards."
-    backwards = any(reverse_text.__name__ == getattr(t, "name", "").partition(" ")[0] for t in _transforms(datasets[0]))
+    backwards = _is_backwards(datasets[0])
 
     def articles() -> Iterator[Any]:
         for dataset in datasets:
@@ -178,9 +229,9 @@ def shuffle_like(part: Any, dl: Any) -> None:
     if isinstance(part, LMDataLoader):
         part.items.idxs.sort()  # it shuffles in place, from wherever the last epoch left it
 
-# %% ../../nbs/data/control.ipynb #0f76ed2d
+# %% ../../nbs/data/control.ipynb #b9a1cef6
 class _Stock:
-    shares_out = False
+    shards_itself = False
 
     def __init__(self, dl: Any) -> None:
         self._dl = dl
@@ -202,7 +253,7 @@ class _Stock:
             used += f", {usage(sum(item_lengths(part)), sum(lengths), 'tokens')}"
         return Part(part, used)
 
-    def lead(self, part: Any) -> None:
+    def sync_order(self, part: Any) -> None:
         if part is not self._dl:
             shuffle_like(part, self._dl)
 
@@ -217,9 +268,7 @@ class _Stock:
             self._dl.items.idxs[:] = order["items"]
 
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
-        rest = (batch for batch in batches)
-        deque(islice(rest, done), maxlen=0)
-        return rest
+        return _read_past(batches, done)
 
 
 def control_of(dl: Any) -> Control:

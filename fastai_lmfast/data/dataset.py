@@ -62,6 +62,8 @@ class _Decoding(NamedTuple):
 class StoreDataset:
     "The articles of `store`, for fastai."
 
+    block_texts: Any = None  # the `TfmdLists` that a data block made it from, which isn't pickled
+
     def __init__(self, store: TokenStore, backwards: bool = False, split_idx: int | None = None) -> None:
         self.store, self.backwards, self.split_idx = store, backwards, split_idx
 
@@ -100,6 +102,10 @@ class StoreDataset:
     @property
     def o2i(self) -> Any:
         return self.numericalize.o2i
+
+    @property
+    def counter(self) -> Any:
+        return self.block_texts.counter
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -11,90 +11,174 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/data/labelled.ipynb #9cebed00
-from dataclasses import dataclass
-from functools import cached_property
+import pickle
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from fastai.data.core import Datasets, compose_tfms
-from fastai.data.transforms import Categorize, MultiCategorize
+from fastai.data.transforms import Categorize, MultiCategorize, OneHotEncode
+from fastai.text.data import Numericalize, TensorText
+from fastai.torch_core import TensorMultiCategory
 from fastcore.foundation import L
 
 from fastai_lmfast.checkpoint.encoding import tensor_digest
-from fastai_lmfast.common.arrays import Array, digest_of
-from fastai_lmfast.data.base import as_text_tensor, with_type
-from fastai_lmfast.data.transform import is_missing, item_name, some_items, store_text_in, transformed
+from fastai_lmfast.common.arrays import Array, Lists, digest_of
+from fastai_lmfast.data.base import as_text_tensor, transform_name, with_type
+from fastai_lmfast.data.transform import is_missing, item_name, some_items, store_text_in, transformed, transforms_after
+from fastai_lmfast.read.items import is_frame
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.padded import Padding
 
-# %% ../../nbs/data/labelled.ipynb #d3508761
-def labels_of(labels: Any) -> tuple[torch.Tensor, type]:
-    "Every item of the `TfmdLists` `labels`, stacked, and their type."
-    getter, rest = labels.tfms.fs[:1], labels.tfms.fs[1:]
-    if isinstance(labels.tfms.fs[0], Categorize | MultiCategorize):  # a test set may come with bare labels
-        getter, rest = [], labels.tfms.fs
-    distinct: dict[Any, int] = {}
-    tensors, numbers = [], []
-    for i, label in enumerate(transformed(labels.items, getter, labels.split_idx)):
-        key = (
-            label
-            if isinstance(label, str | int | float)
-            else repr(list(label))
-            if isinstance(label, list | L)
-            else (i,)
-        )
-        if key not in distinct:
-            if is_missing(label) or (isinstance(label, str) and not label.strip()):
-                raise ValueError(f"The label of {item_name(labels.items, i)} is missing. Give it one, or leave it out.")
-            try:
-                tensors.append(compose_tfms(label, tfms=rest, split_idx=labels.split_idx))
-            except KeyError:
-                raise ValueError(
-                    f"The label {label!r} of {item_name(labels.items, i)} is not among the training set's labels. "
-                    "List all of them, as in CategoryBlock(vocab=[...]), or split the data another way."
-                ) from None
-            distinct[key] = len(distinct)
-        numbers.append(distinct[key])
-    if not tensors:
-        return torch.zeros(0), torch.Tensor
-    stacked = torch.stack([torch.as_tensor(t).as_subclass(torch.Tensor) for t in tensors])
-    return stacked[numbers], type(tensors[0]) if isinstance(tensors[0], torch.Tensor) else torch.Tensor
+# %% ../../nbs/data/labelled.ipynb #d8ad1cee
+class OneHots:
+    "Stands in for a float matrix of `width` columns, which is 1 at the places that `ones` lists for each row."
 
-# %% ../../nbs/data/labelled.ipynb #f2ef8ba6
+    def __init__(self, ones: Lists, width: int, rows: Array) -> None:
+        self._ones, self._width, self._rows = ones, width, rows
+
+    def select(self, positions: Array) -> "OneHots":
+        return OneHots(self._ones, self._width, self._rows[positions])
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        columns, counts = self._ones.take(self._rows[np.asarray(index)])
+        matrix = np.zeros((len(counts), self._width), np.float32)
+        matrix[np.repeat(np.arange(len(counts)), counts), columns] = 1
+        return torch.from_numpy(matrix)
+
+    def digest(self) -> str:
+        "`tensor_digest` of the matrix."
+        state = xxhash.xxh3_64()
+        for rows in np.array_split(np.arange(len(self._rows)), len(self._rows) // 100 + 1):
+            state.update(self[rows].numpy().data)
+        return state.hexdigest()
+
+# %% ../../nbs/data/labelled.ipynb #77d8c9c9
+def _key(label: Any, i: int) -> Any:
+    "The same for equal labels, as far as that is quick to tell."
+    if isinstance(label, list | L) and all(isinstance(part, str | int) for part in label):
+        return repr(list(label))
+    return label if isinstance(label, str | int | float) else (i,)
+
+
+def _encoded_label(label: Any, name: Callable[[], str], transforms: list[Any], split_idx: int | None) -> Any:
+    categories = next((f for f in transforms if isinstance(f, Categorize)), None)
+    are_names = type(categories) in (Categorize, MultiCategorize)  # a missing number may be meant, for a masked loss
+    if are_names and (is_missing(label) or (isinstance(label, str) and not label.strip())):
+        raise ValueError(f"The label of {name()} is missing. Give it one, or leave it out.")
+    try:
+        return compose_tfms(label, tfms=transforms, split_idx=split_idx)
+    except (KeyError, TypeError):
+        is_multi = isinstance(categories, MultiCategorize)
+        unknown = [o for o in (label if is_multi else [label]) if categories and o not in categories.vocab.o2i]
+        if not unknown:
+            raise
+        raise ValueError(
+            f"The label {unknown[0]!r} of {name()} is not among the training set's labels. List all of them, as in "
+            f"{'MultiCategoryBlock' if is_multi else 'CategoryBlock'}(vocab=[...]), which from_df and from_csv take "
+            "as y_block, or split the data another way."
+        ) from None
+
+
+def labels_of(labels: Any) -> tuple[Any, type] | None:
+    "Every item of the `TfmdLists` `labels`, stacked, and their type; `None` if they aren't tensors of one shape."
+    transforms = list(labels.tfms.fs)
+    n_getters = 0 if not transforms or isinstance(transforms[0], Categorize) else 1  # a test set may have bare labels
+    one_hot = transforms.pop() if transforms and type(transforms[-1]) is OneHotEncode else None
+    distinct: dict[Any, int] = {}
+    values, numbers = [], []
+    for i, label in enumerate(transformed(labels.items, transforms[:n_getters], labels.split_idx)):
+        if (key := _key(label, i)) not in distinct:
+            distinct[key] = len(distinct)
+            name = partial(item_name, labels.items, i)
+            value = _encoded_label(label, name, transforms[n_getters:], labels.split_idx)
+            values.append(np.array(value, np.int32).ravel() if one_hot else value)
+        numbers.append(distinct[key])
+    if not values:
+        return torch.zeros(0), torch.Tensor
+    if one_hot:
+        (ones := Lists()).extend(np.concatenate(values), np.array(list(map(len, values))))
+        return OneHots(ones, one_hot.c, np.array(numbers)), TensorMultiCategory
+    if not all(isinstance(value, torch.Tensor | np.ndarray | Real) for value in values):
+        return None
+    tensors = [torch.as_tensor(np.float64(v) if isinstance(v, float) else v).as_subclass(torch.Tensor) for v in values]
+    if len({tensor.shape for tensor in tensors}) > 1:
+        return None
+    return torch.stack(tensors)[numbers], type(values[0]) if isinstance(values[0], torch.Tensor) else torch.Tensor
+
+# %% ../../nbs/data/labelled.ipynb #ea0a7d81
+def _random_states() -> list[Any]:
+    return [random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()]
+
+
+def _need_for_rows(dataset: Any) -> str | None:
+    texts, *others = dataset.tls
+    if any(map(store_text_in, others)) or any(isinstance(f, Numericalize) for other in others for f in other.tfms.fs):
+        return "there are several blocks of text"
+    if is_frame(texts.items) and len(texts) and any(isinstance(cell, L) for cell in texts.items.iloc[0]):
+        return "get_x works on a text's tokens"
+    if (transform := store_text_in(texts)) and (later := transforms_after(transform, texts)):
+        return f"{transform_name(later[0])} transforms single texts"
+    return None
+
+
 @dataclass(frozen=True)
 class LabelledTexts:
     "Item `i` of `dataset` is article `i` of `store`, with row `i` of each of `labels`."
 
     dataset: Any
     store: TokenStore
-    labels: list[tuple[torch.Tensor, type]]
+    labels: list[tuple[Any, type]]
     backwards: bool
+    need_for_rows: str | None = None
+    without_empty: tuple[TokenStore, Array] | None = None  # the other texts and their positions, if some are empty
 
     @classmethod
     def of(cls, dataset: Any, skip_empty: bool) -> "LabelledTexts":
-        "Read all of a `Datasets` whose first block is text. An empty text leaves with its label, or stays as fastai's."
-        if not isinstance(dataset, Datasets) or any(map(store_text_in, dataset.tls[1:])):
-            raise TypeError("A classifier's loader needs a Datasets whose first block, and no other, is text")
-        texts, backwards = dataset.tls[0], False
+        "Read all of a `Datasets`. With `skip_empty`, an empty text leaves a training set, with its label."
+        if not isinstance(dataset, Datasets):
+            raise TypeError(f"A classifier's loader needs a Datasets, not a {type(dataset).__name__}")
+        before, texts, without_empty = _random_states(), dataset.tls[0], None
         if transform := store_text_in(texts):
-            (store, has_text), backwards = transform.articles(texts, skip_empty), transform.backwards
-            dataset = dataset if has_text.all() else some_items(dataset, np.flatnonzero(has_text).tolist())
-        else:  # fastai's own transforms, or a test set that came as ids
-            articles = [ids.numpy() for ids in transformed(texts.items, texts.tfms.fs, texts.split_idx)]
+            store, has_text = transform.articles(texts, skip_empty)
+            if not has_text.all() and dataset.split_idx:  # each validation row keeps its prediction
+                without_empty, store = (store, np.flatnonzero(has_text)), transform.articles(texts, False)[0]
+            elif not has_text.all():
+                dataset = some_items(dataset, np.flatnonzero(has_text).tolist())
+        else:  # fastai's own transforms, a test set that came as ids, or no text at all
+            firsts = transformed(texts.items, texts.tfms.fs, texts.split_idx)
+            are_texts = all(isinstance(o, TensorText) and o.ndim == 1 for o in firsts)
+            articles = [ids.numpy() for ids in firsts] if are_texts else [[0]] * len(firsts)
             store = TokenStore(Arrays.in_memory(articles, 0, None))
-        return cls(dataset, store, [labels_of(labels) for labels in dataset.tls[1:]], backwards)
+        cause = _need_for_rows(dataset) if transform or are_texts else "the first block isn't text"
+        labels = [] if cause else list(map(labels_of, dataset.tls[1:]))
+        if None in labels:
+            cause = "the labels aren't tensors of one shape"
+        elif _random_states() != before:
+            cause = "a getter or a transform draws random numbers"
+        backwards = bool(transform and transform.backwards)
+        return cls(dataset, store, list(filter(None, labels)), backwards, cause, without_empty)
+
+    def _labels_at(self, positions: Array) -> list[tuple[Any, type]]:
+        return [(o.select(positions) if isinstance(o, OneHots) else o[positions], kind) for o, kind in self.labels]
 
     def select(self, positions: Array) -> "LabelledTexts":
-        labels = [(values[torch.from_numpy(positions)], kind) for values, kind in self.labels]
-        return LabelledTexts(
-            some_items(self.dataset, positions.tolist()), self.store.select(positions), labels, self.backwards
-        )
+        dataset, store = some_items(self.dataset, positions.tolist()), self.store.select(positions)
+        return replace(self, dataset=dataset, store=store, labels=self._labels_at(positions), without_empty=None)
 
     @cached_property
     def identity(self) -> str:
-        return digest_of([self.store.identity, *(tensor_digest(values) for values, _ in self.labels)])
+        # Release 0.2 dropped empty validation texts, and its runs know their data by the others.
+        store, positions = self.without_empty or (self.store, np.arange(len(self.store)))
+        labels = (o.digest() if isinstance(o, OneHots) else tensor_digest(o) for o, _ in self._labels_at(positions))
+        return digest_of([store.identity, *labels])
 
     def batch(self, which: Array, width: int, padding: Padding) -> tuple[Any, ...]:
         "The items `which`, with fastai's types."

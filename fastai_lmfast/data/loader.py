@@ -11,37 +11,44 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/data/loader.ipynb #ef47da07
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from functools import partial
+from itertools import islice
+from types import MappingProxyType
 from typing import Any, cast
 
 import numpy as np
 import torch
 from fastai.data.core import Datasets, TfmdDL
+from fastai.text.data import LMDataLoader
 from fastai.torch_basics import explode_types
+from fastcore.basics import noop
 
 from fastai_lmfast.common.arguments import takes
+from fastai_lmfast.common.report import warn
 from fastai_lmfast.data.base import (
     WholeBatchLoader,
+    _sparing_global_random,
     as_input,
     as_text_tensor,
     blank,
-    check_no_row_transforms,
     has_transforms,
+    transform_name,
+    transforms_in,
 )
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.options import FASTAI_ARGUMENTS
-from fastai_lmfast.data.transform import store_text_in
+from fastai_lmfast.data.transform import store_text_in, transformed, transforms_after
 from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window
 from fastai_lmfast.read.columns import TextCol
 from fastai_lmfast.read.items import is_frame
-from fastai_lmfast.settings import in_force
 from fastai_lmfast.store.core import TokenStore, check_store
+from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.feed import Collator, Converters
-from fastai_lmfast.stream.plan import BS, SEQ_LEN, check_rows
+from fastai_lmfast.stream.plan import BS, SEQ_LEN, article_order, check_rows
 from fastai_lmfast.stream.preloader import LMPreLoader, Position
 from fastai_lmfast.text.sources import read_articles
 
@@ -54,6 +61,7 @@ class FastLMDataLoader(WholeBatchLoader):
     collate_workers: int | None = None
     _built: tuple[Any, LMPreLoader] | None = None
     _n_inp: int | None = None
+    _ordering: Mapping[str, Any] = MappingProxyType({})  # the user's `get_idxs` and `shuffle_fn`
 
     @takes(FASTAI_ARGUMENTS)
     def __init__(
@@ -79,6 +87,7 @@ class FastLMDataLoader(WholeBatchLoader):
         self.positions = check_switch("positions", positions)
         self.collate_fn, self.collate_workers = collate_fn, collate_workers
         kwargs["num_workers"] = Collator(collate_fn, collate_workers, kwargs.get("num_workers") or 0).n_processes
+        self._ordering = {name: f for name in ("get_idxs", "shuffle_fn") if (f := kwargs.pop(name, None))}
         super().__init__(StoreDataset(store, backwards, split_idx), seed, bs=bs, shuffle=shuffle, **kwargs)
         self.n = len(self) * bs
 
@@ -124,18 +133,42 @@ class FastLMDataLoader(WholeBatchLoader):
     def _iterate(self, position: Position | None) -> Generator[Any, None, None]:
         self.before_iter()
         if position:
-            steps = self._last_steps()
-            with closing(
-                self._collator.batches(self._preloader, position, self._converters, self._settings)
-            ) as batches:
-                yield from map(partial(self._finished, steps), batches) if steps or self.collate_fn else batches
+            steps, by_rows = self._last_steps(), self._goes_by_rows()
+            if by_rows:
+                batches = position.counting(islice(self._stock_batches(position.epoch), position.batch, None))
+            else:
+                batches = self._collator.batches(self._preloader, position, self._converters, self._settings)
+            with closing(batches):
+                yield from (
+                    map(partial(self._finished, steps), batches) if steps or self.collate_fn or by_rows else batches
+                )
         self.after_iter()
 
+    def need_for_rows(self) -> str | None:
+        if transforms := transforms_in(self.before_batch):
+            return f"{transform_name(transforms[0])} takes a list of rows"
+        return next((f"{name} orders single rows" for name in self._ordering), None) or super().need_for_rows()
+
+    def _stock_batches(self, epoch: int) -> Iterator[Any]:
+        if self.positions or rank_and_world()[1] > 1:
+            raise ValueError(
+                f"Here {self.need_for_rows()}, which can't go with positions or with several processes. "
+                "Use collate_fn or after_batch."
+            )
+        # A `shuffle_fn` takes the place of shuffling articles, as in fastai.
+        shuffles = self.shuffle and not self._ordering
+        store = self.store.select(article_order(len(self.store), self.seed, epoch)) if shuffles else self.store
+        dataset = StoreDataset(store, self.backwards, self.dataset.split_idx)
+        options = {"lens": store.lengths.tolist(), "seq_len": self.seq_len, "shuffle": self.shuffle and not shuffles}
+        return map(self.collate_fn or noop, self._stock_loader(LMDataLoader, dataset, **options, **self._ordering))
+
     def one_batch(self) -> Any:
-        "This epoch's first batch. Looking changes nothing."
+        "This epoch's first batch. It doesn't move the loader on."
         if self._is_empty:
             raise ValueError("This DataLoader does not contain any batches")
         TfmdDL.before_iter(self)  # tells the transforms which split this is
+        if self._goes_by_rows():
+            return self._finished(self._last_steps(), next(self._stock_batches(self.epoch)))
         return self._finished(self._last_steps(), self._collator.one(self._preloader, self._converters, self._settings))
 
     def _one_pass(self) -> None:
@@ -146,8 +179,13 @@ class FastLMDataLoader(WholeBatchLoader):
     @property
     def n_inp(self) -> int:
         "How many of a batch's tensors go to the model: all but the last."
-        if self._n_inp is None and (self.collate_fn or has_transforms(self.after_batch)) and not self._is_empty:
-            self.one_batch()
+        if (
+            self._n_inp is None
+            and (self.collate_fn or has_transforms(self.after_batch) or self.need_for_rows())
+            and not self._is_empty
+        ):
+            with torch.random.fork_rng([]), _sparing_global_random():  # a resumed fit asks at another moment
+                self.one_batch()
         return self._n_inp or 1 + self.positions
 
     @property
@@ -182,7 +220,7 @@ class FastLMDataLoader(WholeBatchLoader):
     ) -> "FastLMDataLoader":
         "A copy at epoch 0, with other arguments or on a store, a dataset, texts, or a DataFrame's `text_col`."
         arguments = self._copied_arguments("seq_len", "backwards", "positions", "collate_fn", "collate_workers")
-        arguments["num_workers"] = self.fake_l.num_workers
+        arguments |= self._ordering
         if isinstance(dataset, TokenStore):
             dataset = StoreDataset(dataset, split_idx=self.dataset.split_idx)
         elif dataset is not None and not isinstance(dataset, StoreDataset):
@@ -191,10 +229,7 @@ class FastLMDataLoader(WholeBatchLoader):
         arguments |= {
             name: value for name, value in kwargs.items() if value is not None or name not in ("bs", "seq_len")
         }
-        with in_force(self._settings):
-            return cast(
-                FastLMDataLoader, (cls or type(self))(self.dataset if dataset is None else dataset, **arguments)
-            )
+        return cast(FastLMDataLoader, self._copy(cls, self.dataset if dataset is None else dataset, arguments))
 
     def on_window(self, schedule: Schedule, at: Window) -> "FastLMDataLoader":
         view = schedule.view(self.store, at, self.bs * rank_and_world()[1])
@@ -206,28 +241,41 @@ class FastLMDataLoader(WholeBatchLoader):
 
 _blank = blank  # the name in the pickles of release 0.1
 
-# %% ../../nbs/data/loader.ipynb #c8f46501
+# %% ../../nbs/data/loader.ipynb #659b8dda
+def _articles_of(texts: Any) -> tuple[TokenStore, bool]:
+    "The articles of a block's `TfmdLists`, and whether they are to be read backwards."
+    if not (transform := store_text_in(texts)):
+        raise TypeError("A language model's data block must start with a FastTextBlock")
+    if later := transforms_after(transform, texts):
+        articles = [ids.numpy() for ids in transformed(texts.items, texts.tfms.fs, texts.split_idx)]
+        warn(
+            f"{transform_name(later[0])} is applied to each text once. "
+            "To apply it each epoch, make it one of item_tfms."
+        )
+        return TokenStore(Arrays.in_memory(articles, len(transform.vocab), transform.preprocessor)), False
+    return transform.articles(texts, skip_empty=True)[0], transform.backwards
+
+
 def _from_block(dataset: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     if not isinstance(dataset, Datasets):
         return dataset, dict(arguments)
-    check_no_row_transforms(arguments.get("after_item"))
-    if len(dataset.tls) > 1 or not (transform := store_text_in(dataset.tls[0])):
-        raise TypeError("A language model's data block must have one block, a FastTextBlock, and no labels")
-    store = transform.articles(dataset.tls[0], skip_empty=True)[0]
+    store, backwards = _articles_of(dataset.tls[0])  # as in fastai, any labels are ignored
     store = store if arguments.get("n") is None else store[: arguments["n"]]
-    own = {name: o for name, o in arguments.items() if name not in ("after_item", "n") and not name.startswith("val_")}
+    unneeded = "n", "lens", "cache"  # the last two are `LMDataLoader`'s ways to save time
+    own = {name: value for name, value in arguments.items() if name not in unneeded and not name.startswith("val_")}
     if len(store):
         names = ("The validation set", "val_bs") if dataset.split_idx else ("The training set", "bs")
         check_rows(store.n_tokens, own.get("bs", BS), *names)
-    return StoreDataset(store, split_idx=dataset.split_idx), own | {"backwards": transform.backwards}
+    return StoreDataset(store, split_idx=dataset.split_idx), own | {"backwards": backwards}
 
 
 class BlockLMDataLoader(FastLMDataLoader):
     "A `FastLMDataLoader` that also takes a `FastTextBlock`'s datasets."
 
     def __init__(self, dataset: Any, **kwargs: Any) -> None:
-        dataset, arguments = _from_block(dataset, kwargs)
-        super().__init__(dataset, **arguments)
+        articles, arguments = _from_block(dataset, kwargs)
+        super().__init__(articles, **arguments)
+        self.dataset.block_texts = dataset.tls[0] if isinstance(dataset, Datasets) else None
 
     def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> FastLMDataLoader:
         dataset, arguments = _from_block(dataset, kwargs)

@@ -25,19 +25,25 @@ from typing_extensions import Self
 
 from fastai_lmfast.common.arguments import takes, values_of
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.data.base import check_no_row_transforms
 from fastai_lmfast.data.control import stores_of
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.data.options import LM_ARGUMENTS, PAIR_ARGUMENTS, for_validation, pair_arguments
-from fastai_lmfast.data.splits import articles_of_files, folder_and_file, folder_split, rows_marked_valid
+from fastai_lmfast.data.splits import (
+    articles_of_files,
+    folder_and_file,
+    folder_split,
+    rows_marked_valid,
+    tell_if_seed_is_passed_over,
+)
 from fastai_lmfast.errors import check_int, check_share
-from fastai_lmfast.read.columns import TextCol, wanted_columns
+from fastai_lmfast.read.columns import TextCol, wanted_columns, warn_if_text_is_passed_over
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import is_frame, open_source
 from fastai_lmfast.read.listing import files_in
 from fastai_lmfast.read.reading import READING_ARGUMENTS, Reading
 from fastai_lmfast.read.source import Source
+from fastai_lmfast.read.tables import table_columns
 from fastai_lmfast.store.build import Built, build, build_alike
 from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
 from fastai_lmfast.store.options import recipe_and_options
@@ -70,6 +76,7 @@ def lm_builder(arguments: Mapping[str, Any], valid_pct: float | None, seed: int 
             "is_lm=False asks for a classifier's data. Use FastTextDataLoaders, with text_vocab=dls.vocab."
         )
     pair_arguments(arguments)
+    tell_if_seed_is_passed_over(seed)
     check_share("valid_pct", valid_pct or 0, zero=True)
     recipe, options = recipe_and_options(arguments, seed)
     return lambda source: build(source, recipe, options)
@@ -83,6 +90,8 @@ def table_sides(
     def opened(how: Reading) -> Source:
         return Files(str(table), how, [table], "csv") if isinstance(table, Path) else open_source(table, how)
 
+    if reading.columns == [0]:
+        warn_if_text_is_passed_over(table_columns(table, reading), 0)
     if valid_col is None:
         return builder(opened(reading)).store, None
     marked = rows_marked_valid(opened(replace(reading, columns=wanted_columns(valid_col))))
@@ -97,9 +106,11 @@ def converted(dls: Any, arguments: Mapping[str, Any]) -> list[FastLMDataLoader]:
     if wrong := [dl for dl in loaders if not isinstance(dl, LMDataLoader)]:
         raise TypeError(f"dls must hold LMDataLoaders, as is_lm=True gives, not a {type(wrong[0]).__name__}")
     train, valid = loaders[0], loaders[min(1, len(loaders) - 1)]
-    check_no_row_transforms(train.after_item, train.before_batch)
     stores, backwards = stores_of([dl.dataset for dl in loaders])
-    theirs = {name: getattr(train, name) for name in ("bs", "seq_len", "shuffle", "after_batch", "device")}
+    theirs = {
+        name: getattr(train, name)
+        for name in ("bs", "seq_len", "shuffle", "after_item", "before_batch", "after_batch", "device")
+    }
     theirs |= {
         f"val_{name}": getattr(valid, name) for name in ("bs", "seq_len", "after_batch") if name not in arguments
     }

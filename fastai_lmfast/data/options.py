@@ -9,15 +9,13 @@ __all__ = []
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from fastai_lmfast.common.arguments import Arg, given_of, unlisted
+from fastai_lmfast.common.arguments import Arg, Group, given_of, unlisted
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.read.reading import FILE_ARGUMENTS
 from fastai_lmfast.store.options import COUNTING_ARGUMENTS, TOKEN_ARGUMENTS, TOKENIZER_ARGUMENTS
 from fastai_lmfast.stream.plan import BS, SEQ_LEN
 
-# %% ../../nbs/data/options.ipynb #a3c3bffa
-_BY_ROW = Arg(refusal="works on single rows, and batches are made whole. Use collate_fn or after_batch.")
-
+# %% ../../nbs/data/options.ipynb #d56afd20
 # What is handed on to fastai's `TfmdDL`.
 FASTAI_ARGUMENTS = {
     "after_batch": Arg(Any, None, "fastai's transforms for a whole batch, on the device"),
@@ -25,13 +23,15 @@ FASTAI_ARGUMENTS = {
     "num_workers": Arg(int | None, 0, "Processes for `collate_fn`, in place of threads; without one, none start"),
     "batch_size": Arg(same_as="bs", overrides=True),
     **unlisted("before_iter after_iter do_setup verbose drop_last pin_memory pin_memory_device persistent_workers"),
-    **unlisted("timeout indexed"),
-    **dict.fromkeys(
-        unlisted("after_item before_batch create_item create_batch create_batches item_tfms do_batch"), _BY_ROW
-    ),
+    **unlisted("timeout indexed wif after_item before_batch get_idxs shuffle_fn sample"),
+    **unlisted("create_item create_batch create_batches do_batch retain"),
 }
 
-# %% ../../nbs/data/options.ipynb #3ed35296
+# %% ../../nbs/data/options.ipynb #65d60cf4
+# fastai's factories fail on the first of these, and ignore the second without a word.
+_ONLY_IN_A_BLOCK = Arg(
+    refusal="has no effect here. Give it to a DataBlock as item_tfms, or use collate_fn or after_batch."
+)
 # For a training and a validation loader. With `val_` in front, a loader's argument is for validation alone.
 PAIR_ARGUMENTS = FASTAI_ARGUMENTS | {
     "bs": Arg(int, BS, "Rows in a batch, for each process"),
@@ -44,6 +44,8 @@ PAIR_ARGUMENTS = FASTAI_ARGUMENTS | {
     "collate_workers": Arg(int | None, None, "Threads for `collate_fn`; by default the settings' `n_workers`"),
     "seq_len": Arg(int, SEQ_LEN, "Columns in a batch; the last batch may have fewer"),
     "backwards": Arg(bool, False, "Reverse each article"),
+    "after_item": _ONLY_IN_A_BLOCK,
+    "item_tfms": _ONLY_IN_A_BLOCK,
 }
 # For `FastLMDataLoaders` from text.
 LM_ARGUMENTS = (
@@ -56,6 +58,8 @@ LM_ARGUMENTS = (
         **unlisted("is_lm label_col label_delim y_block tok_text_col"),  # stock fastai ignores labels here too
     }
 )
+# What `DataBlock.dataloaders` and fastai's kinds of loader take besides.
+BLOCK_LOADER_ARGUMENTS = unlisted("dl_type dl_kwargs n sort_func res lens cache wgts partial_n")
 # For `FastTextDataLoaders`, which has fastai's own names for the tokenizer and the vocabulary.
 TEXT_ARGUMENTS = (
     PAIR_ARGUMENTS
@@ -64,8 +68,7 @@ TEXT_ARGUMENTS = (
     | COUNTING_ARGUMENTS
     | {
         "tok": Arg(same_as="tok_tfm"),
-        "dl_type": Arg(refusal="can't be chosen here: the loaders are this library's. Leave it out."),
-        **unlisted("dl_kwargs n"),
+        **BLOCK_LOADER_ARGUMENTS,
     }
 )
 # For `FastTextBlock`. fastai's arguments for its folder of tokens have nothing to do here.
@@ -76,9 +79,11 @@ BLOCK_ARGUMENTS = (
 )
 
 # %% ../../nbs/data/options.ipynb #fe5bb205
-def pair_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def pair_arguments(arguments: Mapping[str, Any], group: Group = PAIR_ARGUMENTS) -> dict[str, Any]:
     "Those `arguments` that are for the loaders, checked."
-    given = given_of(PAIR_ARGUMENTS, arguments) | {name: o for name, o in arguments.items() if name.startswith("val_")}
+    given = given_of(group, arguments) | {name: o for name, o in arguments.items() if name.startswith("val_")}
+    if not callable(given.get("sample")):  # a number is the build's `sample`, and not fastai's method
+        given.pop("sample", None)
     for name in "bs", "val_bs", "seq_len":
         if given.get(name) is not None:
             check_int(name, given[name], 1)

@@ -11,60 +11,49 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/data/sorted.ipynb #c95ea5f5
-from collections.abc import Generator, Iterator
+import random
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
-from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from fastai.data.core import TfmdDL
 from fastai.text.data import Pad_Chunk
-from fastai.torch_basics import Pipeline, explode_types
+from fastai.torch_basics import explode_types
 from fastai.torch_core import display_df, get_empty_df
 from fastai.torch_core import to_detach as fastai_to_detach
 from fastcore.basics import compose
 
-from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.arrays import Array, digest_of
 from fastai_lmfast.common.report import counted
-from fastai_lmfast.data.base import WholeBatchLoader, check_no_row_transforms
+from fastai_lmfast.data.base import WholeBatchLoader, transform_name, transforms_in
 from fastai_lmfast.data.labelled import LabelledTexts
+from fastai_lmfast.data.transform import store_text_in
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window, store_usage
-from fastai_lmfast.settings import in_force
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.feed import each_tensor
 from fastai_lmfast.stream.padded import Padding, sorted_order
 from fastai_lmfast.stream.plan import BS, SEQ_LEN
-from fastai_lmfast.stream.preloader import Position
+from fastai_lmfast.stream.preloader import Cursor, Position
 
-# %% ../../nbs/data/sorted.ipynb #8b2c761c
-def _padding(before_batch: Any) -> Padding:
-    transforms = Pipeline(before_batch).fs
-    check_no_row_transforms([f for f in transforms if type(f) is not Pad_Chunk])
-    pad = next(f for f in transforms if type(f) is Pad_Chunk)
-    return Padding(pad.pad_idx, pad.pad_first, pad.seq_len)
-
-
-_NOT_HERE = (
-    "sort_func",
-    "res",
-    "create_batch",
-    "create_item",
-    "create_batches",
-    "shuffle_fn",
-    "sample",
-    "collate_fn",
-    "positions",
-)
+# %% ../../nbs/data/sorted.ipynb #a7fdfb13
+def _padding_of(before_batch: Any) -> Padding | None:
+    "How to pad, unless `before_batch` is anything but one `Pad_Chunk`."
+    transforms = transforms_in(before_batch)
+    if list(map(type, transforms)) != [Pad_Chunk]:
+        return None
+    return Padding(transforms[0].pad_idx, transforms[0].pad_first, transforms[0].seq_len)
 
 # %% ../../nbs/data/sorted.ipynb #8898f1fa
 class FastSortedDL(WholeBatchLoader):
     "Padded batches of texts of similar length, with their labels."
 
     _texts: LabelledTexts
-    _padding: Padding
+    sort_func: Callable[[Any], Any] | None = None
+    _keys: Array | None = None  # what the texts are sorted by
     _n_real: int | None = None  # of the rows that all processes have in the current batch
 
     def __init__(
@@ -73,21 +62,24 @@ class FastSortedDL(WholeBatchLoader):
         bs: int = BS,
         *,
         seed: int | None = None,
-        seq_len: int = SEQ_LEN,  # Of the `Pad_Chunk`, if `before_batch` has none
-        skip_empty: bool = False,  # Leave out empty texts. A test set keeps them, so that each gets its prediction
+        seq_len: int = SEQ_LEN,  # Of the `Pad_Chunk`, if there is no `before_batch`
+        skip_empty: bool = False,  # Leave empty texts out of a training set
         n: int | None = None,
+        sort_func: Callable[[Any], Any] | None = None,  # Gives an item's key; by default its length
+        res: Any = None,  # Each item's key
         **kwargs: Any,  # `TfmdDL`'s arguments
     ) -> None:
-        if wrong := [name for name in _NOT_HERE if kwargs.get(name)]:
-            raise TypeError(
-                f"A classifier's batches are made whole, so its loader takes no {wrong[0]}. Use after_batch."
-            )
-        check_no_row_transforms(kwargs.get("after_item"))
+        if wrong := [name for name in ("collate_fn", "positions") if kwargs.get(name)]:
+            raise TypeError(f"A classifier's loader takes no {wrong[0]}. Use after_batch.")
         kwargs["before_batch"] = kwargs.get("before_batch") or Pad_Chunk(seq_len=seq_len)
+        kwargs["num_workers"] = kwargs.get("num_workers") or 0
         texts = dataset if isinstance(dataset, LabelledTexts) else LabelledTexts.of(dataset, skip_empty)
-        self._texts = texts if n is None else texts.select(np.arange(min(n, len(texts.store))))
-        self._padding, self.backwards = _padding(kwargs["before_batch"]), texts.backwards
-        super().__init__(self._texts.dataset, seed, bs=check_int("bs", bs, 1), **(kwargs | {"num_workers": 0}))
+        self._texts, self.backwards, self.sort_func = texts, texts.backwards, sort_func
+        self._keys = np.asarray(res) if res is not None and len(res) == len(texts.store) else None
+        super().__init__(texts.dataset, seed, bs=check_int("bs", bs, 1), n=n, **kwargs)
+        if n is not None and not self._replaced("get_idxs"):
+            self._texts = texts.select(np.arange(min(n, len(texts.store))))
+            self.dataset, self.n = self._texts.dataset, len(self.store)
 
     @property
     def store(self) -> TokenStore:
@@ -101,28 +93,70 @@ class FastSortedDL(WholeBatchLoader):
         return int(self.bs * rank_and_world()[1])
 
     def __len__(self) -> int:
-        return len(self.store) // self._n_rows if self.drop_last else -(-len(self.store) // self._n_rows)
+        return int(self.n // self._n_rows if self.drop_last else -(-self.n // self._n_rows))
 
-    def _order(self, epoch: int) -> Array:
-        if not isinstance(self.get_idxs, MethodType):  # `get_preds` fixes the order by putting its own function here
-            return np.fromiter(islice(self.get_idxs(), len(self.store)), np.int64)
-        return sorted_order(self.store.lengths, self._n_rows, (self.seed, epoch) if self.shuffle else None)
+    def need_for_rows(self) -> str | None:
+        if not _padding_of(self.before_batch):
+            names = [transform_name(f) for f in transforms_in(self.before_batch) if type(f) is not Pad_Chunk]
+            return f"before_batch is {names[0] if names else 'not one Pad_Chunk'}"
+        return self._texts.need_for_rows or super().need_for_rows()
 
-    def get_idxs(self) -> list[int]:
-        return list(self._order(self._cursor.copy().begin(len(self)).epoch).tolist())
+    @property
+    def can_jump(self) -> bool:
+        return super().can_jump and not self._replaced("get_idxs", "shuffle_fn")
+
+    @property
+    def res(self) -> Array:
+        "The key of each text. As in fastai, that is its length before any transform of rows, if that is known."
+        if self._keys is None and not (self.sort_func or self.need_for_rows()):
+            return self.store.lengths
+        if self._keys is None and not self.sort_func and (transform := store_text_in(self.dataset.tls[0])):
+            self._keys = transform.known_lengths(self.dataset.tls[0])
+        if self._keys is None:
+            key = self.sort_func or (lambda item: len(item[0]))
+            self._keys = np.array([float(key(self.do_item(i))) for i in range(len(self.store))])
+        return self._keys
+
+    def shuffle_fn(self, idxs: Any) -> Any:
+        "The order of the epoch that comes next, or that is just starting."
+        return sorted_order(self.res, self._n_rows, (self.seed, self._cursor.copy().begin(len(self)).epoch)).tolist()
+
+    def get_idxs(self) -> Any:
+        if self.shuffle:
+            return self.shuffle_fn(list(range(self.n)))
+        return sorted_order(self.res[: self.n], self._n_rows, None).tolist()
+
+    def _own_rows(self, order: Iterable[int]) -> Iterator[tuple[Array, Array]]:
+        "The texts of each batch, and this process's part of them. The `order` may never end."
+        (rank, world_size), n_rows, order = rank_and_world(), self._n_rows, iter(order)
+        while len(which := np.fromiter(islice(order, n_rows), np.int64)) >= (n_rows if self.drop_last else 1):
+            share = -(-len(which) // world_size)
+            self._n_real = len(which) if share * world_size > len(which) else None
+            yield (
+                which,
+                which.take(np.arange(rank * share, (rank + 1) * share), mode="clip") if world_size > 1 else which,
+            )
+
+    def _stock_batches(self, order: Iterable[int]) -> Iterator[Any]:
+        if rank_and_world()[1] == 1:
+            return cast(
+                Iterator[Any],
+                iter(self._stock_loader(TfmdDL, self.dataset, get_idxs=lambda: order, drop_last=self.drop_last)),
+            )
+        return (self.do_batch(list(map(self.do_item, own.tolist()))) for _, own in self._own_rows(order))
 
     def _batches(self, epoch: int, first: int) -> Iterator[Any]:
-        rank, world_size = rank_and_world()
-        order, steps, n_rows = self._order(epoch), self._last_steps(), self._n_rows
-        for start in range(first * n_rows, min(len(self) * n_rows, len(order)), n_rows):
-            which = order[start : start + n_rows]
-            width, share = int(self.store.lengths[which].max()), -(-len(which) // world_size)
-            self._n_real = len(which) if share * world_size > len(which) else None
-            own = which.take(np.arange(rank * share, (rank + 1) * share), mode="clip") if world_size > 1 else which
-            batch = self._texts.batch(own, width, self._padding)
-            for step in steps:
-                batch = step(batch)
-            yield batch
+        self.rng = random.Random(digest_of([self.seed, epoch]))
+        order, steps = islice(self.get_idxs(), first * self._n_rows, None), self._last_steps()
+        batches: Iterator[Any]
+        if self._goes_by_rows():
+            batches = self._stock_batches(order)
+        else:
+            padding, lengths = _padding_of(self.before_batch) or Padding(), self.store.lengths
+            batches = (
+                self._texts.batch(own, int(lengths[which].max()), padding) for which, own in self._own_rows(order)
+            )
+        return map(compose(*steps), batches) if steps else batches
 
     def __iter__(self) -> Generator[Any, None, None]:
         return self._iterate(self._cursor.begin(len(self)))
@@ -145,12 +179,15 @@ class FastSortedDL(WholeBatchLoader):
                 f"it has {counted(len(self.store), 'text')} for bs={self.bs}"
             )
         TfmdDL.before_iter(self)  # tells the transforms which split this is
-        return next(self._batches(self.epoch, 0))
+        cursor, self._cursor = self._cursor, Cursor(Position(self.epoch))  # looking moves nothing
+        try:
+            return next(self._batches(self.epoch, 0))
+        finally:
+            self._cursor = cursor
 
     def _one_pass(self) -> None:
         if len(self.store):
-            batch = self._texts.batch(np.zeros(1, np.int64), int(self.store.lengths[0]), self._padding)
-            self._types = explode_types(compose(*self._last_steps())(batch))
+            self._types = explode_types(compose(*self._last_steps())(self.do_batch([self.do_item(0)])))
 
     def show_results(
         self, b: Any, out: Any, max_n: int = 9, ctxs: Any = None, show: bool = True, trunc_at: int = 150, **kwargs: Any
@@ -167,12 +204,14 @@ class FastSortedDL(WholeBatchLoader):
         return display_df(pd.DataFrame(rows))
 
     def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> "FastSortedDL":
-        arguments = self._copied_arguments("before_batch")
-        if dataset is None and not isinstance(self.get_idxs, MethodType):
-            arguments["get_idxs"] = self.get_idxs
+        "A copy with other arguments, or on other data. One on the same data shares its store and labels."
+        arguments = self._copied_arguments("sort_func")
+        if dataset is None:
+            arguments["res"] = self._keys
+        else:
+            arguments.pop("get_idxs", None)  # it numbers this data's items
         arguments |= {name: value for name, value in kwargs.items() if value is not None}
-        with in_force(self._settings):
-            loader: FastSortedDL = (cls or type(self))(self._texts if dataset is None else dataset, **arguments)
+        loader: FastSortedDL = self._copy(cls, self._texts if dataset is None else dataset, arguments)
         if "_types" not in vars(self):
             self._one_pass()
         loader._types = vars(self).get("_types")  # by which an export, which has no data, decodes a prediction

@@ -16,14 +16,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from fastcore.foundation import L
 
 from fastai_lmfast.common.arrays import ranges
 from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.common.report import notice
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.listing import files_in
 from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.source import Source
+from fastai_lmfast.settings import Settings, get_settings
 from fastai_lmfast.store.build import Built
 from fastai_lmfast.store.core import TokenStore
 
@@ -81,3 +84,15 @@ def rows_marked_valid(column: Source) -> list[int]:
         if flag:
             marked.append(origin)
     return marked
+
+# %% ../../nbs/data/splits.ipynb #6d260994
+_global_seeds: dict[Settings, set[int]] = {}  # those under which loaders were made without a seed of their own
+
+
+def tell_if_seed_is_passed_over(seed: int | None) -> None:
+    "Give one notice when loaders without a `seed` are made under a second `set_seed`."
+    seen = _global_seeds.setdefault(get_settings(), set())
+    if seed is None and (now := torch.initial_seed()) < 2**32 and now not in seen:  # torch's own choice is larger
+        seen.add(now)
+        if len(seen) == 2:
+            notice("set_seed doesn't change these loaders' split or order. Pass seed= to get others.")

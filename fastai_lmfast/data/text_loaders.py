@@ -13,6 +13,7 @@ require_fastai(2)
 # %% ../../nbs/data/text_loaders.ipynb #909ce2e9
 import csv
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,17 @@ from typing import Any
 import numpy as np
 from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock
 from fastai.data.core import DataLoaders
-from fastai.data.transforms import ColReader, GrandparentSplitter, IndexSplitter, get_text_files, parent_label
+from fastai.data.transforms import (
+    Categorize,
+    ColReader,
+    GrandparentSplitter,
+    IndexSplitter,
+    MultiCategorize,
+    get_text_files,
+    parent_label,
+)
 from fastai.text.data import LMDataLoader, SortedDL
+from fastcore.basics import instantiate
 from fastcore.foundation import L
 from fastcore.meta import delegates
 from typing_extensions import Self
@@ -31,15 +41,15 @@ from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.data.block import FastTextBlock
 from fastai_lmfast.data.loaders import FastLMDataLoaders
-from fastai_lmfast.data.options import TEXT_ARGUMENTS, pair_arguments
+from fastai_lmfast.data.options import BLOCK_LOADER_ARGUMENTS, PAIR_ARGUMENTS, TEXT_ARGUMENTS, pair_arguments
 from fastai_lmfast.data.sorted import FastSortedDL
-from fastai_lmfast.data.splits import check_folders, folder_and_file, rows_marked_valid
-from fastai_lmfast.data.transform import file_texts, text_keys
+from fastai_lmfast.data.splits import check_folders, folder_and_file, rows_marked_valid, tell_if_seed_is_passed_over
+from fastai_lmfast.data.transform import file_texts, is_missing, text_keys
 from fastai_lmfast.errors import SourceError, check_share
-from fastai_lmfast.read.columns import TextCol, choose_columns, wanted_columns
-from fastai_lmfast.read.frames import read_frame
+from fastai_lmfast.read.columns import TextCol, choose_columns, wanted_columns, warn_if_text_is_passed_over
 from fastai_lmfast.read.items import Items, is_frame
 from fastai_lmfast.read.reading import FILE_ARGUMENTS, Reading
+from fastai_lmfast.read.tables import read_frame
 from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.store.core import VALID_PCT, random_order
 from fastai_lmfast.store.options import COUNTING_ARGUMENTS, TOKENIZER_ARGUMENTS
@@ -71,7 +81,7 @@ def text_block(arguments: Mapping[str, Any], **own: Any) -> FastTextBlock:
 
 def loader_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     "Those `arguments` that `DataBlock.dataloaders` takes. Its `after_batch` comes from the block's `batch_tfms`."
-    given = pair_arguments(arguments) | {name: arguments[name] for name in ("dl_kwargs", "n") if name in arguments}
+    given = pair_arguments(arguments, PAIR_ARGUMENTS | BLOCK_LOADER_ARGUMENTS)
     return {name: value for name, value in given.items() if name not in ("stable_split", "after_batch")}
 
 
@@ -99,18 +109,45 @@ def _by_top_folder(path: Path, train: Any, valid: Any, files: Sequence[Path]) ->
     tops = [file.parts[len(path.parts)] for file in files]
     return [[i for name in L(names) for i, top in enumerate(tops) if top == name] for names in (train, valid)]
 
-# %% ../../nbs/data/text_loaders.ipynb #2d37a99a
-def label_reader(df: Any, label_col: Any, label_delim: str | None) -> tuple[Any, Any]:
-    "`df` with its labels checked, and the getter for them."
-    names = [df.columns[i] for i in choose_columns(list(df.columns), wanted_columns(label_col), "the DataFrame")]
-    if label_delim is not None:  # there, an empty cell is a text with no labels
-        df = df.fillna(dict.fromkeys(names, ""))
-    elif len(missing := df.index[df[names].isna().any(axis=1)]):
+# %% ../../nbs/data/text_loaders.ipynb #9774b1bf
+def _label_text(cell: Any) -> str:
+    "A cell that holds labels between delimiters. pandas makes numbers of a column that has one label in each."
+    if is_missing(cell):
+        return ""
+    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+
+
+def are_categories(y_block: Any) -> bool:
+    "Whether the labels for `y_block` are names, and not numbers to predict."
+    blocks = [block() if callable(block) else block for block in L(y_block)]
+    return not blocks or any(
+        type(f) in (Categorize, MultiCategorize) for block in blocks for f in block.type_tfms.map(instantiate)
+    )
+
+
+def label_parts(df: Any, label_col: Any, label_delim: str | None, y_block: Any) -> tuple[Any, Any, Any]:
+    "`df` with its labels checked, the getter for them, and their block."
+    positions = choose_columns(list(df.columns), wanted_columns(label_col, "label_col"), "the DataFrame", "label_col")
+    names = [df.columns[i] for i in positions]
+    labels, has_several = df[names], label_delim is not None or len(names) > 1
+    if len(names) == 1 and any(isinstance(cell, list | tuple | np.ndarray) for cell in df[names[0]]):
+        df, label_delim, has_several = df.copy(), None, True
+        df[names[0]] = [list(L(cell, use_list=True)) if not is_missing(cell) else [] for cell in df[names[0]]]
+    elif label_delim is not None:
+        df = df.copy()
+        df[names] = labels.apply(lambda column: column.astype(object).map(_label_text))
+    elif are_categories(y_block) and len(missing := df.index[labels.isna().any(axis=1)]):
         raise ValueError(
             f"The label of row {missing[0]} is missing ({counted(len(missing), 'row')} in all). Give each one, "
             "or drop those rows."
         )
-    return df, ColReader(names, label_delim=label_delim)
+    elif len(names) > 1 and labels.isin([0, 1]).all(axis=None):  # each column says whether a text has that label
+        y_block = y_block or MultiCategoryBlock(encoded=True, vocab=names)
+    return (
+        df,
+        ColReader(names, label_delim=label_delim),
+        y_block or (MultiCategoryBlock if has_several else CategoryBlock),
+    )
 
 
 def row_texts(df: Any, text_col: TextCol) -> Iterator[str]:
@@ -127,7 +164,8 @@ class FastTextDataLoaders(DataLoaders):
     @classmethod
     def from_dblock(cls, dblock: Any, source: Any, *args: Any, **kwargs: Any) -> Self:
         "Fast loaders from any text `DataBlock`. With a `FastTextBlock`, the tokenising is fast too."
-        if dblock.dl_type is LMDataLoader:
+        tell_if_seed_is_passed_over(kwargs.get("seed"))
+        if dblock.dl_type is LMDataLoader and "dl_type" not in kwargs:
             dls = FastLMDataLoaders.from_dblock(dblock, source, *args, **kwargs)
         else:
             own = {"dl_type": FastSortedDL} if dblock.dl_type is SortedDL else {}
@@ -188,9 +226,10 @@ class FastTextDataLoaders(DataLoaders):
             raise TypeError(f"df must be a DataFrame, not {repr(df)[:60]}")
         own = {"tok_tfm": tok_tfm, "vocab": text_vocab, "is_lm": is_lm, "seq_len": seq_len, "backwards": backwards}
         blocks, get_y = [text_block(kwargs, text_cols=text_col, tok_text_col=tok_text_col, **own)], None
+        warn_if_text_is_passed_over(list(df.columns), text_col)
         if not is_lm:
-            df, get_y = label_reader(df, label_col, label_delim)
-            blocks += L(y_block or (MultiCategoryBlock if len(get_y.cols) > 1 or label_delim else CategoryBlock))
+            df, get_y, y_block = label_parts(df, label_col, label_delim, y_block)
+            blocks += L(y_block)
         texts_of = partial(row_texts, text_col=text_col) if kwargs.get("stable_split") else None
         splitter = random_splitter(valid_pct, seed, texts_of) if valid_col is None else column_splitter(valid_col)
         block = DataBlock(
@@ -212,4 +251,7 @@ class FastTextDataLoaders(DataLoaders):
         "Loaders on the texts and labels of a CSV file."
         folder, file = folder_and_file(path, csv_fname)
         reading = Reading.of({"text_col": 0, **kwargs}, header=header, delimiter=delimiter, quoting=quoting)
-        return cls.from_df(read_frame(file, reading), folder, **kwargs)
+        reading = replace(reading, dialect=replace(reading.dialect, label_delim=kwargs.get("label_delim")))
+        has_names = not kwargs.get("is_lm") and are_categories(kwargs.get("y_block"))
+        labels = wanted_columns(kwargs.get("label_col", 1), "label_col") if has_names else []
+        return cls.from_df(read_frame(file, reading, labels), folder, **kwargs)

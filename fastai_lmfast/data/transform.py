@@ -12,9 +12,12 @@ require_fastai(2)
 
 # %% ../../nbs/data/transform.ipynb #f156f232
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import compress, groupby, islice, takewhile
+from functools import cached_property
+from itertools import chain, compress, dropwhile, groupby, islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +31,10 @@ from fastai.torch_core import TitledStr
 from fastcore.foundation import L
 from pandas.api.types import is_scalar
 
-from fastai_lmfast.common.arrays import Array
-from fastai_lmfast.data.base import as_text_tensor, has_transforms
+from fastai_lmfast.common.arrays import Array, ranges
+from fastai_lmfast.common.report import notice
+from fastai_lmfast.data.base import as_text_tensor, has_transforms, transforms_in
 from fastai_lmfast.data.dataset import StoreDataset
-from fastai_lmfast.data.splits import articles_of_files
 from fastai_lmfast.errors import SourceError, printable
 from fastai_lmfast.read.columns import Column, choose_columns
 from fastai_lmfast.read.files import Files
@@ -98,14 +101,16 @@ class _Index:
 
     def __init__(self, built: Built, paths: list[str]) -> None:
         self._built, self._files = built, {path: i for i, path in enumerate(paths)}
+        self._first_articles = (built.origins >> FILE_SHIFT).searchsorted(np.arange(len(paths) + 1))  # of each file
         self._by_key = built.store.article_keys.argsort(kind="stable")
         self._keys = built.store.article_keys[self._by_key]
 
     def find(self, values: Sequence[Any]) -> tuple[TokenStore, Array] | None:
         "The articles of `values`, and whether each has any; `None` if one of them is new."
         if all(isinstance(value, Path) and os.fspath(value) in self._files for value in values):
-            numbers = [self._files[os.fspath(value)] for value in values]
-            return articles_of_files(self._built, numbers), np.isin(numbers, self._built.origins >> FILE_SHIFT)
+            numbers = np.array([self._files[os.fspath(value)] for value in values])
+            starts, ends = self._first_articles[numbers], self._first_articles[numbers + 1]
+            return self._built.store.select(ranges(starts, ends - starts)), ends > starts
         if self._files or not all(isinstance(value, str) for value in values):
             return None
         has_text = np.array([bool(value) and not value.isspace() for value in values])
@@ -116,7 +121,7 @@ class _Index:
 # %% ../../nbs/data/transform.ipynb #a610243a
 def file_texts(paths: Sequence[Path], reading: Reading) -> Iterator[str]:
     "The whole text of each file."
-    return (text for _, text in Files("the files", replace(reading, articles="file", separator=None), paths).records())
+    return (text for _, text in Files("the files", reading.whole_files(), paths).records())
 
 
 def _kind(value: Any) -> type:
@@ -134,8 +139,17 @@ def _encoded(values: Sequence[Any], preprocessor: Preprocessor, reading: Reading
             ids, lengths = preprocessor.encode_all(batch)
             yield from np.split(ids, lengths.cumsum()[:-1])
 
-# %% ../../nbs/data/transform.ipynb #6d620f04
+# %% ../../nbs/data/transform.ipynb #6f42401a
 _JOINED = "lmfast_joined"
+PAD_ID = 1  # `text_classifier_learner` knows no other
+
+
+def stand_in_for_padding(preprocessor: Preprocessor) -> int | None:
+    "The id to use for a real token that a classifier would take for padding, if a tokenizer has one."
+    end = preprocessor.recipe.eos_id
+    if end is None or "pad" in preprocessor.vocab[PAD_ID].lower():
+        return None
+    return 0 if end == PAD_ID else end
 
 
 class StoreText(Transform):
@@ -143,6 +157,8 @@ class StoreText(Transform):
 
     input_types = str, list, L, tuple, Path  # what `test_dl` may hand it
     preprocessor: Preprocessor
+    is_padded = False  # whether its texts are a classifier's
+    _corpus: Source | None = None
 
     def __init__(
         self, recipe: Recipe, options: BuildOptions, reading: Reading, backwards: bool, text_col: str | None
@@ -156,7 +172,8 @@ class StoreText(Transform):
     def __getstate__(self) -> dict[str, Any]:
         if "preprocessor" not in vars(self):
             return dict(vars(self))
-        return {**vars(self), "_index": None, "_recipe": None, "_options": replace(self._options, vocab=None)}
+        state = {name: value for name, value in vars(self).items() if name not in ("_corpus", "counter")}
+        return state | {"_index": None, "_recipe": None, "_options": replace(self._options, vocab=None)}
 
     def _with_text(self, items: Any, columns: Sequence[Column]) -> Any:
         "A DataFrame with its text columns joined in the column that `get_x` reads, as fastai's has its tokens there."
@@ -177,9 +194,56 @@ class StoreText(Transform):
             self._recipe = self.preprocessor.recipe
             self._options = self._options.numbering_like(self.preprocessor)
         assert self._recipe
-        source, paths = self._source(frame, items)
-        built = build(source, self._recipe, self._options)
+        self._corpus, paths = self._source(frame, items)
+        if not isinstance(training := items.splits[0], slice) and not len(training):
+            raise ValueError(
+                f"The split leaves none of the {len(items):,} items for training. "
+                "Check valid_col, valid_pct or the splitter."
+            )
+        built = build(self._corpus, self._recipe, self._options)
         self._index, self.preprocessor = _Index(built, paths), built.store.any_preprocessor()
+        if self._text_col and is_frame(frame):
+            self._finish_frame(items, built)
+        if (stand_in := self._stand_in) is not None:
+            notice(
+                f"fastai's classifier takes the id {PAD_ID} for padding, so this tokenizer's {self.vocab[PAD_ID]!r} "
+                f"is read as {self.vocab[stand_in]!r}."
+            )
+
+    def _finish_frame(self, texts: Any, built: Built) -> None:
+        "Give the DataFrame what fastai's has: the texts' lengths, and their tokens if `get_x` works on those."
+        lengths = np.ones(len(texts), np.int64)  # an empty text is one token
+        lengths[built.origins] = built.store.lengths
+        texts.items = frame = texts.items.assign(**{f"{self._text_col}_length": lengths})
+        getters = [f for f in texts.tfms.fs if f is not self]  # the later transforms aren't there yet
+        if all(type(f) is ColReader for f in transforms_in(getters)):
+            return
+        with suppress(Exception):  # then `get_x` was written for tokens
+            if self._values(texts) == frame[self._text_col].tolist():
+                return
+        with_tokens = frame.assign(**{str(self._text_col): list(self._tokens(frame[self._text_col]))})
+        with suppress(Exception):  # then it was written for text, which it keeps
+            transformed(with_tokens, getters, None)
+            texts.items = with_tokens
+
+    def _tokens(self, texts: Iterable[str]) -> Iterator[Any]:
+        "The tokens of each text, the unknown ones too."
+        texts = iter(texts)
+        while group := list(islice(texts, 1000)):
+            batch = self.preprocessor.tokenized(group)
+            tokens = np.array(batch.tokens or self.vocab, object)[batch.numbers]
+            yield from (L(part.tolist()) for part in np.split(tokens, batch.lengths.cumsum()[:-1]))
+
+    @cached_property
+    def counter(self) -> Counter[str] | None:
+        "How often each token occurs in the block's items. The store doesn't know rare ones, so they are read again."
+        if self._corpus is None:
+            return None
+        return Counter(chain.from_iterable(self._tokens(text for _, text, _ in self._corpus)))
+
+    @property
+    def _stand_in(self) -> int | None:
+        return stand_in_for_padding(self.preprocessor) if self.is_padded else None
 
     def _source(self, frame: Any, texts: Any) -> tuple[Source, list[str]]:
         if self._text_col and is_frame(frame):
@@ -189,7 +253,10 @@ class StoreText(Transform):
             return Items(frame, self._reading), []
         values = self._values(texts)
         if not values:
-            raise SourceError("The data block has no items. Check its get_items, and the folders that it is given.")
+            raise SourceError(
+                "There are no texts. Only files that end in .txt are found by get_text_files and from_folder; "
+                "for others, rename them, or give a DataBlock get_items=get_files."
+            )
         if not isinstance(values[0], Path):
             return Items(values, replace(self._reading, columns=[], articles="auto")), []
         paths = list(map(os.fspath, values))
@@ -197,6 +264,8 @@ class StoreText(Transform):
 
     def articles(self, texts: Any, skip_empty: bool) -> tuple[TokenStore, Array]:
         "The articles of the `TfmdLists` `texts`, and which of its items they are from."
+        if self._text_names and isinstance(texts.items, list) and texts.items and isinstance(texts.items[0], pd.Series):
+            texts.items = pd.DataFrame(texts.items)  # rows, as `predict` has
         if self._text_names and is_frame(frame := texts.items) and _JOINED not in frame.attrs:  # a test set
             if set(self._text_names) <= set(frame.columns):
                 texts.items = self._with_text(frame, [list(frame.columns).index(name) for name in self._text_names])
@@ -207,10 +276,35 @@ class StoreText(Transform):
         return self._articles(self._values(texts), skip_empty)
 
     def _articles(self, values: Sequence[Any], skip_empty: bool) -> tuple[TokenStore, Array]:
-        if values and self._index and (found := self._index.find(values)) and (skip_empty or found[1].all()):
-            return found
-        articles = list(_encoded(values, self.preprocessor, self._reading))
-        return TokenStore(Arrays.in_memory(articles, len(self.vocab), self.preprocessor)), np.ones(len(values), bool)
+        found = self._index.find(values) if values and self._index else None
+        if found and (skip_empty or found[1].all()):
+            store, kept = found
+        else:
+            store, kept = self._in_memory(self._looked_up_or_encoded(values, found)), np.ones(len(values), bool)
+        if (stand_in := self._stand_in) is not None and any(PAD_ID in ids for ids in store):
+            store = self._in_memory(np.where(ids == PAD_ID, stand_in, ids) for ids in store)
+        return store, kept
+
+    def _looked_up_or_encoded(self, values: Sequence[Any], found: tuple[TokenStore, Array] | None) -> Iterator[Any]:
+        if not found or len(found[0]) != found[1].sum():
+            return _encoded(values, self.preprocessor, self._reading)
+        stored, empty = iter(found[0]), self.preprocessor.encode("")
+        return (next(stored) if has_text else empty for has_text in found[1])
+
+    def _in_memory(self, articles: Iterable[Any]) -> TokenStore:
+        return TokenStore(Arrays.in_memory(list(articles), len(self.vocab), self.preprocessor))
+
+    def known_lengths(self, texts: Any) -> Array | None:
+        "The lengths that fastai would sort the `TfmdLists` `texts` by. It knows none for a test set."
+        if is_frame(texts.items):
+            column = texts.items.get(f"{self._text_col}_length")
+            return None if column is None else np.asarray(column)
+        found = (
+            self._index.find(list(texts.items))
+            if self._index and len(texts) and isinstance(texts.items[0], Path)
+            else None
+        )
+        return self._in_memory(self._looked_up_or_encoded(texts.items, found)).lengths if found else None
 
     def __call__(self, item: Any, **kwargs: Any) -> Any:
         ids = np.concatenate(list(self._articles([item], skip_empty=False)[0])).astype(np.int64)
@@ -224,8 +318,12 @@ class StoreText(Transform):
         return self.preprocessor.vocab
 
     @property
+    def column_names(self) -> list[Any]:
+        return self._text_names
+
+    @property
     def _dataset(self) -> StoreDataset:
-        return StoreDataset(TokenStore(Arrays.in_memory([], len(self.vocab), self.preprocessor)))
+        return StoreDataset(self._in_memory([]))
 
     # What people look for on a stock dataset.
     numericalize = property(lambda self: self._dataset.numericalize)
@@ -239,3 +337,8 @@ class StoreText(Transform):
 def store_text_in(texts: Any) -> StoreText | None:
     "The `StoreText` of a `TfmdLists`, if it has one."
     return next((f for f in texts.tfms.fs if isinstance(f, StoreText)), None)
+
+
+def transforms_after(transform: StoreText, texts: Any) -> list[Any]:
+    "Those transforms of a `TfmdLists` that get the ids from its `StoreText`."
+    return transforms_in(list(dropwhile(lambda f: f is not transform, texts.tfms.fs))[1:])

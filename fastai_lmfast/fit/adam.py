@@ -29,7 +29,11 @@ def _can_fuse(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _step(
-    parameters: list[torch.Tensor], states: list[dict[str, Any]], hypers: Mapping[str, Any], decays: bool
+    parameters: list[torch.Tensor],
+    states: list[dict[str, Any]],
+    hypers: Mapping[str, Any],
+    decays: bool,
+    overflow: torch.Tensor | None,
 ) -> None:
     "Step parameters that are alike in all but their values."
     first = parameters[0]
@@ -37,7 +41,13 @@ def _step(
     averages, squares = ([state[name] for state in states] for name in ("grad_avg", "sqr_avg"))
     is_dense = all(t.is_contiguous() for t in chain(parameters, gradients, averages, squares))
     is_fused = is_dense and _can_fuse(first.device, first.dtype)
-    steps = torch.full([len(states)], float(states[0].get("step", 0)), device=first.device if is_fused else "cpu")
+    steps = torch.full(
+        [len(states)], float(states[0].get("step", 0)), dtype=torch.float32, device=first.device if is_fused else "cpu"
+    )
+    for state in states:
+        state["step"] = state.get("step", 0) + 1
+    if overflow is not None and not is_fused and overflow.item():  # only the fused kernel can skip by itself
+        return
     adamw(
         parameters,
         gradients,
@@ -47,6 +57,7 @@ def _step(
         list(steps),
         fused=is_fused,
         foreach=not is_fused,
+        found_inf=overflow if is_fused else None,
         amsgrad=False,
         maximize=False,
         lr=float(hypers["lr"]),
@@ -55,16 +66,15 @@ def _step(
         eps=float(hypers["eps"]),
         weight_decay=float(hypers["wd"]) * decays,
     )
-    for state in states:
-        state["step"] = state.get("step", 0) + 1
 
 
 def fused_adam_step(
     groups: Iterable[Iterable[torch.Tensor]],
     hypers: Iterable[Mapping[str, Any]],
     states: Mapping[torch.Tensor, dict[str, Any]],
+    overflow: torch.Tensor | None = None,
 ) -> None:
-    "One step of fastai's `Adam` for each parameter that has a gradient."
+    "One step of fastai's `Adam` for each parameter that has a gradient. If `overflow` is 1, it is only counted."
     with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():  # fastai's tensors make each access slow
         for group, group_hypers in zip(groups, hypers):
             alike = defaultdict(list)
@@ -74,4 +84,4 @@ def fused_adam_step(
                     state[name] = torch.zeros_like(p)
                 alike[state.get("do_wd", True), state.get("step", 0), p.device, p.dtype].append(p)
             for (decays, *_), parameters in alike.items():
-                _step(parameters, [states[p] for p in parameters], group_hypers, decays)
+                _step(parameters, [states[p] for p in parameters], group_hypers, decays, overflow)

@@ -18,7 +18,9 @@ from fastai_lmfast.common.report import notice
 from fastai_lmfast.fit.shadow import Shadow
 
 # %% ../../nbs/fit/deferred.ipynb #ef824dbf
-def _transfer(checkpoint: Checkpoint, model: Any, strict: bool, vocabs: Vocabs | None) -> WeightTransfer:
+def _transfer(
+    checkpoint: Checkpoint, model: Any, strict: bool, vocabs: Vocabs | None, labels: list[Any] | None
+) -> WeightTransfer:
     modules = dict(model.named_modules())
     ways = [("", ""), ("0", ""), ("0.module", ""), ("0.module", "0.")]  # into which module, and from which names
 
@@ -27,21 +29,29 @@ def _transfer(checkpoint: Checkpoint, model: Any, strict: bool, vocabs: Vocabs |
         return len(set(map(plain_name, part.state_dict())) & set(names_in(checkpoint.weights, part, way[1])))
 
     into, within = max((way for way in ways if way[0] in modules), key=n_matches)
-    return WeightTransfer(checkpoint.weights, modules[into], strict, vocabs, within)
+    saved, own = (list(map(str, names or [])) for names in (checkpoint.labels, labels))
+    differing = Vocabs(saved, own) if saved and own and saved != own else None
+    return WeightTransfer(checkpoint.weights, modules[into], strict, vocabs, within, differing)
 
 # %% ../../nbs/fit/deferred.ipynb #fc39a304
 class Deferred:
     "Checks now that `checkpoint` fits `model`, and loads it when it is needed, for the vocabulary of that time."
 
     def __init__(
-        self, checkpoint: Checkpoint, model: Any, get_vocab: Callable[[], list[str] | None], strict: bool = True
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        get_vocab: Callable[[], list[str] | None],
+        strict: bool = True,
+        get_labels: Callable[[], list[Any] | None] = lambda: None,
     ) -> None:
+        self._get_labels = get_labels
         self.model, self._get_vocab, self._strict = unwrapped(model), get_vocab, strict
         self.digest: str | None = None  # of the weights, once they have been loaded
         self._checkpoint: Checkpoint | None = checkpoint  # dropped after use, which closes its files
         self._saved_vocab = getattr(checkpoint.get_preprocessor(), "vocab", None)
         self._shadows: list[Shadow] = []
-        _transfer(checkpoint, self.model, strict, self._differing_vocabs())
+        _transfer(checkpoint, self.model, strict, self._differing_vocabs(), get_labels())
 
     @property
     def pending(self) -> bool:
@@ -87,9 +97,8 @@ class Deferred:
         if self._checkpoint is None:
             return
         with self.unwatched():
-            self.digest = _transfer(
-                self._checkpoint, self.model, self._strict, vocabs := self._differing_vocabs()
-            ).run()
+            vocabs = self._differing_vocabs()
+            self.digest = _transfer(self._checkpoint, self.model, self._strict, vocabs, self._get_labels()).run()
             self._checkpoint = None
         if vocabs:
             old, new = map(set, vocabs)

@@ -12,7 +12,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from fastai_lmfast.checkpoint.run import Fit
+from fastai_lmfast.checkpoint.run import Signature
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import CheckpointError
 
@@ -32,7 +32,7 @@ def differences(recorded: Mapping[str, Any], fit: Mapping[str, Any]) -> list[str
     ]
 
 
-def _changes(recorded: Fit, fit: Fit) -> list[str]:
+def _changes(recorded: Signature, fit: Signature) -> list[str]:
     "The `differences`, or else how the two starts differ."
     if found := differences(recorded, fit):
         return found
@@ -51,7 +51,7 @@ class Decision(NamedTuple):
     "What a fit is to do."
 
     action: Literal["train", "resume", "skip", "pass"]
-    fits: list[Fit]  # the run up to and with this fit
+    fits: list[Signature]  # the run up to and with this fit
 
 
 def _is_finished(record: Mapping[str, Any], stage: int) -> bool:
@@ -63,13 +63,13 @@ class History:
     "The fits that one Learner has sent to the folder `where`."
 
     where: Path
-    fits: list[Fit] = field(default_factory=list)
+    fits: list[Signature] = field(default_factory=list)
     ending: Literal["finished", "cancelled", "interrupted"] = "finished"  # of the last
     has_saved: bool = False
-    _given_up: list[Fit] = field(default_factory=list)  # interrupted, and then replaced
+    _given_up: list[Signature] = field(default_factory=list)  # interrupted, and then replaced
     _passed: list[int] = field(default_factory=list)  # the stages passed over since the interruption
 
-    def decide(self, signature: Fit, weights: str, training: str, record: Mapping[str, Any]) -> Decision:
+    def decide(self, signature: Signature, weights: str, training: str, record: Mapping[str, Any]) -> Decision:
         "What to do about a fit, given the Learner's `weights`, its other `training`, and the folder's `record`."
         if self.has_saved and not record:  # the user has removed the folder, so a new run starts here
             return Decision("train", [{**signature, _START: {"weights": weights, "training": "an earlier run"}}])
@@ -77,7 +77,7 @@ class History:
         if place is Place.PAST:
             return Decision("pass", self.fits[: stage + 1])
         if place is not Place.NEXT and training == UNTRAINED and _START in self.fits[-1]:
-            training = self.fits[-1][_START]["training"]  # it takes that fit's place in every way
+            training = self.fits[-1][_START]["training"]  # it inherits the replaced fit's record of earlier training
         fit, earlier = {**signature, _START: {"weights": weights, "training": training}}, self.fits[:stage]
         match self._found(record, stage, fit, place):
             case Found.NOTHING | Found.GIVEN_UP:
@@ -90,8 +90,8 @@ class History:
                 how = "; ".join(_changes(record["fits"][stage], fit)) or "the Learner that trained it"
                 raise self._refusal(f"Fit {stage + 1} differs from the recorded one: {how}", record)
 
-    def _place(self, signature: Fit, training: str) -> tuple[Place, int]:
-        "The first question. With the answer comes the fit's stage, counted from 0."
+    def _place(self, signature: Signature, training: str) -> tuple[Place, int]:
+        "Where the fit stands among the Learner's own, and its stage, counted from 0."
         last = len(self.fits) - 1
         same = [i for i, own in enumerate(self.fits) if training == UNTRAINED and not differences(own, signature)]
         if self.ending != "finished" and last in same:
@@ -102,8 +102,8 @@ class History:
             return Place.PAST, not_yet_passed[0]
         return Place.INSTEAD, last
 
-    def _found(self, record: Mapping[str, Any], stage: int, fit: Fit, place: Place) -> Found:
-        "The second question."
+    def _found(self, record: Mapping[str, Any], stage: int, fit: Signature, place: Place) -> Found:
+        "What the folder holds at that stage."
         recorded, earlier = record.get("fits", []), self.fits[:stage]
         left_behind = [*self._given_up, *self.fits[stage:]]
         if any(theirs != ours and theirs not in left_behind for theirs, ours in zip(recorded, earlier)):

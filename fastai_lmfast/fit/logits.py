@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/fit/logits.ipynb #420eb663
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,56 +14,121 @@ from torch import nn
 
 from fastai_lmfast.stream.feed import each_tensor
 
-# %% ../../nbs/fit/logits.ipynb #2b0b0225
-_NO_CHANGE = {"float", "contiguous"}  # the fused loss does both anyway
-_HARMLESS = {"dtype", "device", "is_cuda", "requires_grad", "grad_fn", "ndim", "dim", "is_floating_point", "__len__"}
-_ABOUT_SIZE = {"shape", "size", "numel", "untyped_storage"}
+# %% ../../nbs/fit/logits.ipynb #82792705
+_NEEDS_NO_VALUES = {"dtype", "device", "is_cuda", "requires_grad", "ndim", "dim", "is_floating_point", "__len__"}
+_NEEDS_NO_VALUES |= {"shape", "size", "numel"}
+_WANTS_ITS_GRADIENT = {"register_hook", "retain_grad", "grad", "backward"}
 
 
+def _refusal(what: str) -> RuntimeError:
+    return RuntimeError(f"A callback {what}, but with FastStep it holds no logits then. Train without FastStep.")
+
+
+class Logits:
+    "One call of `head` on `hidden`, put off."
+
+    def __init__(self, head: nn.Linear, hidden: torch.Tensor) -> None:
+        self.head, self.hidden, self._has_gradient = head, hidden, torch.is_grad_enabled()
+        self.product_dtype = F.linear(hidden.detach(), head.weight.detach()[:0]).dtype  # which autocast chooses
+        self._versions = self._weight_versions()
+        self.made: dict[torch.dtype, torch.Tensor] = {}
+        self.best: torch.Tensor | None = None  # each row's argmax, if the fused loss has noted it
+        self.is_fused = self.is_stale = False
+
+    def _weight_versions(self) -> list[int]:
+        return [t._version for t in (self.hidden, *self.head.parameters())]
+
+    @property
+    def is_current(self) -> bool:
+        "Whether the head would still give the same."
+        return not self.is_stale and self._versions == self._weight_versions()
+
+    def values(self, dtype: torch.dtype) -> torch.Tensor:
+        if not (self.made or self.is_current):
+            raise _refusal("reads learn.pred after the weights have changed")
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self._has_gradient),
+            torch.autocast(self.hidden.device.type, enabled=False),
+        ):
+            if not self.made:
+                hidden, *layer = (t.to(self.product_dtype) for t in (self.hidden, *self.head.parameters()))
+                self.made[self.product_dtype] = F.linear(hidden, *layer)
+            if dtype not in self.made:
+                self.made[dtype] = self.made[self.product_dtype].to(dtype)
+        return self.made[dtype]
+
+# %% ../../nbs/fit/logits.ipynb #d58e0d97
 class Unmade(torch.Tensor):
-    "Stands for `head(hidden)`."
+    "Stands for the values of `logits`."
 
-    head: nn.Linear
-    hidden: torch.Tensor
-    product_dtype: torch.dtype  # which autocast chose
-    made: torch.Tensor | None = None
-    is_in_model = True  # there even the shape must be the real one
-    has_told_size = False
+    logits: Logits
 
-    @classmethod
-    def of(cls, head: nn.Linear, hidden: torch.Tensor) -> "Unmade":
-        empty = F.linear(hidden.detach(), head.weight.detach()[:0])
-        unmade = empty.as_subclass(torch.Tensor).as_subclass(cls)
-        unmade.head, unmade.hidden, unmade.product_dtype = head, hidden, empty.dtype
-        return unmade
-
-    def real_logits(self) -> torch.Tensor:
-        if self.has_told_size:
-            raise RuntimeError(
-                "A callback computes with learn.pred after asking for its size, but with FastStep it holds no logits "
-                "during training. Train without FastStep."
-            )
-        if self.made is None:
-            self.made = F.linear(self.hidden, self.head.weight, self.head.bias)
-        return self.made
+    @staticmethod
+    def of(logits: Logits, dtype: torch.dtype | None = None) -> "Unmade":
+        head = logits.head
+        return cast(
+            Unmade,
+            _Head.apply(
+                logits.hidden.as_subclass(torch.Tensor), head.weight, head.bias, logits, dtype or logits.product_dtype
+            ),
+        )
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first = args[0] if args else None
-        if isinstance(first, Unmade) and first.made is None:
-            name = (function.__self__ if function.__name__ == "__get__" else function).__name__  # or an attribute's
-            if name in _NO_CHANGE:
-                return first
-            if name in _HARMLESS or (name in _ABOUT_SIZE and not first.is_in_model):
-                first.has_told_size |= name in _ABOUT_SIZE
+        first, kwargs = args[0] if args else None, kwargs or {}
+        name = getattr(function, "__name__", "")
+        name = function.__self__.__name__ if name == "__get__" else name  # an attribute's
+        if isinstance(first, Unmade) and not first.logits.made:
+            if name in _NEEDS_NO_VALUES:
                 with torch._C.DisableTorchFunctionSubclass():
-                    return function(*args, **(kwargs or {}))
-        args, kwargs = each_tensor(real_logits, (args, kwargs or {}))
+                    return function(*args, **kwargs)
+            if name == "contiguous" or (name == "float" and first.dtype == torch.float32):
+                return first
+            if name == "float":  # as `MixedPrecision` asks
+                return Unmade.of(first.logits, torch.float32)
+            dim = args[1:] or tuple(kwargs.values())
+            if name == "argmax" and first.logits.best is not None and dim in ((-1,), (first.ndim - 1,)):
+                return first.logits.best.clone()
+
+        def values(tensor: torch.Tensor) -> torch.Tensor:
+            if isinstance(tensor, Unmade) and tensor.logits.is_fused and name in _WANTS_ITS_GRADIENT:
+                raise _refusal("asks for the gradient of learn.pred after the loss")
+            return real_logits(tensor)
+
+        args, kwargs = each_tensor(values, (args, kwargs))
+        return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        # Reached only by code that has switched `__torch_function__` off, as fastai's tensor types sometimes do.
+        args, kwargs = each_tensor(lambda t: real_logits(t).data if isinstance(t, Unmade) else t, (args, kwargs or {}))
         return function(*args, **kwargs)
 
 
+class _Head(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Any, weight: Any, bias: Any, logits: Logits, dtype: torch.dtype) -> Unmade:
+        ctx.save_for_backward(hidden, weight)
+        shape = *hidden.shape[:-1], len(weight)
+        unmade = torch.Tensor._make_wrapper_subclass(Unmade, shape, dtype=dtype, device=hidden.device)
+        unmade.logits = logits
+        return unmade
+
+    @staticmethod
+    def backward(ctx: Any, *by_logits: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (hidden, weight), rows = ctx.saved_tensors, by_logits[0].flatten(0, -2)
+        by_hidden, by_weight = by_logits[0] @ weight.to(rows.dtype), rows.T @ hidden.flatten(0, -2).to(rows.dtype)
+        return by_hidden, by_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None
+
+
 def real_logits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.real_logits() if isinstance(tensor, Unmade) else tensor
+    "`tensor`, with its values."
+    if not isinstance(tensor, Unmade):
+        return tensor
+    with torch._C.DisableTorchFunctionSubclass():
+        dtype = tensor.dtype
+    return tensor.logits.values(dtype)
 
 # %% ../../nbs/fit/logits.ipynb #2065a3a2
 def head_of(model: nn.Module) -> nn.Linear | None:

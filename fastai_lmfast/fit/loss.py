@@ -6,10 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/fit/loss.ipynb #2e8d588a
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 # %% ../../nbs/fit/loss.ipynb #33a39593
@@ -34,82 +35,128 @@ def _chunk_rows(n_tokens: int, device: torch.device) -> int:
     return max(128, (1 << 24 if device.type == "cpu" else 1 << 27) // n_tokens)
 
 
+class Targets(NamedTuple):
+    "Each row's token, and its `a` and `b`, as columns."
+
+    tokens: torch.Tensor
+    a: torch.Tensor
+    b: torch.Tensor | None  # None without smoothing
+
+    def rows(self, rows: slice) -> "Targets":
+        return Targets(self.tokens[rows], self.a[rows], None if self.b is None else self.b[rows])
+
+
+def softmax_by_torch(logits: torch.Tensor, targets: Targets, scale: torch.Tensor | None) -> torch.Tensor:
+    "The loss of a chunk. Unless `scale` is `None`, `logits` then hold the gradient by them, times `scale`."
+    tokens, a, b = targets
+    log_p = (
+        torch.log_softmax(logits, 1, out=logits) if logits.dtype == a.dtype else logits.log_softmax(1, dtype=a.dtype)
+    )
+    loss = -(a * log_p.gather(1, tokens)).sum()
+    if b is not None:
+        loss -= (b * log_p.mean(1, keepdim=True)).sum()
+    if scale is not None:
+        by_logits = log_p.exp_().mul_((a if b is None else a + b) * scale).scatter_add_(1, tokens, -a * scale)
+        if b is not None:
+            by_logits -= b * scale / logits.shape[1]
+        logits.copy_(by_logits)  # rounds it; nothing to do in full precision
+    return loss
+
+
+class Fusion(NamedTuple):
+    "How to take a loss."
+
+    how: CrossEntropy
+    dtype: torch.dtype  # of the products
+    scale: torch.Tensor | float = 1.0
+    softmax: Callable[..., torch.Tensor] = softmax_by_torch  # or the Triton kernel's
+    best: torch.Tensor | None = None  # gets each row's argmax
+
+# %% ../../nbs/fit/loss.ipynb #5d8637e0
+def _padded(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+    if bias is not None:
+        hidden, weight = F.pad(hidden, (0, 1), value=1.0), torch.cat([weight, bias[:, None]], 1)
+    more_rows, more_columns = -len(weight) % 64, -weight.shape[1] % 64
+    return F.pad(hidden, (0, more_columns)), F.pad(weight, (0, more_columns, 0, more_rows))
+
+
 def _loss_and_gradients(
     hidden: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    targets: torch.Tensor,
-    how: CrossEntropy,
-    dtype: torch.dtype,
-    scale: torch.Tensor | float,
+    tokens: torch.Tensor,
+    fusion: Fusion,
     wanted: Sequence[bool],
 ) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
     "The loss, and `scale` times its gradient by each of the first three arguments that is `wanted`."
-    exact, n_tokens = torch.promote_types(dtype, torch.float32), len(weight)
-    counts = targets != how.ignore_index
-    targets, (a, b) = (targets * counts)[:, None], how.row_weights(counts.to(exact)[:, None])
-    by_hidden, by_weight, by_bias = (
-        torch.zeros_like(t, dtype=exact) if w and t is not None else None
-        for t, w in zip((hidden, weight, bias), wanted)
-    )
+    how, dtype, (n_tokens, width) = fusion.how, fusion.dtype, weight.shape
+    exact, counts = torch.promote_types(dtype, torch.float32), tokens != how.ignore_index
+    a, b = how.row_weights(counts.to(exact)[:, None])
+    targets = Targets((tokens * counts)[:, None], a, b if how.smoothing else None)
+    scale = a.new_ones(1) * fusion.scale if any(wanted) else None
     hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    loss, size = hidden.new_zeros((), dtype=exact), _chunk_rows(n_tokens, hidden.device)
-    buffer = hidden.new_empty(
-        min(size, len(hidden)), n_tokens
-    )  # fresh memory for each chunk would cost a CPU a third more
+    if is_padded := fusion.softmax is not softmax_by_torch:
+        (hidden, weight), bias = _padded(hidden, weight, bias), None
+    by_hidden = torch.zeros_like(hidden, dtype=exact) if wanted[0] else None
+    by_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] or (is_padded and wanted[2]) else None
+    by_bias = torch.zeros_like(bias, dtype=exact) if wanted[2] and bias is not None else None
+    loss, size = a.new_zeros(()), _chunk_rows(n_tokens, hidden.device)
+    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))  # new memory for each chunk costs a CPU a third more
     for start in range(0, len(hidden), size):
         rows, logits = slice(start, start + size), buffer[: len(hidden) - start]
         if bias is None:
             torch.mm(hidden[rows], weight.T, out=logits)
         else:
             torch.addmm(bias, hidden[rows], weight.T, out=logits)
-        log_p = torch.log_softmax(logits, 1, out=logits) if dtype == exact else logits.log_softmax(1, dtype=exact)
-        loss -= (a[rows] * log_p.gather(1, targets[rows])).sum()
-        if how.smoothing:
-            loss -= (b[rows] * log_p.mean(1, keepdim=True)).sum()
-        by_logits = log_p.exp_().mul_((a[rows] + b[rows]) * scale).scatter_add_(1, targets[rows], -a[rows] * scale)
-        if how.smoothing:
-            by_logits -= b[rows] * scale / n_tokens
+        if fusion.best is not None:
+            fusion.best[rows] = _argmax(logits[:, :n_tokens])
+        loss += fusion.softmax(logits[:, :n_tokens], targets.rows(rows), scale)  # padded columns stay zero
         if by_bias is not None:
-            by_bias += by_logits.sum(0)
-        by_logits = logits.copy_(by_logits)  # rounds it; nothing to do in full precision
+            by_bias += logits.sum(0, dtype=exact)
         if by_hidden is not None:
-            by_hidden[rows] = by_logits @ weight
+            by_hidden[rows] = logits @ weight
         if by_weight is not None and dtype == exact:
-            by_weight.addmm_(by_logits.T, hidden[rows])
+            by_weight.addmm_(logits.T, hidden[rows])
         elif by_weight is not None:
-            by_weight += by_logits.T @ hidden[rows]
+            by_weight += logits.T @ hidden[rows]
+    if is_padded:
+        by_bias = by_weight[:n_tokens, width].contiguous() if wanted[2] and by_weight is not None else None
+        by_weight = by_weight[:n_tokens, :width].contiguous() if wanted[1] and by_weight is not None else None
+        by_hidden = None if by_hidden is None else by_hidden[:, :width]
     is_defined = counts.any() | (how.reduction != "mean")  # torch's mean of nothing is NaN
     return torch.where(is_defined, loss, torch.nan), [by_hidden, by_weight, by_bias]
+
+
+def _argmax(logits: torch.Tensor) -> torch.Tensor:
+    if logits.is_cpu and logits.dtype == torch.float32:
+        return torch.from_numpy(logits.numpy().argmax(1))  # several times quicker than torch's
+    return logits.argmax(1)
 
 # %% ../../nbs/fit/loss.ipynb #2f6dd4f9
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> torch.Tensor:
-        with torch.autocast(arguments[0].device.type, enabled=False):
-            loss, ctx.gradients = _loss_and_gradients(*arguments, wanted=ctx.needs_input_grad)  # type: ignore[misc]
-        ctx.scale = arguments[-1]
+    def forward(
+        ctx: Any, hidden: Any, weight: Any, bias: Any, tokens: Any, fusion: Fusion, has_gradient: bool
+    ) -> torch.Tensor:
+        wanted = [has_gradient and needed for needed in ctx.needs_input_grad[:3]]
+        with torch.autocast(hidden.device.type, enabled=False):
+            loss, ctx.gradients = _loss_and_gradients(hidden.detach(), weight, bias, tokens, fusion, wanted)
+        ctx.scale = fusion.scale
         return loss
 
     @staticmethod
     def backward(ctx: Any, *by_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if ctx.gradients is None:
-            raise RuntimeError("FastStep's loss can go backward only once. Train without FastStep to use retain_graph.")
+        if ctx.gradients is None or torch.is_grad_enabled():
+            raise RuntimeError(
+                "FastStep's loss can go backward only once. Train without FastStep to use retain_graph or create_graph."
+            )
         gradients, ctx.gradients = ctx.gradients, None  # so that autograd can take them over without a copy
-        return *(g if g is None else g.mul_(by_loss[0] / ctx.scale) for g in gradients), None, None, None, None
+        return *(g if g is None else g.mul_(by_loss[0] / ctx.scale) for g in gradients), None, None, None
 
 
-def linear_cross_entropy(
-    hidden: torch.Tensor,
-    head: nn.Linear,
-    targets: torch.Tensor,
-    how: CrossEntropy,
-    dtype: torch.dtype,
-    scale: torch.Tensor | float = 1.0,
-) -> torch.Tensor:
-    "The cross-entropy of `head(hidden)`, with the products in `dtype`."
-    hidden, targets = hidden.as_subclass(torch.Tensor), targets.as_subclass(torch.Tensor)
+def linear_cross_entropy(hidden: torch.Tensor, head: nn.Linear, targets: torch.Tensor, *fusion: Any) -> torch.Tensor:
+    "The cross-entropy of `head(hidden)`. The other arguments are those of a `Fusion`."
+    rows, tokens = hidden.as_subclass(torch.Tensor).flatten(0, -2), targets.as_subclass(torch.Tensor).flatten().long()
     return cast(
-        torch.Tensor,
-        _Fused.apply(hidden.flatten(0, -2), head.weight, head.bias, targets.flatten().long(), how, dtype, scale),
+        torch.Tensor, _Fused.apply(rows, head.weight, head.bias, tokens, Fusion(*fusion), torch.is_grad_enabled())
     )

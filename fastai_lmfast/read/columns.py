@@ -12,8 +12,9 @@ from numbers import Integral
 from typing import Any
 
 from fastai_lmfast.common.arguments import option
+from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.read.notes import Note, Records
+from fastai_lmfast.read.notes import Records
 
 # %% ../../nbs/read/columns.ipynb #2121911a
 Column = str | int
@@ -21,13 +22,13 @@ TextCol = Column | Sequence[Column] | None
 Cells = Iterator[tuple[int, Sequence[Any]]]  # each row's number, and its cells in the text columns
 
 
-def wanted_columns(text_col: Any) -> list[Column]:
+def wanted_columns(text_col: Any, name: str = "text_col") -> list[Column]:
     "`text_col` as a list, empty for `None`."
     if text_col is None:
         return []
     wanted = list(text_col) if isinstance(text_col, Iterable) and not isinstance(text_col, str) else [text_col]
     if not wanted or not all(isinstance(c, str | Integral) and not isinstance(c, bool) for c in wanted):
-        raise TypeError(f"text_col must be a column's name or position, or a list of them, not {text_col!r}")
+        raise TypeError(f"{name} must be a column's name or position, or a list of them, not {text_col!r}")
     return [c if isinstance(c, str) else int(c) for c in wanted]
 
 
@@ -41,7 +42,13 @@ def _matches(columns: Sequence[Any], name: str) -> list[int]:
     return exact or [i for i, column in enumerate(columns) if loose(column) == loose(name)]
 
 
-def choose_columns(columns: Sequence[Any], wanted: list[Column], where: object) -> list[int]:
+_FASTTEXT = (
+    "That is fastText's format, in which each line starts with its labels. "
+    "Save it as a CSV file with one column for the text and one for the labels"
+)
+
+
+def choose_columns(columns: Sequence[Any], wanted: list[Column], where: object, name: str = "text_col") -> list[int]:
     "The positions of the `wanted` columns; by default the only column, or the one called `text`."
     named = [i for i, column in enumerate(columns) if str(column).strip()]
     if not wanted and len(named) == 1:
@@ -55,13 +62,32 @@ def choose_columns(columns: Sequence[Any], wanted: list[Column], where: object) 
         if len(found) != 1:
             listing = ", ".join(repr(str(c)[:40]) for c in columns[:30])
             problem = f"{len(found)} columns called {column!r}" if found else f"no column {column!r}"
-            raise SourceError(f"{where} has {problem}. Its columns are {listing}. Choose with {option('text_col')}.")
+            way_out = _FASTTEXT if listing.startswith("'__label__") else f"Choose with {option(name)}"
+            raise SourceError(f"{where} has {problem}. Its columns are {listing}. {way_out}.")
         positions += found
     return positions
 
-# %% ../../nbs/read/columns.ipynb #07faf677
+
+def warn_if_text_is_passed_over(columns: Sequence[Any], text_col: object) -> None:
+    "fastai's default, `text_col=0`, takes the labels for the text if they come first."
+    names = list(map(loose, columns))
+    if isinstance(text_col, int) and text_col == 0 and "text" in names[1:]:
+        name = columns[names.index("text", 1)]
+        warn(
+            f"Read the first column, {columns[0]!r}, and passed over {name!r}. "
+            f"Choose by name, as in {option('text_col', name)}."
+        )
+
+# %% ../../nbs/read/columns.ipynb #62eab8e7
+def is_conversation(cell: Any) -> bool:
+    "Whether `cell` is a list of turns, as chat data has."
+    return (
+        isinstance(cell, list) and bool(cell) and isinstance(cell[0], Mapping) and {"role", "content"} <= set(cell[0])
+    )
+
+
 def record_rows(records: Iterable[tuple[int, Any]], wanted: list[Column], where: object) -> Cells:
-    "The text cells of numbered records, each a mapping or a bare text."
+    "The text cells of numbered records, each a mapping, a list of cells or a bare text."
     records = iter(records)
     head = list(islice(records, 1))
     if head and not isinstance(head[0][1], str):
@@ -72,8 +98,11 @@ def record_rows(records: Iterable[tuple[int, Any]], wanted: list[Column], where:
     ]
     columns += [c for c in exact if c not in columns]
     keys = [columns[i] for i in choose_columns(columns, wanted, where)] if columns else []
+    positions = [c for c in wanted if isinstance(c, int)]
     for number, record in chain(head, records):
-        if isinstance(record, str) or not isinstance(record, Mapping):  # the first test is the quick one
+        if isinstance(record, list) and positions and not is_conversation(record):
+            yield number, [record[i] if -len(record) <= i < len(record) else None for i in positions]
+        elif isinstance(record, str) or not isinstance(record, Mapping):  # the first test is the quick one
             yield number, (record,)
         else:
             keys = keys or [list(record)[i] for i in choose_columns(list(record), wanted, where)]
@@ -89,16 +118,21 @@ def _cell_text(cell: Any, where: object, number: int) -> str:
         return cell
     if cell is None or type(cell).__name__ in ("NAType", "NaTType"):
         return ""
+    if is_conversation(cell.tolist() if hasattr(cell, "tolist") else cell):
+        raise SourceError(
+            f"{where} {number:,} holds a conversation. Make one text of each in Python, as in "
+            "[tok.apply_chat_template(turns, tokenize=False) for turns in conversations], and pass or save those."
+        )
     if isinstance(cell, Iterable):
         raise SourceError(
             f"{where} {number:,} holds a {type(cell).__name__} where text belongs. "
-            f"Choose another column with {option('text_col')}, or turn these into texts first. "
+            f"Choose a column, or a list's position, with {option('text_col')}, or turn these into texts first. "
             f"If it is a JSON file's list of records, name it with {option('field')}."
         )
     return "" if cell != cell else str(cell)
 
 
-def join_rows(rows: Cells, mark_fields: bool | None, where: object, note: Note) -> Records:
+def join_rows(rows: Cells, mark_fields: bool | None, where: object) -> Records:
     "One text for each row, empty if all its cells are. `where` ends in the word for a row."
     for number, cells in rows:
         if len(cells) == 1 and not mark_fields:
@@ -106,11 +140,8 @@ def join_rows(rows: Cells, mark_fields: bool | None, where: object, note: Note) 
             yield number, cell if type(cell) is str else str(_cell_text(cell, where, number))
             continue
         texts = [_cell_text(cell, where, number) for cell in cells]
-        n_empty = sum(not text.strip() for text in texts)
-        if n_empty == len(texts):
+        if not any(map(str.strip, texts)):
             yield number, ""
             continue
-        for _ in range(n_empty):
-            note("empty", number)
         marked = (f"xxfld {i} {text}" for i, text in enumerate(texts, 1))
         yield number, " ".join(texts if mark_fields is False else marked)

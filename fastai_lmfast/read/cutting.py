@@ -16,11 +16,11 @@ from fastai_lmfast.common.arguments import option
 from fastai_lmfast.read.columns import join_rows, record_rows
 from fastai_lmfast.read.decoding import CHUNK_BYTES, check_length
 from fastai_lmfast.read.json_values import json_values
-from fastai_lmfast.read.notes import Records
+from fastai_lmfast.read.notes import WHOLE_FILE, Records
 
 # %% ../../nbs/read/cutting.ipynb #f2f00f05
 def _check_article(length: int, where: str, line: int) -> None:
-    if length > CHUNK_BYTES:  # spares short ones the wording
+    if length > CHUNK_BYTES:  # don't build an error's text for each short article
         way_out = f"Cut the file with {option('articles', 'paragraph')} or {option('articles', 'line')}"
         check_length(length, lambda: f"{where}: the article from line {line:,}", way_out)
 
@@ -60,7 +60,7 @@ def _whole(chunks: Iterable[str], where: str) -> Records:
     for chunk in chunks:
         parts.append(chunk)
         _check_article(size := size + len(chunk), where, 1)
-    yield 0, "".join(parts)
+    yield WHOLE_FILE, "".join(parts)
 
 
 def _lines(chunks: Iterable[str], where: str) -> Records:
@@ -115,7 +115,7 @@ def _wiki_pages(records: Callable[[Iterable[str], str], Records], chunks: Iterab
 
 def _wiki_json(chunks: Iterable[str], where: str) -> Records:
     rows = record_rows(json_values(chunks, where), ["text"], where)
-    return join_rows(rows, None, f"{where}, line", lambda kind, line: None)
+    return join_rows(rows, None, f"{where}, line")
 
 
 Cutter = Callable[[Iterable[str], str], Records]

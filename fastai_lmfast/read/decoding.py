@@ -6,14 +6,18 @@
 __all__ = []
 
 # %% ../../nbs/read/decoding.ipynb #3f33482f
+import bz2
 import codecs
+import gzip
 import io
+import lzma
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import import_module
 from itertools import chain, islice
-from typing import IO
+from typing import IO, Any
 
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import SourceError
@@ -41,14 +45,43 @@ def check_growth(unpacked: int, packed: int, where: str) -> None:
 # %% ../../nbs/read/decoding.ipynb #b363127b
 CHUNK_BYTES = 1 << 18
 PACKED_ENDINGS = ".gz", ".bz2", ".xz", ".zst", ".zstd"
-_PACKED = re.compile(rb"(?P<gzip>\x1f\x8b)|(?P<bz2>BZh\d(?:1AY|\x17rE))|(?P<xz>\xfd7zXZ)|(?P<zstd>\x28\xb5\x2f\xfd)")
+_PACKED = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<bz2>BZh\d(?:1AY|\x17rE))|(?P<xz>\xfd7zXZ)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)"  # a frame of data, or one to skip
+)
+
+
+def _new_decompressor(codec: str) -> Any:
+    if codec != "zstd":
+        return lzma.LZMADecompressor() if codec == "xz" else bz2.BZ2Decompressor()
+    zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+    return zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: 31})  # as from `--long=31`
+
+
+def _streams(raw: IO[bytes], codec: str) -> Iterator[bytes]:
+    if codec == "gzip":
+        yield from iter(partial(gzip.GzipFile(fileobj=raw, mode="rb").read, CHUNK_BYTES), b"")
+        return
+    data = b""
+    while data := data or raw.read(CHUNK_BYTES):
+        if not (data := data.lstrip(b"\0")):
+            continue
+        stream = _new_decompressor(codec)
+        while not stream.eof:
+            if stream.needs_input and not (data := data or raw.read(CHUNK_BYTES)):
+                raise EOFError("it ends inside a stream")
+            yield stream.decompress(data, CHUNK_BYTES)
+            data = b""
+        data = stream.unused_data
 
 
 def _unpacked(raw: IO[bytes], codec: str, where: str) -> Iterator[bytes]:
-    file, total = import_module("fsspec.compression").compr[codec](raw, mode="rb"), 0
+    pieces, total = _streams(raw, codec), 0
     while True:
+        chunk = b""
         try:
-            chunk = file.read(CHUNK_BYTES)
+            while len(chunk) < CHUNK_BYTES and (piece := next(pieces, None)) is not None:
+                chunk += piece  # whoever looks at a file's start needs a full chunk
         except Exception as e:  # each codec has errors of its own
             raise SourceError(f"{where} is a damaged or truncated {codec} file ({e}). Fetch it again.") from None
         if not chunk:

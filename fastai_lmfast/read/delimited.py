@@ -30,6 +30,7 @@ class Dialect:
     delimiter: Annotated[str | None, "What stands between a table's cells; by default it is found"] = None
     quoting: Annotated[int | None, "3, which is csv.QUOTE_NONE, makes all quotation marks text"] = None
     quotechar: Annotated[str | None, "A table's quotation mark; by default the double one"] = None
+    label_delim: str | None = None  # it stands inside cells, so it is never guessed to be the delimiter
 
     def __post_init__(self) -> None:
         if not (self.header in ("infer", None) or (isinstance(self.header, int) and self.header >= 0)):
@@ -223,6 +224,7 @@ def delimited_table(
     "The header, which is empty if the file is, and the rows below it. The `wanted` columns help to find it."
     lines = (line if line[-1] == "\n" else line.rstrip("\x1a") for line in lines)  # Ctrl-Z ends a file from DOS
     head, delimiters = list(islice(lines, 2000)), list("\t,;|" if is_tsv else ",;\t|")
+    delimiters = [d for d in delimiters if d == delimiters[0] or d != (dialect.label_delim or "").strip()]
     if head and (declared := re.fullmatch(r"sep=(.)\n", head[0])):  # Excel's own hint
         head[0], delimiters = "\n", [declared[1]]
     samples = {

@@ -10,11 +10,11 @@ import errno
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, islice
 from stat import S_ISREG
-from typing import IO
+from typing import IO, Any
 
 import xxhash
 
@@ -29,7 +29,7 @@ from fastai_lmfast.read.decoding import CHUNK_BYTES, chunks_of, text_of
 from fastai_lmfast.read.delimited import delimited_rows
 from fastai_lmfast.read.json_values import json_records
 from fastai_lmfast.read.listing import TABLES, Fetcher, File, ending, text_files
-from fastai_lmfast.read.notes import END_OF_TEXT, FILE_SHIFT, Note, Records
+from fastai_lmfast.read.notes import END_OF_TEXT, FILE_SHIFT, WHOLE_FILE, Note, Records
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source
 
@@ -38,40 +38,49 @@ def _text(raw: IO[bytes], how: Reading, where: str, note: Note) -> Records:
     chunks = text_of(raw, how.encoding or ("utf-8" if how.separator == "\0" else None), how.errors, where, note)
     records = between_markers(how.separator, chunks, where) if how.separator else CUTTERS[how.articles](chunks, where)
     for line, text in records:
-        if line == 0 and how.articles == "auto" and END_OF_TEXT in text:
+        if line == WHOLE_FILE and how.articles == "auto" and END_OF_TEXT in text:
             note("marker", line)
         yield line, f"xxfld 1 {text}" if how.mark_fields and text.strip() else text
 
 
 def _json(raw: IO[bytes], how: Reading, where: str, note: Note) -> Records:
     records = json_records(text_of(raw, how.encoding, how.errors, where, note), how.field, how.columns, where)
-    return join_rows(record_rows(records, how.columns, where), how.mark_fields, f"{where}, line", note)
+    return join_rows(record_rows(records, how.columns, where), how.mark_fields, f"{where}, line")
 
 
 def _delimited(raw: IO[bytes], how: Reading, where: str, note: Note, is_tsv: bool) -> Records:
     lines = lines_of(text_of(raw, how.encoding, how.errors, where, note), where)
     return join_rows(
-        delimited_rows(lines, is_tsv, how.dialect, how.columns, where, note), how.mark_fields, f"{where}, line", note
+        delimited_rows(lines, is_tsv, how.dialect, how.columns, where, note), how.mark_fields, f"{where}, line"
     )
 
 
-def _parquet(raw: IO[bytes], how: Reading, where: str, note: Note) -> Records:
+def parquet_rows(raw: IO[bytes], how: Reading, where: str, with_others: bool) -> Iterator[tuple[Any, ...]]:
+    "First the names of the text columns and, if wanted, of the others after them. Then each row's cells."
     parquet, arrow = import_extra("pyarrow.parquet", "parquet"), import_extra("pyarrow", "parquet")
     try:
         table = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         columns = [c for c in table.schema_arrow.names if not c.startswith("__index_level_")]
         names = [columns[i] for i in choose_columns(columns, how.columns, where)]
-        batches = table.iter_batches(256, columns=list(set(names)))
-        rows = chain.from_iterable(zip(*(batch[name].to_pylist() for name in names)) for batch in batches)
-        yield from join_rows(enumerate(rows, 1), how.mark_fields, f"{where}, row", note)
+        if with_others:
+            names += [name for name in columns if name not in names]
+        yield tuple(names)
+        for batch in table.iter_batches(256, columns=list(set(names))):
+            yield from zip(*(batch[name].to_pylist() for name in names))
     except (arrow.ArrowException, OSError) as e:
         raise SourceError(f"Can't read {where} as Parquet: {e}") from None
 
-# %% ../../nbs/read/files.ipynb #5bb545ed
-def _any_table(raw: IO[bytes], how: Reading, where: str, note: Note) -> Records:
+
+def _parquet(raw: IO[bytes], how: Reading, where: str, note: Note) -> Records:
+    rows = islice(enumerate(parquet_rows(raw, how, where, with_others=False)), 1, None)
+    return join_rows(rows, how.mark_fields, f"{where}, row")
+
+# %% ../../nbs/read/files.ipynb #d664b148
+def table_kind(raw: IO[bytes], how: Reading, where: str) -> str:
     head = next(chunks_of(raw, where), b"")
-    is_json = how.field or re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head)
-    return READERS["parquet" if head.startswith(b"PAR1") else "json" if is_json else "tsv"](raw, how, where, note)
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    return "json" if how.field or re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head) else "tsv"
 
 
 READERS: dict[str, Callable[[IO[bytes], Reading, str, Note], Records]] = {
@@ -80,7 +89,6 @@ READERS: dict[str, Callable[[IO[bytes], Reading, str, Note], Records]] = {
     "csv": partial(_delimited, is_tsv=False),
     "tsv": partial(_delimited, is_tsv=True),
     "parquet": _parquet,
-    "table": _any_table,
 }
 
 # %% ../../nbs/read/files.ipynb #9ef78620
@@ -110,8 +118,9 @@ class Files(Source):
     def __init__(self, name: str, reading: Reading, files: Iterable[File | StrPath], otherwise: str = "text") -> None:
         super().__init__(name, reading)
         self.files = [file if isinstance(file, File) else File(path := os.fspath(file), path) for file in files]
-        self._formats = [TABLES.get(ending(file.name), otherwise) for file in self.files]
-        self.has_text_files = "text" in self._formats
+        tables = {} if reading.is_one_text_a_file else TABLES
+        self.formats = [tables.get(ending(file.name), otherwise) for file in self.files]
+        self.has_text_files = "text" in self.formats
         self._statuses, self._fetcher = self._look(), Fetcher()
         self._ends = list(accumulate((status[0] for status in self._statuses), initial=0))
         self._current: tuple[int, IO[bytes] | None] = 0, None
@@ -131,19 +140,24 @@ class Files(Source):
     def _note(self, kind: str, line: int) -> None:
         self.notes.add(kind, (self._current[0] << FILE_SHIFT) + line)
 
-    def records(self) -> Records:
-        for i, (file, kind) in enumerate(zip(self.files, self._formats)):
-            base, number = i << FILE_SHIFT, None
+    def each_open(self) -> Iterator[tuple[IO[bytes], str, str]]:
+        "Each file while it is open, with its format and its name."
+        for i, (file, kind) in enumerate(zip(self.files, self.formats)):
             with self.open(file) as raw:
                 self._current = i, raw
-                for number, text in READERS[kind](raw, self.reading, file.name, self._note):
-                    yield base + number, text
+                yield raw, table_kind(raw, self.reading, file.name) if kind == "table" else kind, file.name
+
+    def records(self) -> Records:
+        for i, (raw, kind, name) in enumerate(self.each_open()):
+            base, number = i << FILE_SHIFT, None
+            for number, text in READERS[kind](raw, self.reading, name, self._note):
+                yield base + number, text
             if number is None:
                 yield base, ""
 
     def place(self, origin: int) -> str:
         i, number = divmod(origin, 1 << FILE_SHIFT)
-        unit = "row" if self._formats[i] == "parquet" else "line"
+        unit = "row" if self.formats[i] == "parquet" else "line"
         return f"{self.files[i].name}, {unit} {number:,}" if number else self.files[i].name
 
     def share_read(self) -> float:
@@ -152,8 +166,8 @@ class Files(Source):
         return min(at, self._ends[i + 1]) / (self._ends[-1] or 1)
 
     def digest(self) -> str:
-        state = xxhash.xxh3_128(repr(self.reading).encode())
-        for file, kind in zip(self.files, self._formats):
+        state = xxhash.xxh3_128(self.reading.key().encode())
+        for file, kind in zip(self.files, self.formats):
             with self.open(file) as raw:
                 while chunk := raw.read(CHUNK_BYTES):
                     state.update(chunk)
@@ -164,7 +178,7 @@ class Files(Source):
         if any(file.remote for file in self.files) or max(s[2] for s in self._statuses) > time.time_ns() - 3 * 10**9:
             return None
         names = "\0".join(file.path for file in self.files)
-        return digest_of([repr(self.reading), self._formats, os.getcwd(), names, self._statuses])
+        return digest_of([self.reading.key(), self.formats, os.getcwd(), names, self._statuses])
 
     def check_unchanged(self) -> None:
         for file, then, now in zip(self.files, self._statuses, self._look()):

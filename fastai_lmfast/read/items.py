@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 
 from fastai_lmfast.common.report import counted, warn
-from fastai_lmfast.read.columns import Cells, choose_columns, join_rows, record_rows
+from fastai_lmfast.read.columns import Cells, choose_columns, is_conversation, join_rows, record_rows
 from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.notes import Records
 from fastai_lmfast.read.reading import Reading
@@ -34,7 +34,7 @@ def can_be_read_again(source: object) -> bool:
 
 
 def _checked_item(item: object) -> object:
-    if isinstance(item, str | Mapping) or item is None or type(item).__name__ == "NAType":
+    if isinstance(item, str | Mapping) or is_conversation(item) or item is None or type(item).__name__ == "NAType":
         return item
     if isinstance(item, float) and item != item:
         return None
@@ -86,7 +86,7 @@ class Items(Source):
         elif type(self._items) is list and set(map(type, self._items)) == {str} and not self.reading.mark_fields:
             records = enumerate(self._items)  # the commonest source needs no look at its cells
         else:
-            records = join_rows(self._rows(), self.reading.mark_fields, f"{self.name}, {self._unit}", self.notes.add)
+            records = join_rows(self._rows(), self.reading.mark_fields, f"{self.name}, {self._unit}")
         for self._at, text in records:
             yield self._at, text
 

@@ -14,12 +14,16 @@ from typing import Any
 
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.read.columns import Column, loose
+from fastai_lmfast.read.columns import Column, is_conversation, loose
 from fastai_lmfast.read.decoding import CHUNK_BYTES, check_length
 
-# %% ../../nbs/read/json_values.ipynb #b5e4ab30
-# Numbers keep their spelling, and NaN is a missing value.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+# %% ../../nbs/read/json_values.ipynb #a6cc08bf
+class Number(str):
+    "A JSON number, as it was spelt."
+
+
+# NaN is a missing value.
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
 _NEXT = re.compile(r"[^\s,\ufeff\x1a]")  # Ctrl-Z ends a file from DOS
 
 
@@ -99,6 +103,7 @@ def _table_in(whole: dict[str, Any], names: set[str], where: object) -> list[Any
             return [{name: column.get(row) for name, column in whole.items()} for row in rows]
         return list(whole.values())  # records by their keys
     lists = [key for key, value in whole.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    lists = [key for key in lists if not is_conversation(whole[key])]
     if any(isinstance(value, str) and not value.isdigit() for value in whole.values()):  # it may be a record itself
         lists = [key for key in lists if names & set(map(loose, whole[key][0]))]
     if len(lists) > 1:
@@ -119,7 +124,7 @@ def _records_in(field: str, values: Values, where: object) -> Values:
                 f"{where}, line {line:,} has no list called {field!r}. {has}. "
                 f"Change {option('field')}; a dot reaches inside, as in data.items."
             )
-        yield from zip(repeat(line), records)
+        yield from zip(repeat(line), [records] if is_conversation(records) else records)
 
 
 def json_records(chunks: Iterable[str], field: str | None, wanted: list[Column], where: object) -> Values:

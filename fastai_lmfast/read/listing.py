@@ -12,7 +12,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from importlib import import_module
@@ -23,7 +23,7 @@ from urllib.parse import unquote
 from fastai_lmfast.common.arguments import for_python, option
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted, warn
-from fastai_lmfast.errors import LMFastError, SourceError
+from fastai_lmfast.errors import LMFastError, SourceError, import_extra
 from fastai_lmfast.read.decoding import PACKED_ENDINGS
 
 # %% ../../nbs/read/listing.ipynb #dc7feb9f
@@ -109,28 +109,48 @@ def reaching(url: str) -> Iterator[None]:
     except (LMFastError, ImportError, Warning):
         raise
     except Exception as e:  # each file system has errors of its own
-        raise SourceError(f"Can't read {url}: {e.__cause__ or e!r}. Check the address, and your access to it.") from e
+        cause: Any = e.__cause__ or e
+        if hasattr(cause, "status"):
+            words = f"the server answered {cause.status} {cause.message}"
+        else:
+            words = (
+                "the server stopped answering"
+                if isinstance(cause, import_module("asyncio").TimeoutError)
+                else repr(cause)
+            )
+        raise SourceError(f"Can't read {url}: {words}. Check the address, and your access to it.") from e
+
+
+STALL_SECONDS = 300
+
+
+def _http_options() -> dict[str, Any]:
+    timeout = import_extra("aiohttp", "http").ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+    # aiohttp would accept a cut-off gzip reply. Left packed, it is checked as any packed file is.
+    return {"client_kwargs": {"timeout": timeout, "auto_decompress": False}, "headers": {"Accept-Encoding": "identity"}}
+
+
+def _visible_files(found: Mapping[str, Any], start: str, is_local: bool) -> list[str]:
+    paths = [p for p in sorted(found) if found[p]["type"] != "directory" and not (is_local and os.path.isdir(p))]
+    return [p for p in paths if not any(part.startswith(_HIDDEN) for part in p[len(start) :].split("/"))]
 
 
 def _matches(name: str, list_folder: Callable[[str, list[str]], list[str]]) -> list[File]:
-    system, path = import_module("fsspec.core").url_to_fs(name)
-    is_local, is_http = "file" in system.protocol, "http" in system.protocol
+    is_http = name.startswith(("http://", "https://"))
+    system, path = import_module("fsspec.core").url_to_fs(name, **(_http_options() if is_http else {}))
+    is_local = "file" in system.protocol
     if is_local and "://" in name and not os.path.lexists(path):
         path = unquote(path)  # as `Path.as_uri` writes it
-    if not (is_local or is_http) and system.isfile(path):
-        paths = [path]
-    elif is_local and os.path.lexists(path):
+    wildcard = re.search(r"[*?\[]", path.partition("?")[0] if is_http else path)  # a URL's query has none
+    if is_local and os.path.lexists(path):
         paths = list_folder(path, _walk(path)) if os.path.isdir(path) else [path]
-    elif (is_glob := re.search(r"[*\[]" if is_http else r"[*?\[]", path)) or (
-        path.endswith("/") if is_http else system.isdir(path)
-    ):
-        start = path[: is_glob.start()].rpartition("/")[0] if is_glob else path.rstrip("/")
-        found = system.glob(path, detail=True) if is_glob else system.find(path, detail=True)
-        paths = [
-            p for p in sorted(found) if found[p]["type"] != "directory" and not os.path.isdir(p if is_local else "")
-        ]
-        paths = [p for p in paths if not any(part.startswith(_HIDDEN) for part in p[len(start) :].split("/"))]
-        paths = paths if is_glob else list_folder(start, paths)
+    elif not (is_local or is_http) and system.isfile(path):
+        paths = [path]
+    elif wildcard:
+        paths = _visible_files(system.glob(path, detail=True), path[: wildcard.start()].rpartition("/")[0], is_local)
+    elif path.endswith("/") if is_http else system.isdir(path):
+        start = path.rstrip("/")
+        paths = list_folder(start, _visible_files(system.find(path, detail=True), start, is_local))
     else:
         paths = [path]
     return [File(p, p) if is_local else File(system.unstrip_protocol(p), p, system) for p in paths]

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.report import counted
 
-# %% ../../nbs/read/notes.ipynb #fe026264
+# %% ../../nbs/read/notes.ipynb #26007d5e
 FILE_SHIFT = 40
+WHOLE_FILE = 0  # in place of a line, which count from 1
 END_OF_TEXT = "<|endoftext|>"  # the marker that many corpora have between their articles
 
 Records = Iterator[tuple[int, str]]  # each text with its line or row, or with its origin

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/read/reading.ipynb #2530d261
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Annotated
 
 from fastai_lmfast.common.arguments import Arg, given_of, group_of, option, values_of
@@ -28,6 +28,7 @@ class Reading:
     separator: Annotated[str | None, "Cut text files at this marker"] = None
     field: Annotated[str | None, "The list of records in a JSON object"] = None
     mark_fields: bool | None = None  # None: when there are several columns
+    is_one_text_a_file: bool = False  # whatever its ending, as a label for each file needs
 
     @classmethod
     def of(cls, arguments: Mapping[str, object], **more: object) -> "Reading":
@@ -59,8 +60,16 @@ class Reading:
         "Whether an argument was given that only a table has a use for."
         return bool(self.columns or self.field or self.dialect != Dialect())
 
+    def key(self) -> str:
+        "For the cache. It leaves out what has its default, so that a new option doesn't make every store stale."
+        return repr({f.name: o for f in fields(self) if (o := getattr(self, f.name)) != f.default})
+
+    def whole_files(self) -> "Reading":
+        "This reading, for files that are one text each."
+        return replace(self, articles="file", separator=None, is_one_text_a_file=True)
+
     def check_has_no_cut(self, where: str) -> None:
-        "Raise for an argument that cuts text files, since `where` there are none."
+        "Raise for an argument that cuts text files, if the source has none. `where` names the source."
         if self.separator or self.articles != "auto":
             given = option("separator", self.separator) if self.separator else option("articles", self.articles)
             raise ValueError(f"{given} cuts text files, but {where} each row or item is one article")

@@ -33,8 +33,8 @@ from fastai_lmfast.store.writer import publish_store
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import Recipe
 
-# %% ../../nbs/store/build.ipynb #8c7813c1
-READER_VERSION = 2  # part of every key: raise it when the same file comes to give other articles or tokens
+# %% ../../nbs/store/build.ipynb #8ab2cd6b
+READER_VERSION = 3  # part of every key: raise it when the same file comes to give other articles or tokens
 
 
 class Built(NamedTuple):

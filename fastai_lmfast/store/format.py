@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/store/format.ipynb #ef484368
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -34,6 +35,10 @@ def ids_key(ids: Any) -> int:
     for start in range(0, len(ids), CHUNK):
         state.update(np.ascontiguousarray(ids[start : start + CHUNK], "<i8").data)
     return state.intdigest()
+
+
+def is_store(name: str) -> bool:
+    return os.path.exists(os.path.join(name, TOKENS))
 
 # %% ../../nbs/store/format.ipynb #c945a247
 @dataclass(eq=False)

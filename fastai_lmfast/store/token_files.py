@@ -10,6 +10,8 @@ import os
 import re
 import struct
 from collections.abc import Iterable
+from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,7 +58,7 @@ def _npy(path: str) -> TokenFile:
 
 # %% ../../nbs/store/token_files.ipynb #49884e79
 _LLM_C = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 20240801, 7): "<u4"}
-_MEGATRON, _MEGATRON_TYPES = struct.Struct("<9sQBQQ"), {4: "<i4", 5: "<i8", 8: "<u2"}
+_MEGATRON, _MEGATRON_TYPES = struct.Struct("<9sQBQQ"), {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 def _megatron(path: str, index_path: str) -> TokenFile:
@@ -176,6 +178,21 @@ def _add_file(writer: StoreWriter, file: TokenFile, name: str, eos: int, vocab_s
         )
 
 
+def _opened(file: File, index: File | None, fetcher: Fetcher, dtype: Any, usual_dtype: Any) -> TokenFile:
+    try:
+        return open_token_file(fetcher.local_path(file), index and fetcher.local_path(index), dtype, usual_dtype)
+    except (ValueError, OSError) as e:
+        raise SourceError(f"Can't import {file.name}: {getattr(e, 'strerror', e)}.") from None
+
+
+def _divider(edges: list[tuple[int, int]], eos: int, bos: int | None) -> tuple[int, bool]:
+    "The id between articles, and whether it comes first, from each file's first and last id."
+    firsts, lasts = [first for first, _ in edges], [last for _, last in edges]
+    if bos is not None and bos in firsts and eos not in lasts:
+        return bos, True
+    return eos, firsts.count(eos) > lasts.count(eos)
+
+
 def imported(
     source: StrPath | Iterable[StrPath], path: StrPath | None, tok: Any, eos: int | None, dtype: Any
 ) -> Arrays:
@@ -185,30 +202,31 @@ def imported(
             f"tok must be a Hugging Face tokenizer, its name or folder, or a Preprocessor, not {repr(tok)[:60]}"
         )
     preprocessor = preprocessor_for(Path(tok) if isinstance(tok, str) else tok)
-    vocab_size = len(preprocessor.vocab) if preprocessor else None
-    eos = check_int("eos", eos) if eos is not None else preprocessor.recipe.eos_id if preprocessor else None
+    vocab_size, bos = len(preprocessor.vocab) if preprocessor else None, None
+    if eos is not None:
+        eos = check_int("eos", eos)
+    elif preprocessor:
+        eos, bos = preprocessor.recipe.eos_id, preprocessor.recipe.spec.get("bos_id")
     if vocab_size and eos and eos >= vocab_size:
         raise ValueError(f"eos={eos} is outside the vocabulary of {vocab_size:,} tokens")
     if dtype is not None and np.dtype(dtype).kind not in "iu":
         raise ValueError(f"dtype must be a type of whole numbers, such as 'uint16', not {dtype!r}")
     usual_dtype = "<u4" if max(vocab_size or 0, (eos or 0) + 1) > 1 << 16 else "<u2"
-    files, fetcher = _with_indexes(source), Fetcher()
+    files, open_file = _with_indexes(source), partial(_opened, fetcher=Fetcher(), dtype=dtype, usual_dtype=usual_dtype)
 
     def fill(writer: StoreWriter) -> None:
+        edges = [(int(opened.ids[0]), int(opened.ids[-1])) for opened in starmap(open_file, files)]
+        divider, comes_first = _divider(edges, eos or 0, bos)
         for file, index in files:
-            try:
-                opened = open_token_file(
-                    fetcher.local_path(file), index and fetcher.local_path(index), dtype, usual_dtype
-                )
-            except (ValueError, OSError) as e:
-                raise SourceError(f"Can't import {file.name}: {getattr(e, 'strerror', e)}.") from None
+            opened = open_file(file, index)
             if opened.ends is None and eos is None:
                 raise ValueError(
                     f"{file.name} has no index. Give the id that ends each article as eos=, "
                     "or a Hugging Face tokenizer as tok="
                 )
+            opened = opened._replace(eos_comes_first=opened.eos_comes_first or comes_first)
             try:
-                _add_file(writer, opened, file.name, eos or 0, vocab_size)
+                _add_file(writer, opened, file.name, divider, vocab_size)
             except ValueError as e:
                 raise SourceError(f"Can't import {file.name}. {e}. Check tok= and dtype=.") from None
 

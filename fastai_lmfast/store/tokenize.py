@@ -7,10 +7,10 @@ __all__ = []
 
 # %% ../../nbs/store/tokenize.ipynb #c56009be
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import cached_property
-from itertools import chain, compress, islice
+from itertools import chain, compress
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -27,8 +27,8 @@ from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.options import BuildOptions
 from fastai_lmfast.store.ranking import in_sample
 from fastai_lmfast.store.writer import StoreWriter
-from fastai_lmfast.text.preprocessor import SMALL_TEXT, Preprocessor
-from fastai_lmfast.text.recipe import Engine, Recipe
+from fastai_lmfast.text.preprocessor import Preprocessor
+from fastai_lmfast.text.recipe import LARGE_TEXT, Engine, Recipe
 from fastai_lmfast.text.tokenized import Tokenized, text_from, unpack, vocab_index
 from fastai_lmfast.text.words import MAX_MARKS, WordTooLong
 
@@ -51,7 +51,7 @@ def _groups(source: Source) -> Iterator[tuple[list[int], list[str], list[int]]]:
         keys.append(key_of(data))
         if (size := size + len(data) + 32) >= limit:
             yield origins, texts, keys
-            origins, texts, keys, size, limit = [], [], [], 0, min(2 * limit, 1 << 20)
+            origins, texts, keys, size, limit = [], [], [], 0, min(limit + limit // 4, 1 << 20)
     if texts:
         yield origins, texts, keys
 
@@ -84,18 +84,27 @@ def text_batches(source: Source, options: BuildOptions) -> Iterator[TextBatch]:
 
 # %% ../../nbs/store/tokenize.ipynb #8960c6c9
 class _Prepare:
-    def __init__(self, recipe: Recipe, is_small: bool) -> None:
-        self._recipe, self._is_small = recipe, is_small
+    def __init__(self, make_engine: Callable[[], Engine]) -> None:
+        self._make_engine = make_engine
 
     @cached_property
     def engine(self) -> Engine:
-        return self._recipe.engine(self._is_small)
+        return self._make_engine()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Prepare, (self._recipe, self._is_small)
+        return _Prepare, (self._make_engine,)
 
     def __call__(self, texts: Sequence[str]) -> Any:
         return self.engine.prepare(texts)
+
+
+def _enough_to_judge(batches: Iterator[TextBatch]) -> tuple[list[TextBatch], int]:
+    "The first batches, up to where a text counts as large, and their number of characters."
+    head, n_characters = [], 0
+    while n_characters < LARGE_TEXT and (batch := next(batches, None)):
+        head.append(batch)
+        n_characters += sum(map(len, batch.texts))
+    return head, n_characters
 
 
 def _refused(engine: Engine, batch: TextBatch) -> int:
@@ -113,8 +122,8 @@ def _tokenized(
     source: Source, recipe: Recipe, options: BuildOptions, workers: Workers
 ) -> Generator[tuple[TextBatch, Tokenized], None, None]:
     batches, settings = text_batches(source, options), get_settings()
-    head = list(islice(batches, 4))  # enough to tell whether there is much
-    prepare = _Prepare(recipe, is_small=len(head) < 4 and sum(len(t) for b in head for t in b.texts) < SMALL_TEXT)
+    head, n_characters = _enough_to_judge(batches)
+    prepare = _Prepare(recipe.engine_maker(n_characters))
     engine = prepare.engine
     in_flight: deque[TextBatch] = deque()
 

@@ -11,27 +11,24 @@ from typing import Any
 import numpy as np
 
 from fastai_lmfast.common.arrays import Array
-from fastai_lmfast.common.compiling import compiled, copy_items, prefetch
+from fastai_lmfast.common.compiling import Kernel, copy_items, prefetch, widen
 
 # %% ../../nbs/stream/kernels.ipynb #2ce465eb
 _GAMMA = np.uint64(0x9E3779B97F4A7C15)
 
 
-@compiled
 def _mix(z: Any) -> Any:
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return z ^ (z >> np.uint64(31))
 
 
-@compiled
 def _pick(state: Any, i: int) -> Any:
     "Where article `i` goes: a number from 0 to `i`."
     return np.int64(_mix(state + np.uint64(i + 1) * _GAMMA) % np.uint64(i + 1))
 
 
-@compiled
-def fill_spans(spans: Array, offsets: Array, indices: Array, shuffle: bool, seed: Any, epoch: Any) -> None:
+def _fill_spans(spans: Array, offsets: Array, indices: Array, shuffle: bool, seed: Any, epoch: Any) -> None:
     "Lay out the articles `indices`, or all if that is empty, in `spans`, which has one row more than they."
     n, flat, state = len(spans) - 1, spans.reshape(-1), _mix(_mix(seed + _GAMMA) ^ epoch)
     for i in range(n):
@@ -48,9 +45,11 @@ def fill_spans(spans: Array, offsets: Array, indices: Array, shuffle: bool, seed
     for i in range(n + 1):
         spans[i, 1], position = position, position + spans[i, 1]
 
-# %% ../../nbs/stream/kernels.ipynb #bcdce49a
-@compiled
-def seek(spans: Array, positions: Array) -> Array:
+
+fill_spans = Kernel(_fill_spans, patience=60_000, helpers=[_mix, _pick])
+
+# %% ../../nbs/stream/kernels.ipynb #a4bb0ade
+def _seek(positions: Array, spans: Array) -> Array:
     "The cursors for `positions` in the stream, by one binary search each."
     cursors = np.zeros((len(positions), 2), np.int64)
     size = len(spans) - 1
@@ -64,7 +63,9 @@ def seek(spans: Array, positions: Array) -> Array:
     return cursors
 
 
-@compiled
+seek = Kernel(_seek, patience=10_000)
+
+
 def _fill_positions(block: Array, row: int, firsts: Array) -> None:
     "Count from 0 at the start of each batch's `row`, and again wherever an article starts."
     width, article = block.shape[3], 1
@@ -79,8 +80,7 @@ def _fill_positions(block: Array, row: int, firsts: Array) -> None:
             column += count
 
 
-@compiled
-def fill_block(block: Array, tokens: Array, spans: Array, cursors: Array, backwards: bool) -> None:
+def _fill_block(block: Array, tokens: Array, spans: Array, cursors: Array, backwards: bool) -> None:
     "Fill `block[batch, part, row, column]`, and move the `cursors` on. The parts are x and y, or x, positions and y."
     n_batches, n_parts, n_rows, width = block.shape
     n, needed, flat = len(spans) - 1, n_batches * width + 1, spans.reshape(-1)
@@ -110,9 +110,10 @@ def fill_block(block: Array, tokens: Array, spans: Array, cursors: Array, backwa
         cursors[row, 0], cursors[row, 1] = article, position - 1  # y's last token is the next x's first
         for batch in range(n_batches):
             for shift in range(2):
-                out, source = block[batch, shift * (n_parts - 1), row], line[batch * width + shift :]
-                for i in range(width):
-                    out[i] = source[i]
+                widen(block[batch, shift * (n_parts - 1), row], line[batch * width + shift :], width)
         if n_parts == 3:
             firsts[n_articles] = needed
             _fill_positions(block, row, firsts)
+
+
+fill_block = Kernel(_fill_block, patience=2_000_000, helpers=[_fill_positions])

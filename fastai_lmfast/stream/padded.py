@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fastai_lmfast.common.arrays import Array
-from fastai_lmfast.common.compiling import compiled
+from fastai_lmfast.common.compiling import Kernel, widen
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.ranking import ranks
 from fastai_lmfast.stream.plan import SEQ_LEN
@@ -33,16 +33,22 @@ def sorted_order(lengths: Array, bs: int, shuffle_by: tuple[int, int] | None) ->
     middle[:] = middle[_permutation(len(middle), *shuffle_by, use=1)]
     return order
 
-# %% ../../nbs/stream/padded.ipynb #b93dffd0
-@compiled
-def _fill(batch: Array, tokens: Array, starts: Array, lengths: Array, fronts: Array, pad: int, backwards: bool) -> None:
+# %% ../../nbs/stream/padded.ipynb #9171e7a4
+def _pad_rows(
+    batch: Array, tokens: Array, starts: Array, lengths: Array, fronts: Array, pad: int, backwards: bool
+) -> None:
     for row in range(len(batch)):
         front, length = fronts[row], lengths[row]
         batch[row, :front] = pad
         out, text = batch[row, front:], tokens[starts[row] : starts[row] + length]
-        for i in range(length):
-            out[i] = text[np.uint64(length - 1 - i if backwards else i)]
+        if backwards:
+            widen(out, text[::-1], length)
+        else:
+            widen(out, text, length)
         out[length:] = pad
+
+
+pad_rows = Kernel(_pad_rows, patience=20_000_000)
 
 
 class Padding(NamedTuple):
@@ -54,18 +60,9 @@ class Padding(NamedTuple):
 
     def batch(self, store: TokenStore, which: Array, width: int, backwards: bool) -> Array:
         "The articles `which` of `store`, each padded to `width`."
-        lengths, starts = (
-            store.lengths[which],
-            store.arrays.offsets[which if store.chosen is None else store.chosen[which]],
-        )
-        fronts = (width - lengths) // self.seq_len * self.seq_len * self.pad_first
-        _fill(
-            batch := np.empty((len(which), width), np.int64),
-            store.arrays.tokens,
-            starts,
-            lengths,
-            fronts,
-            self.pad_idx,
-            backwards,
-        )
+        lengths = store.lengths[which]
+        starts = store.arrays.offsets[which if store.chosen is None else store.chosen[which]]
+        fronts = (width - lengths) // self.seq_len * self.seq_len if self.pad_first else np.zeros_like(lengths)
+        batch = np.empty((len(which), width), np.int64)
+        pad_rows(batch, store.arrays.tokens, starts, lengths, fronts, self.pad_idx, backwards)
         return batch

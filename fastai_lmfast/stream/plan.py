@@ -74,7 +74,7 @@ class Plan:
         starts, length, seq_len, _ = self._rows
         if start >= stop:
             return
-        cursors = seek(self._spans, (starts + start * seq_len) % self._spans[-1, 1])
+        cursors = seek((starts + start * seq_len) % self._spans[-1, 1], self._spans)
         most = min(
             32, max(8 if len(starts) * seq_len <= 1 << 17 else 1, _BLOCK_BYTES // (8 * n_parts * len(starts) * seq_len))
         )
@@ -85,3 +85,10 @@ class Plan:
             fill_block(block, self._tokens, self._spans, cursors, self._backwards)
             yield block
             start += len(block)
+
+# %% ../../nbs/stream/plan.ipynb #543180d4
+def article_order(n: int, seed: int, epoch: int) -> Array:
+    "The order in which a shuffled epoch takes `n` articles."
+    spans = np.empty((n + 1, 2), np.int64)  # of articles of one token each, so that each starts at its own number
+    fill_spans(spans, np.arange(n + 1), np.zeros(0, np.int64), True, np.uint64(seed), np.uint64(epoch))
+    return spans[:-1, 0]

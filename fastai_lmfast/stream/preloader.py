@@ -139,7 +139,7 @@ class LMPreLoader(HasCursor):
         return self._rows.n_batches
 
     def __getitem__(self, k: int) -> tuple[torch.Tensor, ...]:
-        "Batch `k` of this epoch. Looking changes nothing."
+        "Batch `k` of this epoch. Indexing doesn't move the loader on."
         if not -len(self) <= (k := operator.index(k)) < len(self):
             raise IndexError(f"There is no batch {k} in an epoch of {len(self):,}")
         block = next(self.plan(self.epoch).blocks(k % len(self), k % len(self) + 1, self.positions))

@@ -17,7 +17,17 @@ from typing_extensions import Self
 
 from fastai_lmfast.errors import LMFastError, import_extra
 from fastai_lmfast.text.fingerprint import package_version
-from fastai_lmfast.text.recipe import SPM_FILE, Engine, PlainEngine, Recipe, Splitter, check_fastai, own_tokenizer
+from fastai_lmfast.text.recipe import (
+    LARGE_TEXT,
+    SMALL_TEXT,
+    SPM_FILE,
+    Engine,
+    PlainEngine,
+    Recipe,
+    Splitter,
+    check_fastai,
+    own_tokenizer,
+)
 from fastai_lmfast.text.rules import (
     DEFAULT_RULES,
     HOMES,
@@ -25,8 +35,9 @@ from fastai_lmfast.text.rules import (
     changed_token_rules,
     fastai2_default,
     is_fastais,
+    rule_names,
 )
-from fastai_lmfast.text.words import spacy_digest, spacy_splitter, sparing_long_words, stock_spacy
+from fastai_lmfast.text.words import spacy_digest, spacy_splitter, sparing_long_runs, sparing_long_words, stock_spacy
 
 # %% ../../nbs/text/fastai2.ipynb #bab75c7d
 class Fastai2Recipe(Recipe):
@@ -38,7 +49,8 @@ class Fastai2Recipe(Recipe):
     def engine(self, is_small: bool = True) -> Engine:
         check_fastai(2)
         rules, core = self.live_rules(), import_module(HOMES[2])
-        rules = [sparing_long_words(rule) if rule is core.replace_all_caps else rule for rule in rules]
+        guards = {"replace_all_caps": sparing_long_words, "replace_rep": sparing_long_runs}
+        rules = [guards[name](rule) if name in guards else rule for name, rule in zip(rule_names(rules, 2), rules)]
         return PlainEngine(self._splitter(is_small), rules, core.defaults.text_postproc_rules)
 
     def make_vocab(self, most_common: list[str], max_vocab: int) -> list[str]:
@@ -59,7 +71,11 @@ class SplitRecipe(Fastai2Recipe):
     def _splitter(self, is_small: bool) -> Splitter:
         return lambda texts: (text.split(self.spec["split_char"]) for text in texts)
 
-# %% ../../nbs/text/fastai2.ipynb #07755e57
+# %% ../../nbs/text/fastai2.ipynb #44d9b6e0
+def _fast_path() -> Any:
+    return import_module("fastai_lmfast.text.fast.memo")  # only now, since a little text is done before numba loads
+
+
 class SpacyRecipe(Fastai2Recipe):
     "A `SpacyTokenizer` that the user hasn't customised."
 
@@ -81,19 +97,25 @@ class SpacyRecipe(Fastai2Recipe):
     def _splitter(self, is_small: bool) -> Splitter:
         return spacy_splitter(self._spacy(), is_small)
 
+    @property
+    def _has_default_rules(self) -> bool:
+        return bool(self.spec["rules"] == DEFAULT_RULES and not changed_token_rules())
+
     def engine(self, is_small: bool = True) -> Engine:
         check_fastai(2)
-        is_default = self.spec["rules"] == DEFAULT_RULES and not changed_token_rules()
-        # Imported here, since a little text is done before numba has loaded.
-        if (
-            is_default
-            and not is_small
-            and (memo := import_module("fastai_lmfast.text.fast.memo").memo_engine(self._spacy))
-        ):
+        if self._has_default_rules and not is_small and (memo := _fast_path().memo_engine(self._spacy)):
             return cast(Engine, memo)
+        return self._plain_engine(is_small)
+
+    def _plain_engine(self, is_small: bool) -> Engine:
         engine = super().engine(is_small)
-        engine.wants_workers = not (is_default and is_small)
+        engine.wants_workers = not (self._has_default_rules and is_small)
         return engine
+
+    def engine_maker(self, n_characters: int) -> Callable[[], Engine]:
+        if SMALL_TEXT <= n_characters < LARGE_TEXT and self._has_default_rules and not _fast_path().is_compiled():
+            return partial(self._plain_engine, False)
+        return super().engine_maker(n_characters)
 
 # %% ../../nbs/text/fastai2.ipynb #7a255087
 class OwnRecipe(Fastai2Recipe):

@@ -7,8 +7,9 @@ __all__ = []
 
 # %% ../../nbs/text/huggingface.ipynb #2eae301e
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from itertools import chain
@@ -26,7 +27,11 @@ from fastai_lmfast.text.recipe import HF_FILE, Engine, Recipe, check_fastai
 from fastai_lmfast.text.rules import Rule, ruled
 from fastai_lmfast.text.tokenized import Tokenized
 
-# %% ../../nbs/text/huggingface.ipynb #68f093d3
+# %% ../../nbs/text/huggingface.ipynb #b9b8df3b
+_DOUBTFUL = re.compile("[^\0-\u052f\u2000-\u206f]'")  # Latin, Greek, Cyrillic and punctuation are old enough
+_TAIL = 4  # ids: an end token, and the line ends that a chat template puts after it
+
+
 def _gigatoken_for(data: bytes) -> Any:
     try:
         return import_module("gigatoken").Tokenizer.from_json(data)
@@ -49,20 +54,52 @@ class HuggingFaceEngine(Engine):
         return np.fromiter(chain.from_iterable(ids), np.uint32), np.fromiter(map(len, ids), np.int64)
 
     def _by_gigatoken(self, texts: list[str]) -> tuple[Array, Array]:
-        awkward, ids = import_module("awkward"), self._fast.encode_batch(texts, parallel=get_settings().n_workers > 1)
+        # `None` lets it keep to one thread in a forked worker, where its pool would hang.
+        ids = self._fast.encode_batch(texts, parallel=None if get_settings().n_workers > 1 else False)
+        awkward = import_module("awkward")
         return awkward.to_numpy(awkward.flatten(ids)), awkward.to_numpy(awkward.num(ids))
 
-    def _agree(self, texts: list[str]) -> bool:
-        return all(map(np.array_equal, self._by_gigatoken(texts), self._by_tokenizers(texts)))
-
-    def prepare(self, texts: Sequence[str]) -> Tokenized:
-        texts = list(ruled(texts, self._rules))
+    def _encoded(self, texts: list[str]) -> tuple[Array, Array]:
+        "The ids of `texts` end to end, without added tokens, and the length of each."
         if self._fast and not self._agree([text[:500] for text in texts[:: len(texts) // 4 + 1]]):
             warn(
                 "gigatoken and tokenizers disagree on this text, so the rest goes through tokenizers, which is slower."
             )
             self._fast = None
-        ids, lengths = self._by_gigatoken(texts) if self._fast else self._by_tokenizers(texts)
+        if not self._fast:
+            return self._by_tokenizers(texts)
+        ids, lengths = self._by_gigatoken(texts)
+        if not (doubtful := [i for i, text in enumerate(texts) if not text.isascii() and _DOUBTFUL.search(text)]):
+            return ids, lengths
+        articles = np.split(ids, lengths.cumsum()[:-1])
+        for i in doubtful:
+            articles[i] = self._by_tokenizers([texts[i]])[0]
+        return np.concatenate(articles), np.array(list(map(len, articles)))
+
+    def prompt(self, text: str) -> list[int]:
+        "The ids of a text that is to be continued: any end token that it spells out stays, and none is added."
+        ids = self._by_tokenizers(list(ruled([text], self._rules)))[0].tolist()
+        return list(ids if ids[: len(self._before)] == self._before else self._before + ids)
+
+    def _agree(self, texts: list[str]) -> bool:
+        return all(map(np.array_equal, self._by_gigatoken(texts), self._by_tokenizers(texts)))
+
+    def _bare(self, ids: Array) -> Array:
+        "An article without the start and end ids that its text spelt out, and without white space after those."
+        while self._before and ids[: len(self._before)].tolist() == self._before:
+            ids = ids[len(self._before) :]
+        while len(ends := np.flatnonzero(ids[-_TAIL:] == self._after[-1])):
+            last = max(len(ids) - _TAIL, 0) + ends[-1]
+            if self._tokenizer.decode(ids[last + 1 :].tolist(), skip_special_tokens=False).strip():
+                break
+            ids = ids[:last]
+        return ids
+
+    def prepare(self, texts: Sequence[str]) -> Tokenized:
+        ids, lengths = self._encoded(list(ruled(texts, self._rules)))
+        if any((ids == mark).any() for mark in {*self._before, self._after[-1]}):
+            articles = list(map(self._bare, np.split(ids, lengths.cumsum()[:-1])))
+            ids, lengths = np.concatenate(articles), np.array(list(map(len, articles)))
         ends = lengths.cumsum()
         places = np.stack([ends - lengths] * len(self._before) + [ends] * len(self._after), 1)
         marks = np.tile(self._before + self._after, len(texts))
@@ -79,6 +116,13 @@ def _load(data: bytes) -> Any:
     return tokenizer
 
 
+def _added_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
+    "The ids that `tokenizer` puts before and after any text."
+    encoding = tokenizer.encode("a 1")
+    own = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
+
+
 @dataclass(frozen=True)
 class HuggingFaceRecipe(Recipe):
     "A `tokenizers.Tokenizer`."
@@ -90,21 +134,32 @@ class HuggingFaceRecipe(Recipe):
         return self
 
     @classmethod
-    def of(
-        cls, data: bytes, eos: int | str | None, bos: int | str | None = None, split_special_tokens: bool = False
-    ) -> Self:
-        "From a tokenizer's JSON. `eos` and `bos` are ids or tokens."
+    def of(cls, data: bytes, eos: int | str | None, split_special_tokens: bool = False, given: Any = None) -> Self:
+        "From a tokenizer's JSON. `eos` is an id or a token."
         tokenizer = _load(data)
-        eos_id, bos_id, *usual = (
-            tokenizer.token_to_id(t) if isinstance(t, str) else t for t in (eos, bos, *_END_TOKENS)
-        )
-        if (eos_id := next((i for i in (eos_id, *usual) if i is not None), None)) is None:
+        candidates = (tokenizer.token_to_id(t) if isinstance(t, str) else t for t in (eos, *_END_TOKENS))
+        if (eos_id := next((i for i in candidates if i is not None), None)) is None:
             raise ValueError(f"tok has no end-of-text token: set its eos_token, or add one of {', '.join(_END_TOKENS)}")
+        before, after = _added_ids(tokenizer)
         spec: dict[str, Any] = {"kind": "huggingface", "eos_id": eos_id, "fastai": 0, "rules": []}
-        spec |= ({} if bos_id is None else {"bos_id": bos_id}) | (
-            {"split_special_tokens": True} if split_special_tokens else {}
-        )
-        return cls(spec, {HF_FILE: tokenizer.to_str().encode()})
+        # Each entry is there only if it is needed, so that a store that it doesn't affect keeps its identity.
+        if before:
+            spec["bos_id"] = before[0]
+        if before[1:]:
+            spec["after_bos"] = before[1:]
+        if others := [i for i in after if i != eos_id]:
+            spec["before_eos"] = others
+        if split_special_tokens:
+            spec["split_special_tokens"] = tokenizer.encode_special_tokens = True
+        recipe = cls(spec, {HF_FILE: tokenizer.to_str().encode()}, given=given)
+        vars(recipe)["tokenizer"] = tokenizer  # parsing the JSON again takes a tenth of a second
+        return recipe
+
+    def with_rules(self, rules: Sequence[Rule] | None) -> Self:
+        return super().with_rules(rules) if rules else self
+
+    def _deciding(self) -> list[Any]:
+        return ["one start and one end token"]  # stores that were cached before that rule are built again
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -120,8 +175,9 @@ class HuggingFaceRecipe(Recipe):
         if self.spec["rules"] and self.rules is None:
             check_fastai(2)
         fast = None if is_small or self.tokenizer.encode_special_tokens else _gigatoken_for(self.files[HF_FILE])
-        before = [self.spec["bos_id"]] if "bos_id" in self.spec else []
-        return HuggingFaceEngine(self.tokenizer, fast, self.live_rules(), before, [self.eos_id])
+        before = [self.spec["bos_id"], *self.spec.get("after_bos", [])] if "bos_id" in self.spec else []
+        after = [*self.spec.get("before_eos", []), self.eos_id]
+        return HuggingFaceEngine(self.tokenizer, fast, self.live_rules(), before, after)
 
     def own_vocab(self) -> list[str]:
         tokens = {i: token for token, i in self.tokenizer.get_vocab().items()}
@@ -168,7 +224,5 @@ def huggingface_recipe(tok: Any) -> Recipe:
     backend = getattr(tok, "backend_tokenizer", tok)
     if not hasattr(backend, "to_str"):
         raise TypeError(f"tok must be one of Hugging Face's fast tokenizers, not a {type(tok).__name__}")
-    bos = tok.bos_token_id if getattr(tok, "add_bos_token", False) else None
     splits = getattr(tok, "split_special_tokens", getattr(backend, "encode_special_tokens", False))
-    recipe = HuggingFaceRecipe.of(backend.to_str().encode(), getattr(tok, "eos_token_id", None), bos, splits)
-    return replace(recipe, given=tok)
+    return HuggingFaceRecipe.of(backend.to_str().encode(), getattr(tok, "eos_token_id", None), splits, tok)

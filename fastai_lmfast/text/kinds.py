@@ -27,6 +27,8 @@ def _rule_list(rules: Any) -> list[Rule]:
 
 def recipe_of(tok: Any = None, rules: Any = None, lang: str = "en") -> Recipe:
     "The recipe for `build_store`'s arguments."
+    if isinstance(tok, Recipe):
+        return tok
     tok = tok() if isinstance(tok, type) else tok
     if is_fastais(tok, 2, "Tokenizer"):
         tok, rules = tok.tok, tok.rules if rules is None else rules

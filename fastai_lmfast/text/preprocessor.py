@@ -11,22 +11,19 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.blobs import Blob
 from fastai_lmfast.common.manifest import Format
-from fastai_lmfast.text.huggingface import is_huggingface
+from fastai_lmfast.text.huggingface import HuggingFaceEngine, is_huggingface
 from fastai_lmfast.text.kinds import rebound, recipe_of, saved_recipe
-from fastai_lmfast.text.recipe import HF_FILE, NO_RECIPE, SPM_FILE, Engine, Recipe
+from fastai_lmfast.text.recipe import HF_FILE, LARGE_TEXT, NO_RECIPE, SMALL_TEXT, SPM_FILE, Engine, Recipe
 from fastai_lmfast.text.tokenized import Tokenized, utf8, vocab_index
 
-# %% ../../nbs/text/preprocessor.ipynb #2a50f5d8
-SMALL_TEXT = 200_000  # characters that a plain engine gets through before a fast one has started
-
-
+# %% ../../nbs/text/preprocessor.ipynb #9adddc23
 def check_vocab(vocab: Any) -> list[str]:
     "`vocab` as a plain list of strings, which is what fastai's learners need."
     vocab = getattr(vocab, "itos", vocab)  # fastai 1's `Vocab`
@@ -47,29 +44,36 @@ class Preprocessor:
 
     def __init__(self, vocab: Iterable[str], recipe: Recipe | None = None) -> None:
         self.vocab, self.recipe = check_vocab(vocab), recipe or NO_RECIPE
-        self._engines: dict[bool, Engine] = {}  # for small and for large batches
+        self._engines: dict[int, Engine] = {}  # by the amount of text that they were chosen for
+        self._n_characters = 0  # in the batches that weren't small
         self._lock = threading.Lock()  # an engine has state
 
     @cached_property
     def index(self) -> dict[bytes, int]:
         return vocab_index(self.vocab)
 
-    def _tokenized(self, texts: Sequence[str]) -> Tokenized:
+    def _engine_for(self, n_characters: int) -> Engine:
+        amount = 0
+        if n_characters >= SMALL_TEXT:
+            self._n_characters += n_characters
+            amount = LARGE_TEXT if self._n_characters >= LARGE_TEXT else SMALL_TEXT
+        if amount not in self._engines:
+            self._engines[amount] = self.recipe.engine_maker(amount)()
+        return self._engines[amount]
+
+    def tokenized(self, texts: Sequence[str]) -> Tokenized:
         if wrong := [text for text in texts if not isinstance(text, str)]:
             raise TypeError(f"text must be a str, not {repr(wrong[0])[:60]}")
-        is_small = sum(map(len, texts)) < SMALL_TEXT
         with self._lock:
-            if is_small not in self._engines:
-                self._engines[is_small] = self.recipe.engine(is_small)
-            return self._engines[is_small](texts)
+            return self._engine_for(sum(map(len, texts)))(texts)
 
     def tokens(self, text: str) -> list[str]:
-        batch = self._tokenized([text])
+        batch = self.tokenized([text])
         return list(map((batch.tokens or self.vocab).__getitem__, batch.numbers.tolist()))
 
     def encode_all(self, texts: Sequence[str]) -> tuple[Array, Array]:
         # The ids of `texts` end to end, and the length of each.
-        batch = self._tokenized(texts)
+        batch = self.tokenized(texts)
         return batch.ids(self.index), batch.lengths
 
     def encode(self, text: str) -> list[int]:
@@ -77,8 +81,11 @@ class Preprocessor:
         return list(self.encode_all([text])[0].tolist())
 
     def encode_prompt(self, text: str) -> list[int]:
-        # A text that is to be continued has no end-of-text id.
-        return self.encode(text)[: None if self.recipe.eos_id is None else -1]
+        # A text that is to be continued gets no end-of-text id.
+        if not self.recipe.has_own_vocab or not isinstance(text, str):
+            return self.encode(text)
+        with self._lock:
+            return cast(HuggingFaceEngine, self._engine_for(0)).prompt(text)
 
     def numbered(self, tokens: Any) -> list[int]:
         # The ids for tokens, or for what already are ids.

@@ -9,6 +9,7 @@ __all__ = []
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, cast
 
 from typing_extensions import Self
@@ -76,6 +77,8 @@ class PlainEngine(Engine):
 
 # %% ../../nbs/text/recipe.ipynb #749e4e52
 SPM_FILE, HF_FILE = "sentencepiece.model", "tokenizer.json"
+SMALL_TEXT = 200_000  # characters that a plain engine gets through before a fast one has started
+LARGE_TEXT = 4_000_000  # the same, if the fast one has to be compiled first
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,10 @@ class Recipe:
     def engine(self, is_small: bool = True) -> Engine:
         "A new engine, or an error that says what is missing. For a little text, one that starts at once is best."
         raise NotImplementedError
+
+    def engine_maker(self, n_characters: int) -> Callable[[], Engine]:
+        "What makes the engine that is done soonest with so much text. It can be sent to a worker."
+        return partial(self.engine, n_characters < SMALL_TEXT)
 
     def own_vocab(self) -> list[str] | None:
         "The vocabulary, if the tokenizer brings one."

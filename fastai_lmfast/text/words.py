@@ -153,6 +153,24 @@ def sparing_long_words(replace_all_caps: Callable[[str], str]) -> Callable[[str]
 
     return rule
 
+
+_LONG_RUN = re.compile(r"(\S)\1{999}")
+
+
+def sparing_long_runs(replace_rep: Callable[[str], str]) -> Callable[[str], str]:
+    "`replace_rep`, kept away from long runs of one character. Its pattern takes 90 bytes for each."
+
+    def rule(text: str) -> str:
+        parts, at = [], 0
+        while len(text) > MAX_WORD and (found := _LONG_RUN.search(text, at)):
+            run = re.compile(re.escape(found[1]) + "*").match(text, found.start())
+            assert run
+            parts += [replace_rep(text[at : run.start()]), replace_rep(found[1] * 3).replace("3", str(len(run[0])), 1)]
+            at = run.end()
+        return "".join([*parts, replace_rep(text[at:])])
+
+    return rule
+
 # %% ../../nbs/text/words.ipynb #f5015e8d
 _ORTH = 65  # spacy.symbols.ORTH, the key of a token's text in a special case
 

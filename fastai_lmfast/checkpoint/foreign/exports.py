@@ -6,10 +6,22 @@
 __all__ = []
 
 # %% ../../../nbs/checkpoint/foreign/exports.ipynb #8309f56e
+import re
 from dataclasses import replace
 from typing import Any
 
-from fastai_lmfast.checkpoint.foreign.inert import Stub, as_bytes, as_dict, as_list, attributes, name_of, stubs_in
+import numpy as np
+
+from fastai_lmfast.checkpoint.foreign.inert import (
+    Stub,
+    as_bytes,
+    as_dict,
+    as_list,
+    attributes,
+    is_plain,
+    name_of,
+    stubs_in,
+)
 from fastai_lmfast.text.fastai1 import Fastai1Recipe, with_ends
 from fastai_lmfast.text.fastai2 import OwnRecipe, SentencePieceRecipe, SpacyRecipe, SplitRecipe
 from fastai_lmfast.text.kinds import saved_recipe
@@ -100,3 +112,26 @@ def preprocessor_in(root: Any) -> Preprocessor | None:
         if name in found:
             return Preprocessor(as_list(attributes(found[name])[attribute]), _recipe(found))
     return None
+
+
+def classifier_in(root: Any) -> dict[str, Any]:
+    "The labels of an exported fastai 2 classifier, and how it reads a text; empty for anything else."
+    found = {stub.name: attributes(stub) for stub in stubs_in(root) if stub.module.startswith("fastai")}
+    kind = next((name for name in ("Categorize", "MultiCategorize", "EncodedMultiCategorize") if name in found), None)
+    if kind is None or "SentenceEncoder" not in found:
+        return {}
+    vocab = found[kind].get("vocab")
+    labels = as_list(vocab) if isinstance(vocab, list | tuple) or "items" in attributes(vocab) else []
+    labels = [_number_in(label) for label in labels]
+    if not (labels and is_plain(labels)):
+        return {}
+    encoder, backwards = found["SentenceEncoder"], found.get("StoreText", {}).get("backwards", False)
+    settings = {"seq_len": encoder["bptt"], "max_len": encoder["max_len"], "pad_idx": encoder["pad_idx"]}
+    return {"labels": labels, "multi": kind != "Categorize", "backwards": backwards, **settings}
+
+
+def _number_in(label: Any) -> Any:
+    "The value of a pickled numpy number; anything else as it is."
+    if name_of(label) != "scalar" or not re.fullmatch("[biuf][1248]", code := str(label.args[0].args[0])):
+        return label
+    return np.frombuffer(as_bytes(label.args[1]), code).item()

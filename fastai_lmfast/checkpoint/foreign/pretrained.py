@@ -17,7 +17,7 @@ from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import HF_FILE
 
 # %% ../../../nbs/checkpoint/foreign/pretrained.ipynb #3cd55743
-_WEIGHTS = "model.safetensors", "pytorch_model.bin"
+_WEIGHTS = "model.safetensors", "pytorch_model.bin", "adapter_model.safetensors"
 
 
 def is_pretrained(folder: Path) -> bool:
@@ -70,12 +70,10 @@ def pretrained_preprocessor(folder: Path) -> Preprocessor | None:
     if not (folder / HF_FILE).exists():
         return None
     options = settings_in(folder, "special_tokens_map.json") | settings_in(folder, "tokenizer_config.json")
-    eos, bos = (
-        o.get("content") if isinstance(o := options.get(name), dict) else o for name in ("eos_token", "bos_token")
-    )
+    eos = token.get("content") if isinstance(token := options.get("eos_token"), dict) else token
     try:
         data, splits = (folder / HF_FILE).read_bytes(), bool(options.get("split_special_tokens"))
-        recipe = HuggingFaceRecipe.of(data, eos, bos if options.get("add_bos_token") else None, splits)
+        recipe = HuggingFaceRecipe.of(data, eos, splits)
     except ImportError:
         raise
     except Exception as e:  # `tokenizers` raises nothing more exact

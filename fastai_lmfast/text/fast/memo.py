@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from fastai_lmfast.common.arrays import Array, Lists
-from fastai_lmfast.common.compiling import compiled, copy_items
+from fastai_lmfast.common.compiling import compiled, copy_items, is_cached
 from fastai_lmfast.text.fast.shapes import Shapes
 from fastai_lmfast.text.fast.table import Pieces, Table, byte_array
 from fastai_lmfast.text.fast.units import Units, are_gaps, spaced, units_of
@@ -70,10 +70,10 @@ def _are_joined(units: Array, heads: Array, tails: Array, adjacent: Array) -> Ar
         joined[i] = adjacent[tails[units[i - 1]], heads[units[i]]]
     return joined
 
-# %% ../../../nbs/text/fast/memo.ipynb #5097f04f
+# %% ../../../nbs/text/fast/memo.ipynb #839c56d3
 @compiled
-def _expanded(units: Array, firsts: Array, tokens: Array, bounds: Array, n_known: int) -> tuple[Array, Array, Array]:
-    "A batch's distinct tokens, its number for each occurrence, and each article's length."
+def _expanded(units: Array, tokens: Array, bounds: Array, n_known: int) -> tuple[Array, Array, Array]:
+    "A batch's distinct tokens, its number for each occurrence, and where each unit starts among those."
     totals = np.zeros(len(units) + 1, np.int64)
     for i, unit in enumerate(units):
         totals[i + 1] = totals[i] + bounds[unit + 1] - bounds[unit]
@@ -85,7 +85,7 @@ def _expanded(units: Array, firsts: Array, tokens: Array, bounds: Array, n_known
             if not place[token]:
                 distinct[n_distinct], place[token], n_distinct = token, n_distinct + 1, n_distinct + 1
             numbers[n], n = place[token] - 1, n + 1
-    return distinct[:n_distinct], numbers, np.diff(np.append(totals[firsts], n))
+    return distinct[:n_distinct], numbers, totals
 
 
 class _Memo:
@@ -133,7 +133,8 @@ class _Memo:
         own = Lists()  # the tokens of just this batch's units, which fit the processor's cache
         own.extend(*self._tokens_of.take(numbers))
         units = self._join_neighbours(batch, distinct, own)
-        used, numbers, lengths = _expanded(units, batch.firsts, own.values, own.bounds, len(self._tokens))
+        used, numbers, starts = _expanded(units, own.values, own.bounds, len(self._tokens))
+        lengths = np.diff(starts[batch.firsts], append=starts[-1])
         packed = self._tokens.strings().take(used).packed().tobytes()
         return Tokenized(packed.replace(b" ", "▁".encode()), numbers, lengths)  # as `replace_space` does
 
@@ -161,6 +162,11 @@ class MemoEngine(Engine):
         batch = memo.tokenized(prepared)
         self._memo = memo if len(memo.units) < MAX_UNITS and len(memo.shapes) < MAX_SHAPES else None
         return batch
+
+
+def is_compiled() -> bool:
+    "Whether the fast path can start without the compiler. `_expanded` is the last loop that a batch meets."
+    return is_cached(_expanded)
 
 
 def memo_engine(new_spacy: Callable[[], Any]) -> MemoEngine | None:

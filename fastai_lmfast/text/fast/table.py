@@ -8,10 +8,13 @@ __all__ = []
 # %% ../../../nbs/text/fast/table.ipynb #363cd3f9
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
 
 from fastai_lmfast.common.arrays import Array, with_room
-from fastai_lmfast.common.compiling import compiled, compiled_in_place, copy_items, eight_bytes
+from fastai_lmfast.common.compiling import address, compiled, compiled_in_place, copy_items
 from fastai_lmfast.text.tokenized import END
 
 # %% ../../../nbs/text/fast/table.ipynb #46e2ab70
@@ -50,6 +53,27 @@ def _joined(data: Array, starts: Array, ends: Array, after: Array) -> Array:
         at += ends[i] - starts[i] + 1
         out[at - 1] = after[i]
     return out
+
+# %% ../../../nbs/text/fast/table.ipynb #e890dec3
+def _type_eight_bytes(typing: Any, data: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(
+            builder.bitcast(address(context, builder, data, *args), ir.IntType(64).as_pointer()), align=1
+        )
+
+    return numba.uint64(data, numba.int64), generate
+
+
+eight_bytes = intrinsic(_type_eight_bytes)
+_memchr = numba.types.ExternalFunction("memchr", numba.intp(numba.intp, numba.int32, numba.intp))
+
+
+@compiled
+def find_byte(data: Array, byte: int, start: int) -> int:
+    "The place of the next `byte` from `start` on, or `len(data)`."
+    base = np.intp(data.ctypes.data)
+    found = _memchr(base + start, byte, len(data) - start) if start < len(data) else 0
+    return int(found - base) if found else len(data)
 
 # %% ../../../nbs/text/fast/table.ipynb #e5a804b8
 @compiled_in_place

@@ -17,10 +17,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fastai_lmfast.common.arrays import Array
-from fastai_lmfast.common.compiling import compiled, compiled_in_place, copy_items, find_byte
-from fastai_lmfast.text.fast.table import Pieces, Table, are_equal, byte_array
+from fastai_lmfast.common.compiling import compiled, compiled_in_place, copy_items
+from fastai_lmfast.text.fast.table import Pieces, Table, are_equal, byte_array, find_byte
 from fastai_lmfast.text.rules import HOMES, Rule
 from fastai_lmfast.text.tokenized import END, pack, text_from, utf8
+from fastai_lmfast.text.words import WordTooLong, sparing_long_runs
 
 # %% ../../../nbs/text/fast/units.ipynb #c2e253f2
 _IS_ASCII_SPACE = np.array([i < 128 and chr(i).isspace() for i in range(256)], np.uint8)
@@ -198,6 +199,7 @@ def _applied(rule: Rule, data: Array, places: Array) -> Array:
 
 # %% ../../../nbs/text/fast/units.ipynb #b154399a
 _ENTITIES = re.compile(rb"&[#a-zA-Z][^ \n\xff]*")
+MAX_REPEATS = 4_000_000  # bytes of one word over and over; `replace_wrep` takes about 100 times as much memory
 
 
 def spaced(texts: Sequence[str]) -> Array:
@@ -209,8 +211,11 @@ def spaced(texts: Sequence[str]) -> Array:
     unescape = _on_bytes(html.unescape)
     data = byte_array(_ENTITIES.sub(lambda found: unescape(found[0]), data.tobytes()) + b" ")
     data = replaced(data, b"\xff", b" " + START + b" ")  # only now, since some replacements look for spaces
-    data = _applied(core.replace_rep, data, _repeated_characters(data))
-    data = _applied(core.replace_wrep, data, _repeated_words(data, word_edges(data)))
+    data = _applied(sparing_long_runs(core.replace_rep), data, _repeated_characters(data))
+    places = _repeated_words(data, word_edges(data))
+    if (places[1::2] - places[::2] > MAX_REPEATS).any():
+        raise WordTooLong(f"one word repeated for over {MAX_REPEATS:,} bytes is over the limit")
+    data = _applied(core.replace_wrep, data, places)
     for mark in "/#\\":
         data = replaced(data, utf8(mark), utf8(core.spec_add_spaces(mark)))
     return data
