@@ -5,7 +5,7 @@ PYTHON_V1 ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 BIN := $(CURDIR)/.venv/bin
 V1 := $(CURDIR)/.venv-v1/bin
 
-.PHONY: demo test lint export check-export test-notebooks test-fastai2 test-fastai27 test-fastai1 bench docs
+.PHONY: demo test lint export check-export test-notebooks test-fastai2 test-fastai27 test-fastai1 test-gpu bench docs
 
 demo: .venv/.base
 	$(BIN)/lmfast train
@@ -39,6 +39,12 @@ test-fastai27: .venv-27/.ready
 # The variable is for fastai 1's own `load` and `load_learner`.
 test-fastai1: .venv-v1/.ready
 	TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 $(V1)/pytest -o addopts=-ra --disable-warnings tests/v1
+
+# Uses the checkout's environment if there is one, and otherwise PYTHON's own packages, as on a machine without a network.
+GPU_PYTHON = $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
+test-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no CUDA device")'
+	$(GPU_PYTHON) -m pytest -m gpu tests/test_gpu.py tests/test_step.py tests/test_tuned_step.py
 
 bench: .venv/.bench .venv-v1/.ready
 	$(BIN)/python -m benchmarks $(ONLY)

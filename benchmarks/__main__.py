@@ -14,7 +14,9 @@ from benchmarks.measure import SCRATCH, apart
 
 PAGE = Path("nbs/benchmarks.md")
 NAMES = [
-    "training",
+    "recipe",
+    "first_run",
+    "using",
     "step",
     "build",
     "classifier",

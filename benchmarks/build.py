@@ -13,6 +13,7 @@ from benchmarks.measure import (
     apart,
     at_least,
     at_most,
+    check,
     duration,
     empty_cache,
     megabytes,
@@ -130,12 +131,14 @@ def report():
     ]
     (slow, alone, fast), known = apart(gpt2, cores=1), apart(known_words, imdb, cores=1)
     (taken, grown), (first, cached) = apart(large, str(corpora.text(500)), {"articles": "line"}), apart(small_files)
+    check(
+        at_least("Stock over ours, IMDB", theirs[imdb][0] / one[imdb], 30),
+        at_least("Stock over ours, source code", theirs[code][0] / one[code], 15),
+    )
     return [
         METHOD,
         table(["Text", "Stock, one core", "Ours, one core", "Ours, two cores", "Stock over ours, one core"], *rows),
         targets(
-            at_least("Stock over ours, IMDB", theirs[imdb][0] / one[imdb], 30),
-            at_least("Stock over ours, source code", theirs[code][0] / one[code], 15),
             at_least("Stock over ours, known words of IMDB", theirs[imdb][1] / known, 100),
             at_least("One core over two, IMDB", one[imdb] / two[imdb], 1.7),
             at_least("`tokenizers` over our whole build, GPT-2 on IMDB, one core", slow / fast, 20),

@@ -12,6 +12,7 @@ from benchmarks.measure import (
     apart,
     at_least,
     at_most,
+    check,
     duration,
     median_seconds,
     megabytes,
@@ -99,14 +100,16 @@ def report():
         ["Loading everything, 1 GB", duration(whole), ""],
         ["`load_into`, 1 GB", duration(taken), megabytes(grown)],
     ]
+    check(
+        at_most("`get_preprocessor()` on 25 GB", opened["25 GB"][0], 0.05, duration),
+        at_most("Its memory", opened["25 GB"][1], 30e6, megabytes),
+        at_most("Memory of `load_into`", grown, 2 * 4 * WIDTH**2 + 32e6, megabytes),
+    )
     return [
         METHOD,
         table(["", "Time", "Memory"], *rows, ["`learn.load`, 1 GB", duration(stock_taken), megabytes(stock_grown)]),
         targets(
-            at_most("`get_preprocessor()` on 25 GB", opened["25 GB"][0], 0.05, duration),
-            at_most("Its memory", opened["25 GB"][1], 30e6, megabytes),
             at_least("Loading everything over `get_preprocessor()`, 1 GB", whole / opened["1 GB"][0], 100),
-            at_most("Memory of `load_into`", grown, 2 * 4 * WIDTH**2 + 32e6, megabytes),
             at_most("`load_into` over `learn.load`", taken / stock_taken, 1),
         ),
     ]

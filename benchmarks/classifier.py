@@ -11,23 +11,25 @@ from benchmarks.measure import (
     apart,
     at_least,
     at_most,
+    check,
     drain,
     duration,
     empty_cache,
     megabytes,
     peak_growth,
     per_batch,
+    resident_growth,
     table,
     targets,
 )
-from fastai_lmfast import FastTextDataLoaders
+from fastai_lmfast import FastTextDataLoaders, build_store
 
 METHOD = """\
 IMDB's 25,000 training reviews as a tree of files, half in `train` and half in `test`. Preparing is `from_folder` for
 the language model and again for the classifier, with a first batch of each, on both cores and after imports. CPU time
 counts worker processes. Stock's classifier reuses the tokens that its first stage wrote; ours tokenises its own
 items. A batch has 64 texts, and its time is over 100 batches for stock and over whole epochs for us. These are single
-runs.
+runs, with the kernels already compiled. On a CPU the training step takes far longer than either batch.
 """
 
 
@@ -60,10 +62,19 @@ def memory(repeats):
     return peak_growth(lambda: drain(FastTextDataLoaders.from_folder(path, valid="test").train))
 
 
+def many_labels():
+    df = corpora.imdb().assign(label=[" ".join(str((i * k) % 10_000) for k in (1, 7, 13)) for i in range(25_000)])
+    build_store(df, text_col="text")
+    options = {"label_delim": " ", "y_block": fa.MultiCategoryBlock(vocab=list(map(str, range(10_000))))}
+    FastTextDataLoaders.from_df(df[:100], bs=8, **options)
+    return resident_growth(lambda: drain(FastTextDataLoaders.from_df(df, **options).train))
+
+
 def report():
     corpora.imdb_tree()
     stock, ours = apart(measure, False), apart(measure, True)
     short, long = apart(memory, 1), apart(memory, 10)
+    check(at_most("Memory with 10,000 labels", tagged := apart(many_labels), 300e6, megabytes))
     rows = [
         [f"Preparing, {when}: {what}", duration(stock[i][j]), duration(ours[i][j])]
         for i, when in enumerate(["the first time", "again"])
@@ -79,6 +90,7 @@ def report():
             at_most("Ours over stock, preparing again", ours[1][0] / stock[1][0], 1),
             at_least("Stock in one process over ours, a batch", stock[2][0] / ours[2][0], 50),
         ),
-        f"Opening 5,000 cached reviews and reading an epoch takes {megabytes(short)} of private memory, and "
-        f"{megabytes(long)} when each is ten times as long, since only the current batch is held.\n",
+        f"Only the current batch is held: opening 5,000 cached reviews and reading an epoch takes {megabytes(short)} "
+        f"of private memory, and {megabytes(long)} when each is ten times as long. 25,000 reviews, each with three of "
+        f"10,000 labels, take {megabytes(tagged)}, from the cached store to the end of an epoch.\n",
     ]

@@ -1,5 +1,6 @@
 """The data of the benchmarks, made once and kept in the scratch folder."""
 
+import ast
 import csv
 import os
 import random
@@ -65,6 +66,18 @@ def source_code(megabytes=20):
             texts.append(code)
             size += len(code)
     return texts
+
+
+def docstrings():
+    "Short texts with a topic: up to 1,100 docstrings of each of four installed packages, in a fixed random order."
+    rows = []
+    for package in "matplotlib", "pandas", "scipy", "spacy":
+        root, texts = Path(sysconfig.get_path("purelib"), package), set()
+        for path in (path for path in root.rglob("*.py") if "test" not in str(path.relative_to(root))):
+            nodes = (n for n in ast.walk(ast.parse(path.read_bytes())) if isinstance(n, ast.FunctionDef | ast.ClassDef))
+            texts |= {" ".join(words[:30]) for n in nodes if len(words := (ast.get_docstring(n) or "").split()) > 8}
+        rows += [(text, package) for text in pd.Series(sorted(texts)).sample(min(len(texts), 1100), random_state=0)]
+    return pd.DataFrame(rows, columns=["text", "label"]).sample(frac=1, random_state=0)
 
 
 def all_tokens(tokens):

@@ -1,19 +1,33 @@
 """A transformers model"""
 
 import statistics
+from functools import partial
 from itertools import chain
 
 import fastai.text.all as fa
 
 from benchmarks import corpora
-from benchmarks.measure import apart, at_most, duration, empty_cache, per_batch, seconds, table, targets, times
+from benchmarks.measure import (
+    apart,
+    at_most,
+    duration,
+    empty_cache,
+    megabytes,
+    per_batch,
+    resident_growth,
+    seconds,
+    table,
+    targets,
+    times,
+)
 from fastai_lmfast import FastLMDataLoaders, FastStep, LMPreLoader, build_store, causal_lm_learner
 
 METHOD = """\
 From raw IMDB reviews to the end of one epoch at 8×128, without validation, on both cores and after imports and
 loading the model. The peer is transformers' `Trainer` with its fused AdamW, no clipping and no saving, on blocks that
 `datasets` has tokenised in batches and packed. Ours is `causal_lm_learner` with `FastStep`. The small GPT-2 is 128
-wide, with two layers. These are single runs. A batch with positions is a shuffled 64×72 one from all of IMDB, over
+wide, with two layers. LoRA is peft's, of rank 8 on every linear layer. Memory is the growth of the peak resident size.
+These are single runs. A batch with positions is a shuffled 64×72 one from all of IMDB, over
 nine epochs in turn.
 """
 GPT2, BS, SEQ_LEN = "distilbert/distilgpt2", 8, 128
@@ -41,15 +55,20 @@ def with_ours(texts, tok, model, folder):
     causal_lm_learner(dls, model, cbs=FastStep()).remove_cb(fa.ProgressCallback).fit(1)
 
 
-def job(is_small, n_reviews, is_ours):
+def job(is_small, n_reviews, has_lora, is_ours):
     import datasets  # noqa: F401
+    from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, Trainer  # noqa: F401
 
     small = GPT2Config(n_embd=128, n_layer=2, n_head=2)
     model = AutoModelForCausalLM.from_config(small) if is_small else AutoModelForCausalLM.from_pretrained(GPT2)
     texts, tok = list(corpora.imdb().text[:n_reviews]), AutoTokenizer.from_pretrained(GPT2)
+    if has_lora:
+        model = get_peft_model(model, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
     with empty_cache() as folder:
-        return seconds(lambda: (with_ours if is_ours else with_trainer)(texts, tok, model, folder))
+        train, taken = partial(with_ours if is_ours else with_trainer, texts, tok, model, folder), []
+        grown = resident_growth(lambda: taken.append(seconds(train)))
+    return taken[0], grown
 
 
 def positions():
@@ -61,13 +80,26 @@ def positions():
 
 def report():
     rows = []
-    for name, *case in ("A small GPT-2, 200 reviews", True, 200), ("distilgpt2, 40 reviews", False, 40):
+    for name, *case in [
+        ("A small GPT-2, 200 reviews", True, 200, False),
+        ("distilgpt2, 40 reviews", False, 40, False),
+        ("The same with LoRA", False, 40, True),
+    ]:
         theirs, ours = apart(job, *case, False), apart(job, *case, True)
-        rows.append([name, duration(theirs), duration(ours), times(theirs / ours)])
+        rows.append(
+            [
+                name,
+                duration(theirs[0]),
+                duration(ours[0]),
+                times(theirs[0] / ours[0]),
+                megabytes(theirs[1]),
+                megabytes(ours[1]),
+            ]
+        )
     plain, placed = apart(positions)
     return [
         METHOD,
-        table(["", "`Trainer`", "Ours", "`Trainer` over ours"], *rows),
+        table(["", "`Trainer`", "Ours", "`Trainer` over ours", "Memory, `Trainer`", "Memory, ours"], *rows),
         targets(
             at_most(f"A batch with positions, over one without, which takes {duration(plain)}", placed / plain, 1.6)
         ),

@@ -127,7 +127,7 @@ def duration(s):
 
 
 def megabytes(n):
-    return f"{max(n, 0) / 1e6:,.0f} MB"
+    return f"{n / 1e6:,.0f} MB" if n >= 1e6 else "under 1 MB"
 
 
 def times(ratio):
@@ -150,11 +150,16 @@ def at_least(what, value, target, show=times):
     return what, show(value), f"at least {show(target)}", value >= target
 
 
-def targets(*rows):
-    "A table of figures for the page. Whether each meets its target is for whoever runs the benchmark."
+def check(*rows):
+    "Tell whoever runs the benchmark whether each figure meets its target."
     for what, value, wanted, is_met in rows:
         print(f"{'met   ' if is_met else 'MISSED'} {what}: {value}, wanted {wanted}", file=sys.stderr)
-    return table(["Figure", "Measured"], *(row[:2] for row in rows))
+
+
+def targets(*rows):
+    "`check`, and a list for the page, of figures that no table shows."
+    check(*rows)
+    return "".join(f"- {what}: {value}\n" for what, value, *_ in rows)
 
 
 if __name__ == "__main__":

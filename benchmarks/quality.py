@@ -44,6 +44,5 @@ def report():
     return [
         METHOD,
         table(["Loader", *map("Seed {}".format, SEEDS), "Mean ± s.d."], *rows),
-        f"Lower is better. The means differ by up to {max(means) - min(means):.1f}, "
-        f"and the seeds of one loader by up to {spread:.1f}.\n",
+        f"Lower is better. One loader's seeds lie up to {spread:.1f} apart, which is the noise in the means.\n",
     ]

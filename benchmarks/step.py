@@ -14,16 +14,16 @@ from benchmarks.measure import (
     apart,
     at_least,
     at_most,
+    check,
     duration,
     median_seconds,
     megabytes,
     percent,
     resident_growth,
     table,
-    targets,
     times,
 )
-from fastai_lmfast import FastLMDataLoaders, FastStep, build_store, causal_lm_learner
+from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, build_store, causal_lm_learner
 from fastai_lmfast.fit.loss import CrossEntropy, linear_cross_entropy
 
 METHOD = """\
@@ -71,6 +71,14 @@ def on_cpu(n_tokens, is_small, n_steps, is_fast):
     return clock.median(), grown
 
 
+def whole_fit_memory(is_fast):
+    torch.set_num_threads(1)
+    dls = imdb_loaders(60_008, 40, bs=32, seq_len=72, device="cpu", valid_pct=0.4)
+    learn = awd_lstm(dls, is_small=True, metrics=[fa.accuracy, fa.Perplexity()], cbs=[FastStep()] * is_fast)
+    torch.optim.AdamW(learn.model.parameters())
+    return resident_growth(lambda: learn.fit(1))
+
+
 def loss_alone():
     "Our fused loss and torch's, forward and backward, for the small model's head."
     torch.set_num_threads(1)
@@ -87,19 +95,35 @@ def loss_alone():
     return [median_seconds(lambda loss=loss: loss().backward(), 3) for loss in (ours, theirs)]
 
 
+def gpu_step(has_lstm=True):
+    return FastStep(graphs=has_lstm, kernel=True)
+
+
 def on_gpu(model, bs, seq_len, is_fast):
+    "A step's time over the second of two epochs. A callback inside the batches would make the step wait for the GPU."
     if model == "GPT-2 small, bf16":
         from transformers import GPT2Config, GPT2LMHeadModel
 
-        dls = FastLMDataLoaders.from_files(corpora.imdb(), tok="distilbert/distilgpt2", bs=bs, seq_len=seq_len)
+        dls = FastLMDataLoaders.from_files(corpora.imdb()[:2500], tok="distilbert/distilgpt2", bs=bs, seq_len=seq_len)
         learn = causal_lm_learner(dls, GPT2LMHeadModel(GPT2Config())).to_bf16()
+    elif model == "The classifier, fp16":
+        dls = FastTextDataLoaders.from_df(
+            corpora.imdb()[:8000], text_vocab=corpora.imdb_vocab(), bs=bs, seq_len=seq_len
+        )
+        learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, pretrained=False).to_fp16()
     else:
-        learn = awd_lstm(imdb_loaders(60_008, 25_000, bs=bs, seq_len=seq_len), is_small=False).to_fp16()
+        learn = awd_lstm(imdb_loaders(60_008, 3000, bs=bs, seq_len=seq_len), is_small=False).to_fp16()
     learn.model.cuda()
     gc.collect()
-    before, clock = torch.cuda.memory_allocated(), Clock(40)
-    learn.fit(1, cbs=[clock, *[FastStep()] * is_fast])
-    return clock.median(), torch.cuda.max_memory_allocated() - before
+    before, marks = torch.cuda.memory_reserved(), []
+
+    def mark(cb):
+        torch.cuda.synchronize()
+        marks.append(time.perf_counter())
+
+    cbs = [gpu_step("GPT" not in model)] if is_fast else []
+    learn.fit(2, cbs=[fa.Callback(before_train=mark, after_train=mark), *cbs])
+    return (marks[3] - marks[2]) / len(learn.dls.train), torch.cuda.max_memory_reserved() - before
 
 
 HEADER = ["", "Plain", "`FastStep`", "Plain over it", "Memory, plain", "Memory, `FastStep`"]
@@ -124,16 +148,19 @@ def gpu_section():
         ]
     rows, checks = [], []
     for *case, wanted in (
-        ("Default, fp16", 128, 80, 1.8),
-        ("Default, fp16", 64, 72, 2),
+        ("Default, fp16", 128, 80, 2.3),
+        ("Default, fp16", 64, 72, 2.3),
+        ("The classifier, fp16", 128, 72, 2.5),
         ("GPT-2 small, bf16", 16, 1024, 1.4),
     ):
         plain, fast = (apart(on_gpu, *case, is_fast) for is_fast in (False, True))
         rows.append(row(name := "{}, {}×{}".format(*case), plain, fast))
         checks.append(at_least(name, plain[0] / fast[0], wanted))
-    targets(*checks)
+        if name.startswith("Default"):
+            checks.append(at_most(f"{name}, memory", fast[1] / plain[1], 0.25, percent))
+    check(*checks)
     return [
-        f"On one {torch.cuda.get_device_name()}, over 40 steps, with the peak of torch's allocated memory:\n",
+        f"On one {torch.cuda.get_device_name()}, with `graphs` and `kernel`, and torch's peak reserved memory:\n",
         table(HEADER, *rows),
     ]
 
@@ -152,11 +179,15 @@ def report():
         results[name] = [list(map(statistics.mean, zip(*pair))) for pair in zip(*runs)]
     plain, fast = results["Small, 60,008 tokens"]
     speeds = [at_least(name, a[0] / b[0], cases[name][-1]) for name, (a, b) in results.items()]
-    targets(*speeds, at_most("The small model's training memory", fast[1] / plain[1], 0.25, percent))
+    check(*speeds, at_most("The small model's training memory", fast[1] / plain[1], 0.25, percent))
+    whole_plain, whole_fast = (apart(whole_fit_memory, is_fast, cores=1) for is_fast in (False, True))
+    check(at_most("The small model's whole fit, memory", whole_fast / whole_plain, 0.25, percent))
     ours, torchs = apart(loss_alone, cores=1)
     return [
         METHOD,
         table(HEADER, *(row(name, *pair) for name, pair in results.items())),
+        f"The small model's whole fit with 60,008 tokens, validation with `accuracy` and `Perplexity` included, takes "
+        f"{megabytes(whole_plain)} plain and {megabytes(whole_fast)} with `FastStep`.\n",
         f"The small model's head and loss alone take {duration(ours)}, and {duration(torchs)} by torch's own "
         "`linear_cross_entropy` in chunks of 256 rows.\n",
         *gpu_section(),

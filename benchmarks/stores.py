@@ -7,7 +7,7 @@ import statistics
 import numpy as np
 
 from benchmarks import corpora
-from benchmarks.measure import at_most, duration, empty_cache, megabytes, peak_growth, seconds, table, targets, times
+from benchmarks.measure import at_most, check, duration, empty_cache, megabytes, peak_growth, seconds, table, times
 from fastai_lmfast import TokenStore, build_store
 
 METHOD = """\
@@ -46,6 +46,6 @@ def report():
             map(statistics.median, zip(*([measured(seconds, job) for job in jobs.values()] for _ in range(3))))
         )
     for name, time, memory in list(zip(jobs, taken, grown))[1:]:
-        targets(at_most(name, time / taken[0], 4), at_most(f"{name}, memory", memory, 300e6, megabytes))
+        check(at_most(name, time / taken[0], 4), at_most(f"{name}, memory", memory, 300e6, megabytes))
     rows = [[name, duration(t), times(t / taken[0]), megabytes(m)] for name, t, m in zip(jobs, taken, grown)]
     return [METHOD, table(["", "Time", "Over the copy", "Memory"], *rows)]

@@ -1633,6 +1633,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'fastai_lmfast/fit/logits.py'),
                                           'fastai_lmfast.fit.logits.Unmade.__torch_function__': ( 'fit/logits.html#unmade.__torch_function__',
                                                                                                   'fastai_lmfast/fit/logits.py'),
+                                          'fastai_lmfast.fit.logits.Unmade.as_subclass': ( 'fit/logits.html#unmade.as_subclass',
+                                                                                           'fastai_lmfast/fit/logits.py'),
                                           'fastai_lmfast.fit.logits.Unmade.of': ( 'fit/logits.html#unmade.of',
                                                                                   'fastai_lmfast/fit/logits.py'),
                                           'fastai_lmfast.fit.logits._Head': ('fit/logits.html#_head', 'fastai_lmfast/fit/logits.py'),

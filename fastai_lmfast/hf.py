@@ -167,11 +167,11 @@ def causal_lm_learner(
         raise TypeError(f"model must be a transformers model with a language-model head, not a {type(model).__name__}")
     store = dls.train.store
     check_data_fits(model, store.vocab, store.arrays.n_ids, max(dl.seq_len for dl in dls.loaders))
-    check_is_causal(model)
     if check_switch("isolate_articles", isolate_articles):
         check_isolates(model)
         if not all(dl.positions for dl in dls.loaders):
             dls = type(dls)(*(dl.new(positions=True) for dl in dls.loaders), path=dls.path, device=dls.device)
+    check_is_causal(model)
     make_trainable_exact(model, trainable := adapter_names(model))
     defaults = {
         "loss_func": CrossEntropyLossFlat(),

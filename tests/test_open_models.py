@@ -73,7 +73,8 @@ def test_the_loss_is_the_models_and_what_is_saved_is_what_was_trained(kind, has_
     assert "FastStep" not in capsys.readouterr().out
     assert not has_lora or all("lora_" in name for name, p in learn.model.named_parameters() if p.requires_grad)
     learn.save_pretrained("saved")
-    assert not torch.allclose(scores(base), expected := scores(learn.model), atol=1e-3)
+    expected = scores(learn.model)
+    assert not torch.allclose(scores(base), expected, atol=1e-3)
     again = [
         AutoModelForCausalLM.from_pretrained("saved"),
         *([PeftModel.from_pretrained(base, "saved")] if has_lora else []),
@@ -147,7 +148,7 @@ def test_a_real_instruction_model_with_lora():
     whole = torch.cat([x, y[:, -1:]], 1)
     assert learn.validate()[0] == pytest.approx(learn.model(input_ids=whole, labels=whole).loss.item(), abs=1e-4)
     learn.fit(1, 1e-4)
-    question = [{"role": "user", "content": "What is 2 + 2?"}]
+    question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tok.apply_chat_template(question, tokenize=False, add_generation_prompt=True)
     own = learn.model.generate(**tok(prompt, return_tensors="pt"), max_new_tokens=40, do_sample=False)[0]
     assert own[-1] == tok.eos_token_id

@@ -310,7 +310,7 @@ DEEDS = {
     "smoothing": lambda cb: setattr(cb.loss_func.func, "label_smoothing", 0.2),
     "summing": lambda cb: setattr(cb.loss_func, "reduction", "sum"),
     "another loss": lambda cb: setattr(cb.learn, "loss_func", fa.LabelSmoothingCrossEntropyFlat()),
-    "shrunk weights": lambda cb: cb.model[1].decoder.bias.data.mul_(0.5).sum(),
+    "shrunk weights": lambda cb: cb.model[1].decoder.bias.detach().mul_(0.5).sum(),
 }
 EVENTS = ["after_pred", "after_loss", "before_backward", "before_step", "after_step", "after_batch"]
 MODES = [torch.enable_grad, torch.no_grad, partial(torch.autocast, "cpu", enabled=False)]
@@ -345,7 +345,7 @@ def test_whatever_a_callback_does_gives_the_plain_result_or_names_faststep(drawn
         torch.testing.assert_close(result(FastStep()), expected, atol=2e-4, rtol=1e-3)
     except RuntimeError as e:
         assert "FastStep" in str(e)
-        assert {deed for deed, event, *_ in drawn if event == "after_pred"} - {"a gradient"} != {d[0] for d in drawn}
+        assert any(event != "after_pred" or deed in ("a gradient", "shrunk weights") for deed, event, *_ in drawn)
 
 
 def test_validation_never_makes_the_whole_logits_for_the_usual_metrics():
@@ -380,7 +380,8 @@ def test_the_non_native_loss_scale_keeps_small_gradients():
         fa.Learner(loaders(), copy.deepcopy(model), fa.CrossEntropyLossFlat(), cbs=[*half, keep, *cbs]).fit(1)
         return kept[0]
 
-    assert (ours := gradient(FastStep())).count_nonzero() > 8
+    ours = gradient(FastStep())
+    assert ours.count_nonzero() > 8
     torch.testing.assert_close(ours, gradient(), atol=1e-6, rtol=0.05)
 
 

@@ -165,7 +165,8 @@ def test_folders_several_labels_and_a_model_to_start_from(lmfast, capsys, monkey
         == 0
     )
     assert "'kite' has a single example" in capsys.readouterr().err
-    assert "zebra" in (earlier := Checkpoint.open("run/lm")).get_preprocessor().vocab
+    earlier = Checkpoint.open("run/lm")
+    assert "zebra" in earlier.get_preprocessor().vocab
     Path("stand-in").mkdir()
     torch.save({"model": dict(earlier.weights), "opt": {}}, "stand-in/lstm_fwd.pth")
     Path("stand-in/itos.pkl").write_bytes(pickle.dumps(earlier.get_preprocessor().vocab))

@@ -157,7 +157,7 @@ def _train_classifier(frame: pd.DataFrame, is_multi: bool, args: Namespace, run:
     with fitting(learn, args, run, "--classifier-lr"):
         for n_frozen, n_epochs, peak in (-1, 1, lr), (-2, 1, lr / 2), (0, args.classifier_epochs, lr / 2):
             learn.freeze_to(n_frozen)
-            learn.fit_one_cycle(n_epochs, slice(peak / 2.6**2, peak))
+            learn.fit_one_cycle(n_epochs, slice(peak / 2.6**4, peak) if args.model else peak)
     return learn
 
 

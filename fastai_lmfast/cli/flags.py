@@ -132,7 +132,7 @@ def _label_flags(parser: ArgumentParser) -> None:
     _flag(group, "--label-delim", _marker, None, "what stands between several labels in one cell")
     group.add_argument("--labels-from-folders", action="store_true", help="label each file by its folder")
     group.add_argument("--unlabelled", action="append", metavar="X", help="more text, for the language model alone")
-    _flag(group, "--classifier-epochs", _COUNT, 4, "passes with the whole classifier unfrozen")
+    _flag(group, "--classifier-epochs", _COUNT, 6, "passes with the whole classifier unfrozen")
     _flag(group, "--classifier-lr", _POSITIVE, 0.02, "the peak learning rate of its head")
 
 

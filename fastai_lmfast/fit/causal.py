@@ -88,9 +88,11 @@ def causal_model_in(checkpoint: Checkpoint) -> Any:
         return _load_adapter(checkpoint.path)
     transformers = import_extra("transformers", "hf")
     config = transformers.AutoConfig.for_model(**_harmless(checkpoint.config))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    generation = settings_in(checkpoint.path, "generation_config.json") if checkpoint.path else {}
-    model.generation_config.eos_token_id = checkpoint.record.get("end ids") or generation.get("eos_token_id")
+    kind, options = transformers.AutoModelForCausalLM, {"dtype": torch.float32, "trust_remote_code": False}
+    if not checkpoint.record:  # transformers renames some models' weights as it saves them
+        return kind.from_pretrained(checkpoint.path, config=config, **options)
+    model = kind.from_config(config, **options)
+    model.generation_config.eos_token_id = checkpoint.record.get("end ids")
     if "adapter" in checkpoint.record:
         model = import_extra("peft", "peft").get_peft_model(model, _adapter_config(checkpoint.record["adapter"]))
     checkpoint.load_into(model)

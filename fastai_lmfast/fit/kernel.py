@@ -41,12 +41,12 @@ def _softmax(  # type: ignore[no-untyped-def]
         higher = tl.maximum(top, tl.max(x))
         exp_sum = exp_sum * tl.exp(top - higher) + tl.sum(tl.exp(x - higher))
         top = higher
-        plain_sum += tl.sum(tl.where((columns < n) & (b != 0), x, 0.0))
+        plain_sum += tl.sum(tl.where(columns < n, x, 0.0))
         of_token += tl.sum(tl.where(columns == token, x, 0.0))
     log_sum = top + tl.log(exp_sum)
-    loss = a * (log_sum - of_token) + b * (log_sum - plain_sum / n)
+    loss = a * (log_sum - of_token) + tl.where(b != 0, b * (log_sum - plain_sum / n), 0.0)
     # Reading no address by the token keeps a wrong one harmless, and a NaN makes it seen.
-    tl.store(losses + row, tl.where((token >= 0) & (token < n), loss, float("nan")))
+    tl.store(losses + row, tl.where(tl.minimum(token, n - 1 - token) >= 0, loss, float("nan")))
     if has_gradient:
         scale = tl.load(scale_at)
         for first in range(0, n, block):

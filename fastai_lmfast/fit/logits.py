@@ -74,6 +74,9 @@ class Unmade(torch.Tensor):
             ),
         )
 
+    def as_subclass(self, cls: Any) -> Any:
+        return real_logits(self).as_subclass(cls)  # torch lets no subclass hear of this call
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first, kwargs = args[0] if args else None, kwargs or {}

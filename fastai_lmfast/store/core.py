@@ -18,6 +18,7 @@ import numpy as np
 import xxhash
 from typing_extensions import Self
 
+from fastai_lmfast.common.arguments import for_python, option
 from fastai_lmfast.common.arrays import Array, digest_of, frozen
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.report import as_html, as_text, counted, warn
@@ -66,7 +67,7 @@ def warn_of_repeats(store: "TokenStore") -> None:
     if n_repeats := int((keys[1:] == keys[:-1]).sum()):
         warn(
             f"The store has {counted(n_repeats, 'repeated article')}, and a random split may put copies on both sides. "
-            "split(stable=True), or stable_split=True for loaders, keeps them together."
+            f"{option('stable_split', True)} keeps them together{for_python(', as does split(stable=True)')}."
         )
 
 # %% ../../nbs/store/core.ipynb #17c588fb

@@ -118,7 +118,7 @@ def classifier_in(root: Any) -> dict[str, Any]:
     "The labels of an exported fastai 2 classifier, and how it reads a text; empty for anything else."
     found = {stub.name: attributes(stub) for stub in stubs_in(root) if stub.module.startswith("fastai")}
     kind = next((name for name in ("Categorize", "MultiCategorize", "EncodedMultiCategorize") if name in found), None)
-    if kind is None or "SentenceEncoder" not in found:
+    if kind is None or "SentenceEncoder" not in found or "dls" not in attributes(root):
         return {}
     vocab = found[kind].get("vocab")
     labels = as_list(vocab) if isinstance(vocab, list | tuple) or "items" in attributes(vocab) else []
@@ -127,6 +127,7 @@ def classifier_in(root: Any) -> dict[str, Any]:
         return {}
     encoder, backwards = found["SentenceEncoder"], found.get("StoreText", {}).get("backwards", False)
     settings = {"seq_len": encoder["bptt"], "max_len": encoder["max_len"], "pad_idx": encoder["pad_idx"]}
+    settings["bs"] = attributes(attributes(attributes(root)["dls"])["loaders"][-1])["bs"]
     return {"labels": labels, "multi": kind != "Categorize", "backwards": backwards, **settings}
 
 

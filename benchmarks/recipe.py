@@ -1,0 +1,94 @@
+"""The book's IMDB recipe"""
+
+import os
+import shutil
+import time
+from contextlib import contextmanager
+
+import fastai.text.all as fa
+import torch
+
+from benchmarks import corpora
+from benchmarks.measure import apart, at_least, check, duration, empty_cache, table, times
+from benchmarks.step import SMALL, gpu_step
+from fastai_lmfast import FastStep, FastTextDataLoaders, generate
+
+METHOD = """\
+ULMFiT as fastai's book has it, from a folder of IMDB reviews to predictions, after imports: a language model frozen
+and unfrozen, 100 words from it, a classifier on its encoder frozen and unfrozen, and labels for new texts. Each fit is
+one epoch with validation and the book's metrics, and nothing is pretrained. Ours is `FastTextDataLoaders`, `FastStep`
+and `generate`. These are single runs.
+"""
+ON_A_CPU = """\
+This machine has no GPU, so the job is smaller: 300 reviews, and a small AWD-LSTM (96 wide embeddings, two layers of
+192) at 32×72 in float32. The vocabulary is that of all of IMDB, 60,008 tokens, which makes each step the one that
+the whole corpus would take. On a GPU the same command runs 25,000 reviews through the default model at 128×80 in fp16.
+"""
+
+
+def job(is_ours, options):
+    has_gpu, phases = torch.cuda.is_available(), {}
+    n, size, bs, seq_len = (25_000, {}, 128, 80) if has_gpu else (300, SMALL, 32, 72)
+    path, vocab = corpora.imdb_tree(n), None if has_gpu else corpora.imdb_vocab()
+    kind, new_texts = FastTextDataLoaders if is_ours else fa.TextDataLoaders, list(corpora.imdb().text[-(n // 5) :])
+    shutil.rmtree(path.with_name(f"{path.name}_tok"), ignore_errors=True)
+    fa.SpacyTokenizer()
+
+    @contextmanager
+    def phase(name):
+        start = time.perf_counter()
+        yield
+        if has_gpu:
+            torch.cuda.synchronize()
+        phases[name] = time.perf_counter() - start
+
+    def two_fits(learn, name, lr):
+        learn.add_cbs([gpu_step() if has_gpu else FastStep()] if is_ours else [])
+        for state, freeze, rate in ("frozen", learn.freeze, 2e-2), ("unfrozen", learn.unfreeze, lr):
+            with phase(f"The {name}, {state}"), learn.no_bar():
+                freeze()
+                learn.fit_one_cycle(1, rate)
+
+    with empty_cache() as folder:
+        shared = {"pretrained": False, "path": folder}
+        with phase("Preparing the language model's data"):
+            dls = kind.from_folder(
+                path, is_lm=True, valid_pct=0.1, seed=0, text_vocab=vocab, bs=bs, seq_len=seq_len, **options
+            )
+        config, metrics = fa.awd_lstm_lm_config | size, [fa.accuracy, fa.Perplexity()]
+        learn = fa.language_model_learner(dls, fa.AWD_LSTM, config, 0.3, metrics=metrics, **shared)
+        two_fits(learn.to_fp16() if has_gpu else learn, "language model", 2e-3)
+        learn.save_encoder("encoder")
+        learn.model[1].decoder.bias.data[dls.vocab.index("xxbos")] = -1e4  # so that ours doesn't stop early
+        with phase("100 words"):
+            generate(learn, "I liked it", 100) if is_ours else learn.predict("I liked it", 100, no_bar=True)
+        with phase("Preparing the classifier's data"):
+            dls = kind.from_folder(path, valid_pct=0.2, seed=0, text_vocab=dls.vocab, bs=bs, **options)
+        config = fa.awd_lstm_clas_config | size
+        learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, config=config, metrics=fa.accuracy, **shared)
+        two_fits((learn.to_fp16() if has_gpu else learn).load_encoder("encoder"), "classifier", 2e-3)
+        with phase(f"Labelling {len(new_texts):,} new texts"), learn.no_bar():
+            learn.get_preds(dl=dls.test_dl(new_texts))
+    return phases | {"**The whole recipe**": sum(phases.values())}
+
+
+def report():
+    corpora.imdb_vocab()
+    n_workers = min(8, len(os.sched_getaffinity(0)))
+    runs = [apart(job, *who) for who in [(False, {}), (False, {"num_workers": n_workers}), (True, {})]]
+    rows = [
+        [name, *(duration(run[name]) for run in runs), times(min(runs[0][name], runs[1][name]) / runs[2][name])]
+        for name in runs[0]
+    ]
+    if has_gpu := torch.cuda.is_available():
+        plain, workers, ours = (run["**The whole recipe**"] for run in runs)
+        check(
+            at_least("Stock over ours", plain / ours, 7), at_least("Stock at its best over ours", workers / ours, 2.5)
+        )
+    return [
+        METHOD,
+        f"On one {torch.cuda.get_device_name()}: 25,000 reviews, the default model, 128×80, fp16.\n"
+        if has_gpu
+        else ON_A_CPU,
+        table(["", "Stock", f"Stock, `num_workers={n_workers}`", "Ours", "The better stock over ours"], *rows),
+    ]
