@@ -972,6 +972,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'fastai_lmfast/common/report.py'),
                                              'fastai_lmfast.common.report.progress': ( 'common/report.html#progress',
                                                                                        'fastai_lmfast/common/report.py'),
+                                             'fastai_lmfast.common.report.show_eq': ( 'common/report.html#show_eq',
+                                                                                      'fastai_lmfast/common/report.py'),
                                              'fastai_lmfast.common.report.show_error': ( 'common/report.html#show_error',
                                                                                          'fastai_lmfast/common/report.py'),
                                              'fastai_lmfast.common.report.warn': ( 'common/report.html#warn',

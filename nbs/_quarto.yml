@@ -41,6 +41,7 @@ website:
           - data/loaders.ipynb
           - callback/step.ipynb
           - hf.ipynb
+          - generation.ipynb
           - text/sources.ipynb
           - store/build.ipynb
           - store/core.ipynb
@@ -59,18 +60,7 @@ website:
           - cli/main.ipynb
       - section: All modules
         contents:
-          - advice.ipynb
-          - arguments.ipynb
-          - arrays.ipynb
-          - compiling.ipynb
-          - display.ipynb
-          - hashing.ipynb
-          - report.ipynb
-          - locks.ipynb
-          - files.ipynb
-          - blobs.ipynb
-          - manifest.ipynb
-          - parallel.ipynb
+          - auto: common
           - auto: read
           - auto: text
           - auto: store

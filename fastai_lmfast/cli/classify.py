@@ -27,6 +27,7 @@ from fastai.text.learner import text_classifier_learner
 from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_clas_config
 from fastai.torch_core import set_seed
 from fastcore.basics import chunked
+from torch import nn
 
 from fastai_lmfast.callback.lazy import LazyCheckpoint
 from fastai_lmfast.checkpoint.core import Checkpoint
@@ -153,6 +154,9 @@ def _train_classifier(frame: pd.DataFrame, is_multi: bool, args: Namespace, run:
     learn = text_classifier_learner(
         dls, AWD_LSTM, config=config, pretrained=False, metrics=metric, cbs=LazyCheckpoint(lm)
     )
+    for layer in learn.model.modules():
+        if isinstance(layer, nn.BatchNorm1d) and layer.running_var is not None:
+            layer.running_var.zero_()  # torch's first guess of 1 would swamp the real, tiny variance in a short fit
     lr = args.classifier_lr
     with fitting(learn, args, run, "--classifier-lr"):
         for n_frozen, n_epochs, peak in (-1, 1, lr), (-2, 1, lr / 2), (0, args.classifier_epochs, lr / 2):

@@ -15,7 +15,8 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from importlib import import_module
+from typing import Any, TypeVar
 
 from fastai_lmfast.errors import printable
 from fastai_lmfast.settings import get_settings
@@ -82,7 +83,10 @@ def as_html(rows: Mapping[str, str]) -> str:
     cells = (cell.format(*(html.escape(printable(text)) for text in row)) for row in rows.items())
     return f"<table>{''.join(cells)}</table>"
 
-# %% ../../nbs/common/report.ipynb #c5540238
+# %% ../../nbs/common/report.ipynb #00c0def4
+_T = TypeVar("_T")
+
+
 def show_error(function: Callable[[], object], contains: str) -> None:
     "Call `function`, which must raise an error that `contains` these words, and print the error."
     try:
@@ -92,3 +96,9 @@ def show_error(function: Callable[[], object], contains: str) -> None:
         print(f"{type(e).__name__}:", re.sub(rf"{re.escape(tempfile.gettempdir())}/tmp\w+", "...", str(e)))
     else:
         raise AssertionError(f"No error was raised, though one with {contains!r} was expected")
+
+
+def show_eq(value: _T, expected: object) -> _T:
+    "`test_eq`, after which `value` is the cell's result."
+    import_module("fastcore.test").test_eq(value, expected)
+    return value
