@@ -22,7 +22,7 @@ from fastai_lmfast.checkpoint.loading import plain_name, unwrapped
 from fastai_lmfast.checkpoint.run import language_model_in
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import CheckpointError, check_int, check_share
-from fastai_lmfast.fit.causal import causal_model_in, context_of, end_ids, evaluating, own_tokenizer_file
+from fastai_lmfast.fit.causal import causal_model_in, context_of, end_ids, evaluating, own_file
 from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.text.preprocessor import Preprocessor
 
@@ -92,10 +92,12 @@ def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor]:
     if isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a Learner, a Checkpoint or a path; a {type(model).__name__} has no tokenizer")
     checkpoint = Checkpoint.open(language_model_in(model) if isinstance(model, str | os.PathLike) else model)
+    if checkpoint.labels:
+        raise CheckpointError(f"{checkpoint.path} holds a classifier. Give its language model, or its run's folder.")
     preprocessor = checkpoint.get_preprocessor()
     if checkpoint.config or "adapter" in checkpoint.meta:
         causal = causal_model_in(checkpoint)
-        if not preprocessor and (file := own_tokenizer_file(causal)):  # an adapter's folder may have none
+        if not preprocessor and (file := own_file(causal)):  # an adapter's folder may have none
             preprocessor = pretrained_preprocessor(file.parent)
         stepper, ends = _stepper_of(causal)
     else:

@@ -14,7 +14,7 @@ require_fastai(2)
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -27,6 +27,7 @@ from fastcore.meta import delegates
 
 from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.callback.metrics import TokenPerplexity
+from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import settings_in
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.files import StrPath, as_path
@@ -42,7 +43,7 @@ from fastai_lmfast.fit.causal import (
     load_causal_model,
     logits_of,
     make_trainable_exact,
-    own_tokenizer_file,
+    own_file,
 )
 from fastai_lmfast.fit.group import from_first_process
 from fastai_lmfast.fit.shadow import Shadow
@@ -80,17 +81,36 @@ def _only_trainable(splitter: Callable[[Any], Any], names: list[str], model: Any
     return [kept for group in groups if (kept := [p for p in group if id(p) in wanted])]
 
 
-def _save_base(model: Any, folder: Path) -> None:
-    "An adapter names the model under it. One that was made in memory has no name, so it is saved and named here."
-    weights = {
-        name: t
+def _base_weights(model: Any) -> dict[str, torch.Tensor]:
+    "The weights under a `PeftModel`'s adapter, by the names that they had before it."
+    return {
+        re.sub(r"\.(base_layer|original_module)\.", ".", name): t
         for name, t in model.get_base_model().state_dict().items()
         if not re.search(f"{model.base_model.prefix}|modules_to_save", name)
     }
-    weights = {re.sub(r"\.(base_layer|original_module)\.", ".", name): t for name, t in weights.items()}
-    model.get_base_model().save_pretrained(folder / "base", state_dict=weights)
-    settings = settings_in(folder, "adapter_config.json") | {"base_model_name_or_path": str(folder / "base")}
-    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2))
+
+
+def _is_as_loaded(base: Any, weights: Mapping[str, torch.Tensor]) -> bool:
+    "Whether the model that `base` is named after has these `weights`. It is read one tensor at a time."
+    if not (file := own_file(base, "config.json")):
+        return False
+    if getattr(base, "is_quantized", False):  # it can't have been trained
+        return True
+    stored = Checkpoint.open(file.parent).weights
+    own = {name.removeprefix(f"{base.base_model_prefix}."): t for name, t in weights.items()} | dict(weights)
+    return all(torch.equal(stored[name].to(own[name]), own[name]) for name in stored if name in own)
+
+
+def _name_base(model: Any, folder: Path) -> None:
+    "An adapter names the model under it. One that was made or changed in memory has no name, so it is saved here."
+    base, weights, name = model.get_base_model(), _base_weights(model), model.name_or_path
+    is_here = (folder / "base").is_dir()  # and then it is the one that is loaded
+    if not _is_as_loaded(base, weights) or (is_here and Path(name).resolve() != (folder / "base").resolve()):
+        base.save_pretrained(name := folder / "base", state_dict=weights)
+    for file in (folder / adapter / "adapter_config.json" for adapter in ("", *model.peft_config)):
+        if file.exists():
+            named = {"base_model_name_or_path": os.path.abspath(name) if os.path.isdir(name) else name}
+            file.write_text(json.dumps(settings_in(file.parent, file.name) | named, indent=2))
 
 
 def _tokenizer_to_save(model: Any, preprocessor: Preprocessor) -> Any:
@@ -100,7 +120,7 @@ def _tokenizer_to_save(model: Any, preprocessor: Preprocessor) -> Any:
         return None
     if hasattr(recipe.given, "save_pretrained"):
         return recipe.given
-    if file := own_tokenizer_file(model):  # it has more, such as a chat template
+    if file := own_file(model):  # it has more, such as a chat template
         own = transformers.AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False)
         if len(own) == len(preprocessor.vocab):
             return own
@@ -131,13 +151,20 @@ class CausalLMLearner(Learner):
         folder, model = as_path(path), unwrapped(self.model)
 
         def write() -> None:
+            other, kind = (
+                ("config.json", "a whole model")
+                if getattr(model, "peft_config", None)
+                else ("adapter_config.json", "an adapter")
+            )
+            if (folder / other).exists():
+                raise CheckpointError(f"{folder} holds {kind}, which would be loaded instead. Choose another folder.")
             tokenizer = _tokenizer_to_save(model, self.dls.preprocessor)
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 for part in filter(None, [model, tokenizer]):
                     part.save_pretrained(folder)
-                if hasattr(model, "unload") and not model.name_or_path:
-                    _save_base(model, folder)
+                if hasattr(model, "unload"):
+                    _name_base(model, folder)
             except OSError as e:
                 raise CheckpointError(f"Can't write in {folder}: {e.strerror or e}. Choose another folder.") from e
 

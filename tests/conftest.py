@@ -28,6 +28,7 @@ def own_folder(tmp_path, monkeypatch):
         monkeypatch.delenv(f"LMFAST_{name}", raising=False)
     monkeypatch.setenv("LMFAST_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("LMFAST_PROGRESS", "0")
+    monkeypatch.setattr(import_module("torch").backends.cudnn, "allow_tf32", False)  # it rounds a GPU's LSTM
     monkeypatch.chdir(tmp_path)
 
 

@@ -9,13 +9,14 @@ import pytest
 import torch
 from helpers import TESTS, articles_of, sentences
 from learners import Crash, CrashAt
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from test_huggingface import BLOCKS, CONFIGS, NAME, tiny, tiny_dls, tiny_tok
 from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForMaskedLM
 
 from fastai_lmfast import (
     Checkpoint,
+    CheckpointError,
     FastLMDataLoaders,
     FastStep,
     SaveCheckpoint,
@@ -156,3 +157,31 @@ def test_a_real_instruction_model_with_lora():
     learn.save_pretrained("saved")
     again = AutoModelForCausalLM.from_pretrained("saved", dtype=torch.float32)
     torch.testing.assert_close(scores(again), scores(learn.model), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("change", [None, "trained", "resized"])
+def test_a_base_that_was_changed_in_memory_is_saved_with_its_adapter(change):
+    tiny("llama").save_pretrained("start")
+    model = AutoModelForCausalLM.from_pretrained("start")
+    if change == "trained":
+        causal_lm_learner(tiny_dls(), model).fit(1, 1e-2)
+    elif change == "resized":
+        model.resize_token_embeddings(model.config.vocab_size + 3)
+    (learn := causal_lm_learner(tiny_dls(), with_lora(model))).fit(1, 1e-2)
+    learn.save_pretrained("saved")
+    assert Path("saved/base").exists() == bool(change)
+    torch.testing.assert_close(scores(causal_lm_learner(tiny_dls(), "saved").model), scores(learn.model))
+    with pytest.raises(CheckpointError, match="holds a whole model"):
+        learn.save_pretrained("start")
+    with pytest.raises(CheckpointError, match="holds an adapter"):
+        causal_lm_learner(tiny_dls(), tiny("llama")).save_pretrained("saved")
+
+
+def test_other_ways_to_add_an_adapter():
+    (added := tiny("llama")).add_adapter(LoraConfig(r=2, target_modules="all-linear"))
+    for model in added, get_peft_model(tiny("llama"), LoraConfig(r=2, target_modules="all-linear"), "mine"):
+        (learn := causal_lm_learner(tiny_dls(), model)).fit(1, 1e-2, cbs=SaveCheckpoint("run", resume=False))
+        assert generate("run", "the cat", 9, seed=1) == generate(learn, "the cat", 9, seed=1)
+    prompted = get_peft_model(tiny("llama"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(ValueError, match="Use LoRA"):
+        causal_lm_learner(tiny_dls(), prompted)

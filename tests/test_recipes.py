@@ -328,3 +328,70 @@ def test_small_work_and_a_loaded_export_never_wait_for_numba():
         print("numba" in sys.modules)
     """
     assert run(script).endswith("False\n")
+
+
+def test_a_fraction_of_an_oversampled_set_is_oversampled():
+    dls, seen = D.from_df(frame(), bs=4), []
+    positives = [i for i, (_, y) in enumerate(dls.train_ds) if y == 1]
+    dls.train.get_idxs, dls.train.n = lambda: positives * 2, 2 * len(positives)
+    classifier(dls).fit(1, cbs=[DataFraction(0.5), fa.Callback(before_backward=lambda cb: seen.extend(cb.y.tolist()))])
+    assert set(seen) == {1}
+    assert len(positives) / 2 < len(seen) < len(positives) * 1.5
+
+
+def test_indices_and_empty_texts():
+    df = frame(12).assign(text=lambda df: df.text.mask(df.index == 1, ""), held=[False] * 10 + [True] * 2)
+    dls = D.from_df(df, valid_col="held", bs=2, get_idxs=lambda: [0, 2, 4, 6], val_get_idxs=lambda: [0, 1])
+    assert {y for _, batch in dls.train for y in batch.tolist()} == {0}
+    (dls := D.from_df(df, valid_col="held", bs=2)).train.get_idxs = lambda: [0, 2]
+    with pytest.warns(UserWarning, match="lacks the empty texts"):
+        dls.one_batch()
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "name"),
+    [
+        ({"dl_type": fa.SortedDL}, {"even": "odd", "odd": "even"}, "labels"),
+        ({"before_batch": fa.pad_input}, {"even": "odd", "odd": "even"}, "data"),
+        ({}, {"odd": "uneven"}, "labels"),
+        ({"before_batch": fa.partial(fa.pad_input_chunk, pad_first=True)}, {}, "before_batch"),
+    ],
+)
+def test_other_labels_or_another_function_make_another_fit(options, change, name):
+    classifier(D.from_df(frame(20), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
+    classifier(D.from_df(frame(20), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
+    options = options if change else {"before_batch": fa.partial(fa.pad_input_chunk, pad_first=False)}
+    with pytest.raises(CheckpointError, match=f"differs.*({name}|labels)" if change else f"differs.*{name}"):
+        classifier(D.from_df(frame(20).replace(change), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
+
+
+def test_a_row_of_the_loaders_own_items_is_not_joined_twice():
+    dls = D.from_df(table(), text_col=["title", "text"], label_col="label", bs=4, min_freq=1)
+    assert classifier(dls).predict(dls.valid.items.iloc[0], with_input=True)[0].count("xxfld") == 2
+
+
+def test_a_bare_tokenizer_counts_the_training_texts_and_keys_may_be_tuples():
+    def loaders(kind):
+        blocks = kind(fa.Tokenizer(fa.BaseTokenizer()), min_freq=1), fa.CategoryBlock
+        getters, items = [fa.ItemGetter(0), fa.ItemGetter(1)], [("x y", "a"), ("x y z", "b"), ("y", "b"), ("no", "a")]
+        block = fa.DataBlock(blocks, getters=getters, splitter=fa.IndexSplitter([3]))
+        return block.dataloaders(items, bs=1, shuffle=False, sort_func=lambda o: (int(o[1]), len(o[0])))
+
+    ours = loaders(FastTextBlock)
+    assert "no" not in ours.vocab[0]
+    assert ours.vocab[0] == fa.make_vocab(
+        fa.Counter(["xxbos", "x", "y", "xxbos", "x", "y", "z", "xxbos", "y"]), min_freq=1
+    )
+    assert [x.shape[1] for x, _ in ours.train] == [4, 2, 3]
+    assert len(classifier(ours).predict("x y")[2]) == 2
+
+
+def test_a_stock_block_gets_whole_batches_and_a_random_getter_a_warning(capsys):
+    blocks = fa.TextBlock.from_df("text"), fa.CategoryBlock
+    D.from_dblock(
+        fa.DataBlock(blocks, get_x=fa.ColReader("text"), get_y=fa.ColReader("label")), frame(), bs=4
+    ).one_batch()
+    assert NOTICE not in capsys.readouterr().out
+    block = fa.DataBlock(FastTextBlock.from_df("text", is_lm=True), get_x=lambda row: random.sample(list(row.text), 2))
+    with pytest.warns(UserWarning, match="draws random numbers"):
+        block.dataloaders(frame(), bs=2)

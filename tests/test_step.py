@@ -7,7 +7,7 @@ from functools import partial
 import fastai.text.all as fa
 import pytest
 import torch
-from helpers import random_store
+from helpers import random_store, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import TINY, Crash, CrashAt, classifier, frame, lm, weights
@@ -293,6 +293,10 @@ DEEDS = {
     "half by the shape": lambda cb: cb.pred[..., : cb.pred.shape[-1] // 2].sum(),
     "as a list": lambda cb: cb.pred[0, 0].tolist()[3],
     "detached": lambda cb: fa.to_detach(cb.pred).sum(),
+    "as an array": lambda cb: fa.to_detach(cb.pred).numpy().max(),
+    "through apply": lambda cb: fa.apply(lambda t: t.softmax(-1), cb.pred).max(),
+    "replaced through apply": lambda cb: setattr(cb.learn, "pred", fa.apply(lambda t: t * 2, cb.pred)),
+    "shrunk data": lambda cb: cb.model[1].decoder.bias.data.sub_(0.5)[::2].mul_(2).sum(),
     "cast": lambda cb: fa.TensorBase(cb.pred).mean(),
     "beside the targets": lambda cb: (cb.y[..., None] * cb.pred).mean(),
     "copied": lambda cb: copy.copy(cb.pred.detach()).max(),
@@ -345,7 +349,10 @@ def test_whatever_a_callback_does_gives_the_plain_result_or_names_faststep(drawn
         torch.testing.assert_close(result(FastStep()), expected, atol=2e-4, rtol=1e-3)
     except RuntimeError as e:
         assert "FastStep" in str(e)
-        assert any(event != "after_pred" or deed in ("a gradient", "shrunk weights") for deed, event, *_ in drawn)
+        assert any(
+            event != "after_pred" or deed in ("a gradient", "shrunk weights", "shrunk data")
+            for deed, event, *_ in drawn
+        )
 
 
 def test_validation_never_makes_the_whole_logits_for_the_usual_metrics():
@@ -418,3 +425,20 @@ def test_a_classifier_gets_no_notice_and_no_default_callback_is_needed(capsys):
     learn.fit(1)
     assert weights(learn) != weights(embedding_model())
     assert "FastStep" not in capsys.readouterr().out
+
+
+def test_the_kernel_compiles_for_an_h100():
+    pytest.importorskip("triton")
+    script = """
+        import os
+        os.environ.pop("TRITON_INTERPRET", None)
+        os.environ["TRITON_CACHE_DIR"] = "triton"
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from fastai_lmfast.fit.kernel import _softmax
+        constants = dict(n=60008, block=8192, has_gradient=True)
+        types = ["*fp16", "i32", "*i64", *["*fp32"] * 4, *["constexpr"] * 3]
+        source = triton.compiler.ASTSource(_softmax, dict(zip(_softmax.arg_names, types)), constants)
+        print(len(triton.compile(source, GPUTarget("cuda", 90, 32), dict(num_warps=16)).asm["cubin"]))
+    """
+    assert int(run(script)) > 0

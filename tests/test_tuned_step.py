@@ -26,7 +26,6 @@ def replays(monkeypatch):
     made, make = [], graphs.Replay
     monkeypatch.setitem(graphs.RECORDERS, "cpu", graphs.record_eagerly)
     monkeypatch.setattr(graphs, "Replay", lambda *args: made.append(make(*args)) or made[-1])
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # it has no LSTM in half precision on every CPU
     return made
 
@@ -191,3 +190,23 @@ def test_the_kernel_trains_an_awd_lstm_and_a_transformer(device):
         for learn in learners:
             learn.fit(1, 1e-3)
         torch.testing.assert_close(*map(flat, learners), atol=1e-4, rtol=0)
+
+
+def test_a_fit_that_resumes_at_a_short_batch_records_the_full_ones_and_frees_them(device, replays):
+    with pytest.raises(Crash):
+        learner("lm", device, FastStep(graphs=True), SaveCheckpoint("run", every=1), CrashAt(10)).fit(2)
+    shapes = []
+    note = fa.Callback(before_backward=lambda cb: shapes.append(replays[-1].inputs[0].shape[1]))
+    learner("lm", device, FastStep(graphs=True), SaveCheckpoint("run", every=1), note).fit(2)
+    assert shapes[-2] == 8
+    assert not hasattr(replays[-1], "forward")
+
+
+def test_a_hook_that_is_added_in_an_epoch_is_not_passed_over(device):
+    def hook(cb):
+        if cb.iter == 2:
+            cb.model[0].rnns[0].register_forward_hook(lambda *_: None)
+
+    with pytest.raises(RuntimeError, match="isn't a stock AWD-LSTM"):
+        (learn := learner("lm", device, FastStep(graphs=True), fa.Callback(before_backward=hook))).fit(1)
+    assert learn.train_iter == 3

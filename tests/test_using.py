@@ -181,3 +181,21 @@ def test_folders_several_labels_and_a_model_to_start_from(lmfast, capsys, monkey
         assert (tuned.labels, tuned.weights.shapes["0.module.encoder.weight"][1]) == (["boat", "cake"], 16)
     assert "transformers model" in lmfast("train", "tags.csv", *table, "--model", "distilbert/distilgpt2", status=1)
     assert "Choose with --label-col" in lmfast("train", "tags.csv", "--text-col", 1, "--label-col", "stars", status=1)
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        ({"a": [["x", "y"], ["y"], [], ["x"]]}, ["x", "y"]),
+        ({"a": ["1", "1.0", "2", "2.0"]}, ["1", "2"]),
+        ({"a": ["yes", "no", "NA", "Yes"], "b": ["no", "yes", "yes", "no"]}, ["a", "b"]),
+    ],
+)
+def test_labels_as_people_save_them_and_the_text_columns_are_remembered(cells, labels, lmfast):
+    texts = {"the title": sentences(24, seed=1), "body": sentences(24)}
+    pd.DataFrame(texts | {name: column * 6 for name, column in cells.items()}).to_csv("in.csv", index=False)
+    lmfast("train", "in.csv", "--text-col", *texts, "--label-col", *cells, "--out", "run", "--bs", 4, *SMALL)
+    assert Checkpoint.open("run").labels == labels
+    pd.DataFrame({"label": 1, "input_label": 2, **texts}).to_csv("new.csv", index=False)
+    said = rows_in(lmfast("predict", "run", "new.csv"))[0]
+    assert list(said) == ["input_input_label", "input_label", "label", *(f"p_{label}" for label in labels)]

@@ -38,6 +38,7 @@ from fastai_lmfast.checkpoint.run import Signature
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.data.base import ROW_METHODS, transforms_in
+from fastai_lmfast.data.control import label_names, other_blocks_identity
 from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.history import UNTRAINED, History
@@ -100,6 +101,18 @@ def _described(o: Any) -> str:
     return f"{type(o).__name__}({', '.join(arguments)}){_code(getattr(type(o), 'forward', None))}"
 
 
+def _transform_described(transform: Any) -> str:
+    "With the function that it wraps, which fastai 2.7 keeps as `init_enc` and 2.8 among the methods of `encodes`."
+    methods = getattr(getattr(transform, "encodes", None), "methods", [])
+    functions = [method.implementation for method in methods]
+    # A callable without a name, such as a partial, is the `f` inside a wrapper.
+    functions = [
+        inspect.getclosurevars(f).nonlocals["f"] if "wrapped_enc" in getattr(f, "__qualname__", "") else f
+        for f in functions
+    ]
+    return " ".join(map(_described, [transform.init_enc or transform, *functions]))
+
+
 def _callbacks(learn: Any, kind: type) -> str:
     return ", ".join(_described(cb) for cb in learn.cbs if isinstance(cb, kind)) or "none"
 
@@ -139,7 +152,7 @@ def _loader_settings(dl: Any) -> dict[str, Any]:
     settings: dict[str, Any] = {name: _described(given[name]) if name in given else "none" for name in hooks}
     for name in "after_item", "before_batch", "after_batch":
         transforms = transforms_in(vars(dl).get(name))
-        settings[name] = ", ".join(_described(getattr(f, "init_enc", None) or f) for f in transforms) or "none"
+        settings[name] = ", ".join(map(_transform_described, transforms)) or "none"
     if not isinstance(dl, LMDataLoader | FastLMDataLoader):  # their batches are always full
         settings |= {name: vars(dl).get(name) for name in ("drop_last", "n")}
     return settings | {"loader's weights (wgts)": digest_of(np.asarray(vars(dl).get("wgts", 0)).tolist())[:8]}
@@ -165,6 +178,7 @@ def signature(learn: Any, run: Path) -> Signature:
         "starting checkpoint": ", ".join(filter(None, starts)) or "none",
         "optimizer": [type(getattr(learn.opt, "opt", learn.opt)).__name__, *_step_names(learn.opt)],
         "data": [control(dl).data_identity() for dl in learn.dls.loaders[:2]],
+        "labels": digest_of([label_names(learn.dls), other_blocks_identity(train)])[:8],
         "data order (shuffle, backwards, seed)": control(train).order_identity(),
         "data fraction": [fraction.identity()] if fraction else [],
         "batch shape (bs, seq_len)": [n_rows, getattr(train, "seq_len", None)],

@@ -41,7 +41,8 @@ from fastai_lmfast.stream.feed import each_tensor
 # %% ../../nbs/callback/state.ipynb #9f17be86
 def _random_state() -> dict[str, Any]:
     cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state(), "cuda": cuda}
+    for_numpy = tuple(np.asarray(part).tolist() for part in np.random.get_state())  # older torch has no uint32
+    return {"python": random.getstate(), "numpy": for_numpy, "torch": torch.get_rng_state(), "cuda": cuda}
 
 
 def _set_random_state(state: dict[str, Any]) -> None:

@@ -157,7 +157,9 @@ class FastStep(LoopCallback, FitCallback):
         try:
             yield
         finally:
-            self._graphs, self._logits = None, ()  # frees the graphs' memory
+            if self._graphs:
+                self._graphs.release()
+            self._graphs, self._logits = None, ()
 
     def before_fit(self) -> None:
         if isinstance(self.learn, LMLearner) and isinstance(real_loader(self.dls.train), FastSortedDL | SortedDL):
@@ -170,7 +172,7 @@ class FastStep(LoopCallback, FitCallback):
     def _look_at_model(self) -> None:
         model = self.learn.model
         self._head, self._dropouts = (None, []) if is_wrapped(model) else (head_of(model), embedding_dropouts(model))
-        device = next(model.parameters()).device
+        device, self._is_watched = next(model.parameters()).device, not nobody_would_notice(self.learn)
         self._softmax = self._chosen_softmax(device)
         encoder, self._outer = (None, None) if is_wrapped(model) else replayable_encoder(model)
         if self.in_validation and not self._graphs:  # one pass, or one predicted word, wouldn't repay a recording
@@ -179,9 +181,9 @@ class FastStep(LoopCallback, FitCallback):
         if not self._is_wanted("graphs", bool(record and encoder)):
             self._graphs = None
         elif not (record and encoder):
-            self._go_without(
-                "graphs", "the model isn't a stock AWD-LSTM" if record else "the model isn't on a CUDA device"
-            )
+            self._graphs = None
+            lack = "a stock AWD-LSTM" if record else "on a CUDA device, under torch 2.4 or later"
+            self._go_without("graphs", f"the model isn't {lack}")
         elif not (self._graphs and self._graphs.encoder is encoder):
             self._graphs = EncoderGraphs(encoder, record)
 
@@ -198,7 +200,7 @@ class FastStep(LoopCallback, FitCallback):
         self._look_at_model()
         is_tuned = self._graphs or self._softmax is not softmax_by_torch
         with ExitStack() as stack:
-            if is_tuned and nobody_would_notice(self.learn):
+            if is_tuned and not self._is_watched:
                 self._no_waits = NoWaits(self.learn)
                 stack.callback(setattr, self, "_no_waits", None)
                 stack.callback(self.settle)
@@ -230,7 +232,7 @@ class FastStep(LoopCallback, FitCallback):
         return False
 
     def _unmade(self, head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
-        self._logits = [*self._logits, logits := Logits(head, hidden)]
+        self._logits = [*self._logits, logits := Logits(head, hidden, self._is_watched)]
         return Unmade.of(logits)
 
     def _encode(self, module: nn.Module, words: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -285,6 +287,8 @@ class FastStep(LoopCallback, FitCallback):
         learn = self.learn
         if any(isinstance(cb, GatherPredsCallback) for cb in learn.cbs.items):
             return body()
+        if self._graphs and self._is_watched:  # a callback may have hooked a layer since the last batch
+            self._look_at_model()
         fuses_loss, call_one = self._fuses_loss(), learn._call_one
         self._logits, self._was_training = (), self.training
 

@@ -22,9 +22,9 @@ from fastai_lmfast.fit.shadow import Shadow
 
 # %% ../../nbs/callback/waits.ipynb #f6de9c1e
 _INSIDE_A_BATCH = {"before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step"}
-_INSIDE_A_BATCH |= {"after_cancel_step", "after_step", "after_batch"}
+_INSIDE_A_BATCH |= {"after_cancel_step", "after_step", "after_batch", "__call__"}
 _INDIFFERENT = {"TrainEvalCallback", "Recorder", "CastToTensor", "ProgressCallback", "ParamScheduler", "MixedPrecision"}
-_INDIFFERENT |= {"RNNCallback", "RNNRegularizer", "GradientClip", "GradientAccumulation"}
+_INDIFFERENT |= {"RNNCallback", "RNNRegularizer", "GradientClip", "GradientAccumulation", "Callback"}
 _INDIFFERENT |= {"FastStep", "DataFraction", "SaveCheckpoint"}  # the last one calls `settle` before it saves
 
 

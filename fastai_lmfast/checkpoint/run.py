@@ -75,7 +75,8 @@ class Run:
 def language_model_in(path: StrPath) -> Path:
     "`lmfast train` keeps a classifier's language model in the run's folder `lm`. Any other path stands for itself."
     folder = as_path(path)
-    return folder / "lm" if numbered(folder / "lm") else folder
+    is_classifiers = numbered(folder / "lm") and (not numbered(folder) or Checkpoint.open(folder).labels)
+    return folder / "lm" if is_classifiers else folder
 
 
 def run_or_its_start(path: str) -> Path:

@@ -11,8 +11,11 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/cli/classify.ipynb #7057f2cc
+import ast
+import re
 from argparse import Namespace
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -39,7 +42,7 @@ from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.report import as_text, counted, warn
 from fastai_lmfast.data.control import label_names
 from fastai_lmfast.data.text_loaders import FastTextDataLoaders, random_splitter
-from fastai_lmfast.data.transform import is_missing
+from fastai_lmfast.data.transform import is_missing, store_text_in
 from fastai_lmfast.errors import SourceError, printable
 from fastai_lmfast.read.columns import choose_columns
 from fastai_lmfast.read.files import open_files
@@ -51,37 +54,48 @@ from fastai_lmfast.store.options import TOKEN_ARGUMENTS
 from fastai_lmfast.stream.plan import BS
 from fastai_lmfast.text.sources import read_articles
 
-# %% ../../nbs/cli/classify.ipynb #38408548
-_YES_OR_NO = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False, "": False}
+# %% ../../nbs/cli/classify.ipynb #1401e94e
+_YES_OR_NO = dict.fromkeys(["1", "true", "yes", "y"], True) | dict.fromkeys(["0", "false", "no", "n", "na", ""], False)
+
+
+def _as_list(cell: Any) -> Any:
+    "pandas writes a list of labels into a CSV file as Python would."
+    with suppress(ValueError, SyntaxError):
+        if isinstance(cell, str) and re.fullmatch(r"""\[(['"].*['"])?\]""", cell):
+            return ast.literal_eval(cell.replace("' '", "', '"))
+    return cell
 
 
 def _labels_in(cell: Any, delimiter: str | None) -> list[str]:
     if isinstance(cell, list):
         return [label for part in cell for label in _labels_in(part, None)]
     text = "" if is_missing(cell) else str(cell)
-    return [label.strip() for label in (text.split(delimiter) if delimiter else [text]) if label.strip()]
+    labels = filter(None, map(str.strip, text.split(delimiter) if delimiter else [text]))
+    return [re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in labels]  # a gap turns a column's 1 into 1.0
 
 
 def _label_columns(others: pd.DataFrame, reading: Reading, args: Namespace, where: str) -> pd.DataFrame:
     "The labels among a table's `others`. A position counts the text columns too, which these lack."
     columns: list[Any] = list(others.columns)
     wanted = columns_named(args.label_col) or []
+    if set(wanted) & set(reading.columns):
+        raise ValueError("--label-col and --text-col name the same column.")
     if any(isinstance(column, int) for column in wanted):
         if not (reading.columns and all(isinstance(column, int) for column in reading.columns)):
             raise ValueError("Give --text-col and --label-col both by name, or both by position.")
         for position in sorted(map(int, reading.columns)):
             columns.insert(position, "")
-    names = [columns[i] for i in choose_columns(columns, wanted, where, "label_col")]
-    if "" in names:
-        raise ValueError("--label-col and --text-col name the same column.")
-    return others[names]
+    return others[[columns[i] for i in choose_columns(columns, wanted, where, "label_col")]]
 
 
 def labelled_texts(names: list[str], reading: Reading, args: Namespace) -> tuple[pd.DataFrame, bool]:
     "The `text` and the `labels` of each row of some sources, and whether a text may have any number of labels."
     source = open_files(names, reading)
-    if not (rows := [row for row in rows_of(source) if row[0].strip()]):
+    every = list(rows_of(source))
+    if not (rows := [row for row in every if row[0].strip()]):
         raise SourceError(f"{source.name} holds no text. For a table, check its header and --text-col.")
+    if len(rows) < len(every):
+        warn(f"Skipped {counted(len(every) - len(rows), 'empty text')} in {source.name}.")
     texts, others = [text for text, _ in rows], pd.DataFrame([cells for _, cells in rows], dtype=object)
     if args.labels_from_folders:
         if "file" not in others:
@@ -89,7 +103,7 @@ def labelled_texts(names: list[str], reading: Reading, args: Namespace) -> tuple
         return pd.DataFrame(
             {"text": texts, "labels": [[Path(file).absolute().parent.name] for file in others.file]}
         ), False
-    cells = _label_columns(others, reading, args, source.name)
+    cells = _label_columns(others, reading, args, source.name).apply(lambda column: column.map(_as_list))
     labels = [_labels_in(cell, args.label_delim) for cell in cells.values.ravel()]
     by_row = list(chunked(labels, len(cells.columns)))
     if len(cells.columns) > 1 and all("".join(cell).lower() in _YES_OR_NO for cell in labels):
@@ -110,6 +124,8 @@ def _with_split(frame: pd.DataFrame, is_multi: bool, args: Namespace) -> pd.Data
     if single := [label for label, n in counts.items() if n == 1]:
         warn(f"The label {single[0]!r} has a single example, too few to learn and to test ({len(single)} such in all).")
     if "is_valid" in frame:
+        if untrained := sorted(set(counts) - set(chain(*frame.labels[~frame.is_valid]))):
+            warn(f"The label {untrained[0]!r} is only in --valid, so it can't be learnt.")
         return frame
     is_valid = np.zeros(len(frame), bool)
     is_valid[random_splitter(args.valid_pct, None, list if args.stable_split else None)(frame.text)[1]] = True
@@ -135,13 +151,11 @@ def scores_in_words(said: Array, right: Array, labels: list[str]) -> str:
 def _train_classifier(frame: pd.DataFrame, is_multi: bool, args: Namespace, run: Path) -> Any:
     set_seed(resolve_seed(None))
     lm, labels = Checkpoint.open(run / "lm"), sorted(set(chain(*frame.labels)))
-    preprocessor, name = lm.get_preprocessor(), args.text_col[0] if len(args.text_col or []) == 1 else "text"
+    preprocessor = lm.get_preprocessor()
     assert preprocessor
-    name = name if name.isidentifier() else "text"  # the column that `lmfast predict` will look for
-    rows = pd.DataFrame({name: frame.text, 1: frame.labels if is_multi else frame.labels.str[0], 2: frame.is_valid})
+    rows = pd.DataFrame({"text": frame.text, 1: frame.labels if is_multi else frame.labels.str[0], 2: frame.is_valid})
     dls = FastTextDataLoaders.from_df(
         rows,
-        text_col=name,
         valid_col=2,
         y_block=(MultiCategoryBlock if is_multi else CategoryBlock)(vocab=labels),
         text_vocab=preprocessor.vocab,
@@ -150,6 +164,8 @@ def _train_classifier(frame: pd.DataFrame, is_multi: bool, args: Namespace, run:
         val_bs=BS,
         device=device_for(args),
     )
+    if args.text_col and (text := store_text_in(dls.train_ds.tls[0])):
+        text.column_names[:] = args.text_col  # which the checkpoints record, and `lmfast predict` looks for
     config, metric = awd_lstm_clas_config | lstm_sizes(lm), accuracy_multi if is_multi else accuracy
     learn = text_classifier_learner(
         dls, AWD_LSTM, config=config, pretrained=False, metrics=metric, cbs=LazyCheckpoint(lm)
@@ -169,7 +185,7 @@ def train_both_stages(args: Namespace) -> None:
     "Train the language model and then the classifier, or go on with either, and print the scores."
     if (start := Start.of(args.model)).is_transformer:
         raise ValueError(
-            f"A classifier is built on an AWD-LSTM, and --model {args.model} names a transformers model. "
+            f"A classifier is built on an AWD-LSTM, and --model {args.model} is not one. "
             "Give wt103 or an earlier AWD-LSTM run, or leave --model out."
         )
     if not args.sources or (args.label_col and args.labels_from_folders):

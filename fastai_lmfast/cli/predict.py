@@ -18,7 +18,7 @@ import re
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -33,7 +33,7 @@ from fastai.text.models.core import get_text_classifier
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.run import run_or_its_start
-from fastai_lmfast.cli.flags import changed_build_arguments
+from fastai_lmfast.cli.flags import changed_build_arguments, columns_named
 from fastai_lmfast.cli.train import device_for, lstm_sizes
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import as_path, replacing
@@ -142,7 +142,7 @@ def _as_text(cell: Any) -> str:
     if isinstance(cell, list) and all(isinstance(part, str) for part in cell):
         cell = ";".join(cell)
     text = "" if cell is None else cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
-    is_formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"[+-]?[\d.]+([eE][+-]?\d+)?", text)
+    is_formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"[+-]?[\d.,]+([eE][+-]?\d+)?", text)
     return f"'{text}" if is_formula else text
 
 # %% ../../nbs/cli/predict.ipynb #e079c76b
@@ -155,6 +155,10 @@ def _write(file: IO[str], lines: Iterable[str], columns: list[str], delimiter: s
     rows = chain([columns], (map(record.get, columns) for record in map(json.loads, lines)))
     shown = partial(printable, keep="\n\t") if file.isatty() else str
     csv.writer(file, delimiter=delimiter).writerows([shown(_as_text(cell)) for cell in row] for row in rows)
+
+
+def _free(name: str, taken: Container[str]) -> str:
+    return _free(f"input_{name}", taken) if name in taken else name
 
 
 def _checked_output(name: str, source: Files) -> Path:
@@ -171,7 +175,7 @@ def write_predictions(args: Namespace) -> None:
     classifier = Classifier(Checkpoint.open(run_or_its_start(args.checkpoint)), device_for(args))
     source = open_files(args.sources, reading := Reading.of(changed_build_arguments(args)))
     if not (reading.columns or source.has_text_files) and classifier.about.get("text_col", ["text"]) != ["text"]:
-        source = open_files(args.sources, replace(reading, columns=classifier.about["text_col"]))
+        source = open_files(args.sources, replace(reading, columns=columns_named(classifier.about["text_col"]) or []))
     out, ours = (
         _checked_output(args.out, source) if args.out else None,
         ["label", *(f"p_{o}" for o in classifier.labels)],
@@ -180,7 +184,7 @@ def write_predictions(args: Namespace) -> None:
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as scratch:
         with redirect_stdout(sys.stderr), progress("labelling") as show:
             for others, said in classifier.labelled(rows_of(source)):
-                others = {f"input_{name}" if name in said else name: _plain(o) for name, o in others.items()}
+                others = {_free(name, others | said) if name in said else name: _plain(o) for name, o in others.items()}
                 theirs |= dict.fromkeys(others)
                 scratch.write(json.dumps(others | said, ensure_ascii=False) + "\n")
                 show(source.share_read())

@@ -11,6 +11,7 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/data/base.ipynb #99acc1bf
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -80,12 +81,17 @@ ROW_METHODS = "create_item", "do_item", "chunkify", "create_batch", "retain", "d
 
 
 @contextmanager
-def _sparing_global_random() -> Iterator[None]:
+def sparing_global_random() -> Iterator[None]:
     "A new stock loader draws a seed, which would shift the user's own random numbers."
     states = random.getstate(), np.random.get_state()
     yield
     random.setstate(states[0])
     np.random.set_state(states[1])
+
+
+def random_states() -> list[Any]:
+    "Compared before and after, they show whether the user's code has drawn a number."
+    return [random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()]
 
 
 def blank(kind: type) -> Any:
@@ -101,7 +107,7 @@ class WholeBatchLoader(HasCursor, TfmdDL):
     def __init__(self, dataset: Any, seed: int | None, **kwargs: Any) -> None:
         self.seed, self._cursor = resolve_seed(seed), Cursor()
         self._settings: Settings = get_settings()
-        with _sparing_global_random():
+        with sparing_global_random():
             super().__init__(dataset, **kwargs)
         self.rng = random.Random(self.seed)  # for the user's own `shuffle_fn` or `get_idxs`
 
@@ -138,7 +144,7 @@ class WholeBatchLoader(HasCursor, TfmdDL):
         # fastai would bind a bare method to the new loader.
         own = {name: partial(method) for name, method in self._replaced(*ROW_METHODS, "wif").items()}
         own |= {name: getattr(self, name) for name in ("bs", "after_item", "before_batch")}
-        with _sparing_global_random():
+        with sparing_global_random():
             loader = kind(dataset, do_setup=False, num_workers=self.fake_l.num_workers, **(own | kwargs))
         vars(loader).update({name: own[name] for name in ("do_item", "chunkify") if name in own})  # no arguments
         return loader

@@ -18,6 +18,7 @@ from typing import Any
 from fastai.callback.data import WeightedDL
 from fastai.data.block import TransformBlock
 from fastai.data.core import TfmdDL, Transform
+from fastai.text.core import Tokenizer
 from fastai.text.data import Pad_Chunk
 from fastcore.basics import chunked
 from typing_extensions import Self
@@ -99,6 +100,7 @@ class FastTextBlock(TransformBlock):
         seq_len = check_int("seq_len", seq_len, 1)
         text = StoreText(recipe, options, reading, backwards, None if text_cols is None else tok_text_col)
         text.is_padded = not is_lm
+        text.counts_training_only = isinstance(tok, Tokenizer) and not (tok.mode or tok.counter or text_cols)
         super().__init__(
             type_tfms=[text],
             item_tfms=[MeetLoader(seq_len)],

@@ -18,6 +18,8 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from copy import copy
 from dataclasses import asdict
 from itertools import accumulate, islice, pairwise
+from numbers import Real
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -30,9 +32,9 @@ from fastai.text.models.core import SentenceEncoder
 from fastcore.foundation import L
 
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.data.base import WholeBatchLoader, transform_name
+from fastai_lmfast.data.base import WholeBatchLoader, sparing_global_random, transform_name
 from fastai_lmfast.data.dataset import StoreDataset
-from fastai_lmfast.data.transform import StoreText, some_items, store_text_in
+from fastai_lmfast.data.transform import StoreText, some_items, store_text_in, transformed
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window, store_usage, usage
 from fastai_lmfast.store.core import TokenStore
@@ -152,6 +154,27 @@ def label_names(dls: Any) -> list[Any] | None:
         return None
     plain = [label.item() if isinstance(label, np.generic) else label for label in categories.vocab]
     return [label if isinstance(label, str | int | float) else str(label) for label in plain]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple | L):
+        return list(map(_plain, value))
+    return str(value) if isinstance(value, str | Real | Path) else type(value).__name__
+
+
+def other_blocks_identity(dl: Any) -> str:
+    "A digest of what a text loader has beside its texts. Whole batches' labels are in its `data_identity` already."
+    dataset = dl.dataset
+    is_known = isinstance(dl, WholeBatchLoader) and not dl.need_for_rows()
+    if is_known or not (isinstance(dataset, Datasets) and preprocessor_of(dataset)):
+        return ""
+    with sparing_global_random(), torch.random.fork_rng([]):
+        for seed in random.seed, np.random.seed, torch.default_generator.manual_seed:  # a getter may draw
+            seed(0)
+        cells = [transformed(block.items, block.tfms.fs[:1], block.split_idx) for block in dataset.tls[1:]]
+    return digest_of(_plain(cells))
 
 
 def about_classifier(dls: Any, model: Any) -> dict[str, Any] | None:

@@ -11,8 +11,6 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/data/labelled.ipynb #9cebed00
-import pickle
-import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -30,7 +28,7 @@ from fastcore.foundation import L
 
 from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.common.arrays import Array, Lists, digest_of
-from fastai_lmfast.data.base import as_text_tensor, transform_name, with_type
+from fastai_lmfast.data.base import as_text_tensor, random_states, transform_name, with_type
 from fastai_lmfast.data.transform import is_missing, item_name, some_items, store_text_in, transformed, transforms_after
 from fastai_lmfast.read.items import is_frame
 from fastai_lmfast.store.core import TokenStore
@@ -113,18 +111,16 @@ def labels_of(labels: Any) -> tuple[Any, type] | None:
         return None
     return torch.stack(tensors)[numbers], type(values[0]) if isinstance(values[0], torch.Tensor) else torch.Tensor
 
-# %% ../../nbs/data/labelled.ipynb #ea0a7d81
-def _random_states() -> list[Any]:
-    return [random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()]
-
-
+# %% ../../nbs/data/labelled.ipynb #4a77d59d
 def _need_for_rows(dataset: Any) -> str | None:
     texts, *others = dataset.tls
     if any(map(store_text_in, others)) or any(isinstance(f, Numericalize) for other in others for f in other.tfms.fs):
         return "there are several blocks of text"
+    if not (transform := store_text_in(texts)):
+        return None
     if is_frame(texts.items) and len(texts) and any(isinstance(cell, L) for cell in texts.items.iloc[0]):
         return "get_x works on a text's tokens"
-    if (transform := store_text_in(texts)) and (later := transforms_after(transform, texts)):
+    if later := transforms_after(transform, texts):
         return f"{transform_name(later[0])} transforms single texts"
     return None
 
@@ -145,7 +141,7 @@ class LabelledTexts:
         "Read all of a `Datasets`. With `skip_empty`, an empty text leaves a training set, with its label."
         if not isinstance(dataset, Datasets):
             raise TypeError(f"A classifier's loader needs a Datasets, not a {type(dataset).__name__}")
-        before, texts, without_empty = _random_states(), dataset.tls[0], None
+        before, texts, without_empty = random_states(), dataset.tls[0], None
         if transform := store_text_in(texts):
             store, has_text = transform.articles(texts, skip_empty)
             if not has_text.all() and dataset.split_idx:  # each validation row keeps its prediction
@@ -161,7 +157,7 @@ class LabelledTexts:
         labels = [] if cause else list(map(labels_of, dataset.tls[1:]))
         if None in labels:
             cause = "the labels aren't tensors of one shape"
-        elif _random_states() != before:
+        elif random_states() != before:
             cause = "a getter or a transform draws random numbers"
         backwards = bool(transform and transform.backwards)
         return cls(dataset, store, list(filter(None, labels)), backwards, cause, without_empty)

@@ -29,11 +29,12 @@ from fastai_lmfast.common.arguments import takes
 from fastai_lmfast.common.report import warn
 from fastai_lmfast.data.base import (
     WholeBatchLoader,
-    _sparing_global_random,
     as_input,
     as_text_tensor,
     blank,
     has_transforms,
+    random_states,
+    sparing_global_random,
     transform_name,
     transforms_in,
 )
@@ -184,7 +185,7 @@ class FastLMDataLoader(WholeBatchLoader):
             and (self.collate_fn or has_transforms(self.after_batch) or self.need_for_rows())
             and not self._is_empty
         ):
-            with torch.random.fork_rng([]), _sparing_global_random():  # a resumed fit asks at another moment
+            with torch.random.fork_rng([]), sparing_global_random():  # a resumed fit asks at another moment
                 self.one_batch()
         return self._n_inp or 1 + self.positions
 
@@ -253,7 +254,10 @@ def _articles_of(texts: Any) -> tuple[TokenStore, bool]:
             "To apply it each epoch, make it one of item_tfms."
         )
         return TokenStore(Arrays.in_memory(articles, len(transform.vocab), transform.preprocessor)), False
-    return transform.articles(texts, skip_empty=True)[0], transform.backwards
+    before, (store, _) = random_states(), transform.articles(texts, skip_empty=True)
+    if random_states() != before:
+        warn("get_x draws random numbers, but is applied to each text once. To draw each epoch, use item_tfms.")
+    return store, transform.backwards
 
 
 def _from_block(dataset: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:

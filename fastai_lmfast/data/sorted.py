@@ -13,12 +13,14 @@ require_fastai(2)
 # %% ../../nbs/data/sorted.ipynb #c95ea5f5
 import random
 from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from fastai.data.core import TfmdDL
+from fastai.text.core import Tokenizer
 from fastai.text.data import Pad_Chunk
 from fastai.torch_basics import explode_types
 from fastai.torch_core import display_df, get_empty_df
@@ -26,7 +28,7 @@ from fastai.torch_core import to_detach as fastai_to_detach
 from fastcore.basics import compose
 
 from fastai_lmfast.common.arrays import Array, digest_of
-from fastai_lmfast.common.report import counted
+from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.data.base import WholeBatchLoader, transform_name, transforms_in
 from fastai_lmfast.data.labelled import LabelledTexts
 from fastai_lmfast.data.transform import store_text_in
@@ -47,12 +49,29 @@ def _padding_of(before_batch: Any) -> Padding | None:
         return None
     return Padding(transforms[0].pad_idx, transforms[0].pad_first, transforms[0].seq_len)
 
+
+def _known_lengths(texts: Any) -> Array | None:
+    "The lengths that the tokenizer of a `TfmdLists` has noted, if it has."
+    if ours := store_text_in(texts):
+        return ours.known_lengths(texts)
+    noted = (f.get_lengths(texts.items) for f in texts.tfms.fs if isinstance(f, Tokenizer))
+    return next((np.asarray(lengths) for lengths in noted if lengths is not None), None)
+
+
+def _as_numbers(keys: list[Any]) -> Array:
+    "Numbers that sort as `keys` do."
+    if not (keys and isinstance(keys[0], tuple | str)):
+        return np.array(list(map(float, keys)))
+    ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}
+    return np.array([ranks[key] for key in keys])
+
 # %% ../../nbs/data/sorted.ipynb #8898f1fa
 class FastSortedDL(WholeBatchLoader):
     "Padded batches of texts of similar length, with their labels."
 
     _texts: LabelledTexts
     sort_func: Callable[[Any], Any] | None = None
+    _has_skipped = False
     _keys: Array | None = None  # what the texts are sorted by
     _n_real: int | None = None  # of the rows that all processes have in the current batch
 
@@ -73,7 +92,9 @@ class FastSortedDL(WholeBatchLoader):
             raise TypeError(f"A classifier's loader takes no {wrong[0]}. Use after_batch.")
         kwargs["before_batch"] = kwargs.get("before_batch") or Pad_Chunk(seq_len=seq_len)
         kwargs["num_workers"] = kwargs.get("num_workers") or 0
+        skip_empty = skip_empty and res is None and not kwargs.get("get_idxs")  # these number every row
         texts = dataset if isinstance(dataset, LabelledTexts) else LabelledTexts.of(dataset, skip_empty)
+        self._has_skipped = texts is not dataset and len(texts.store) < len(dataset)
         self._texts, self.backwards, self.sort_func = texts, texts.backwards, sort_func
         self._keys = np.asarray(res) if res is not None and len(res) == len(texts.store) else None
         super().__init__(texts.dataset, seed, bs=check_int("bs", bs, 1), n=n, **kwargs)
@@ -110,11 +131,11 @@ class FastSortedDL(WholeBatchLoader):
         "The key of each text. As in fastai, that is its length before any transform of rows, if that is known."
         if self._keys is None and not (self.sort_func or self.need_for_rows()):
             return self.store.lengths
-        if self._keys is None and not self.sort_func and (transform := store_text_in(self.dataset.tls[0])):
-            self._keys = transform.known_lengths(self.dataset.tls[0])
+        if self._keys is None and not self.sort_func:
+            self._keys = _known_lengths(self.dataset.tls[0])
         if self._keys is None:
             key = self.sort_func or (lambda item: len(item[0]))
-            self._keys = np.array([float(key(self.do_item(i))) for i in range(len(self.store))])
+            self._keys = _as_numbers([key(self.do_item(i)) for i in range(len(self.store))])
         return self._keys
 
     def shuffle_fn(self, idxs: Any) -> Any:
@@ -147,6 +168,9 @@ class FastSortedDL(WholeBatchLoader):
 
     def _batches(self, epoch: int, first: int) -> Iterator[Any]:
         self.rng = random.Random(digest_of([self.seed, epoch]))
+        if self._has_skipped and "get_idxs" in vars(self):
+            self._has_skipped = False
+            warn("get_idxs must number the rows of dls.train_ds.items, which lacks the empty texts.")
         order, steps = islice(self.get_idxs(), first * self._n_rows, None), self._last_steps()
         batches: Iterator[Any]
         if self._goes_by_rows():
@@ -205,7 +229,8 @@ class FastSortedDL(WholeBatchLoader):
 
     def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> "FastSortedDL":
         "A copy with other arguments, or on other data. One on the same data shares its store and labels."
-        arguments = self._copied_arguments("sort_func")
+        is_ours = dataset is None or isinstance(dataset, LabelledTexts)  # a test set has no labels for `sort_func`
+        arguments = self._copied_arguments(*(["sort_func"] if is_ours else []))
         if dataset is None:
             arguments["res"] = self._keys
         else:
@@ -218,10 +243,21 @@ class FastSortedDL(WholeBatchLoader):
         return loader
 
     def on_window(self, schedule: Schedule, at: Window) -> "FastSortedDL":
-        part = self if at.share == 1 else self.new(self._texts.select(schedule.articles(self.store, at)))
+        positions = schedule.articles(self.store, at)
+        part = self if at.share == 1 else self.new(self._texts.select(positions))
+        if part is not self and "get_idxs" in vars(self):
+            part.n = self.n * len(positions) // len(self.store)
+            vars(part)["get_idxs"] = partial(
+                self._order_within, part, {int(old): new for new, old in enumerate(positions)}
+            )
         if not len(part):
             raise schedule.too_small(at, store_usage(part.store, self.store))
         return part
+
+    def _order_within(self, part: "FastSortedDL", places: dict[int, int]) -> Iterator[int]:
+        "Those of the rows that the user's `get_idxs` draws which are in `part`, by their `places` there."
+        self.rng = part.rng
+        return (places[i] for i in map(int, self.get_idxs()) if i in places)
 
     def __repr__(self) -> str:
         return f"FastSortedDL({len(self):,} batches of {self.bs} from {self.store})"

@@ -158,6 +158,7 @@ class StoreText(Transform):
     input_types = str, list, L, tuple, Path  # what `test_dl` may hand it
     preprocessor: Preprocessor
     is_padded = False  # whether its texts are a classifier's
+    counts_training_only = False  # for the vocabulary, as fastai does if its `Tokenizer` has counted nothing itself
     _corpus: Source | None = None
 
     def __init__(
@@ -180,7 +181,10 @@ class StoreText(Transform):
         if not (self._text_col and is_frame(items)):
             return items
         rows = Items(items, replace(self._reading, columns=list(columns))).records()
-        joined = items.assign(**{self._text_col: [text for _, text in rows]})
+        texts = [text for _, text in rows]
+        if self._text_col in self._text_names:  # a row that was taken from a loader's `items` is joined already
+            texts = [old if str(old).startswith("xxfld 1 ") else new for old, new in zip(items[self._text_col], texts)]
+        joined = items.assign(**{self._text_col: texts})
         joined.attrs[_JOINED] = True  # which pandas hands on to any part of it
         return joined
 
@@ -200,6 +204,11 @@ class StoreText(Transform):
                 f"The split leaves none of the {len(items):,} items for training. "
                 "Check valid_col, valid_pct or the splitter."
             )
+        if self.counts_training_only and self._options.vocab is None:
+            counted = build(
+                self._source(None, some_items(items, np.arange(len(items))[training]))[0], self._recipe, self._options
+            )
+            self._options = self._options.numbering_like(counted.store.any_preprocessor())
         built = build(self._corpus, self._recipe, self._options)
         self._index, self.preprocessor = _Index(built, paths), built.store.any_preprocessor()
         if self._text_col and is_frame(frame):

@@ -77,8 +77,9 @@ def about_model(model: Any) -> dict[str, Any]:
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return {}
     about = {"config": json.loads(model.config.to_json_string()), "end ids": end_ids(model)}
-    if hasattr(model, "active_peft_config"):
-        about["adapter"] = json.loads(json.dumps(model.active_peft_config.to_dict(), default=sorted))  # it has sets
+    for name, adapter in list(getattr(model, "peft_config", {}).items())[:1]:
+        about["adapter"] = json.loads(json.dumps(adapter.to_dict(), default=sorted))  # it has sets
+        about |= {"adapter's name": name, "is wrapped": hasattr(model, "unload")}
     return about
 
 
@@ -94,7 +95,11 @@ def causal_model_in(checkpoint: Checkpoint) -> Any:
     model = kind.from_config(config, **options)
     model.generation_config.eos_token_id = checkpoint.record.get("end ids")
     if "adapter" in checkpoint.record:
-        model = import_extra("peft", "peft").get_peft_model(model, _adapter_config(checkpoint.record["adapter"]))
+        adapter, name = _adapter_config(checkpoint.record["adapter"]), checkpoint.record["adapter's name"]
+        if checkpoint.record["is wrapped"]:
+            model = import_extra("peft", "peft").get_peft_model(model, adapter, name)
+        else:
+            model.add_adapter(adapter, name)
     checkpoint.load_into(model)
     return model
 
@@ -172,20 +177,18 @@ def context_of(model: Any) -> float:
     return getattr(model.config, "max_position_embeddings", None) or math.inf
 
 
-def own_tokenizer_file(model: Any) -> Path | None:
-    "The `tokenizer.json` that came with `model`, if it is on this machine."
+def own_file(model: Any, name: str = HF_FILE) -> Path | None:
+    "A file that came with `model`, by default its `tokenizer.json`, if it is on this machine."
     with suppress(OSError, ValueError):
         find = import_module("transformers.utils").cached_file
-        if model.name_or_path and os.path.isfile(
-            file := find(model.name_or_path, HF_FILE, local_files_only=True) or ""
-        ):
+        if model.name_or_path and os.path.isfile(file := find(model.name_or_path, name, local_files_only=True) or ""):
             return Path(file)
     return None
 
 
 def check_data_fits(model: Any, vocab: list[str] | None, n_ids: int, seq_len: int) -> None:
     "Raise unless `model` can take rows of `seq_len` ids below `n_ids`, which mean what `vocab` says."
-    n_rows, file = len(model.get_input_embeddings().weight), own_tokenizer_file(model)
+    n_rows, file = len(model.get_input_embeddings().weight), own_file(model)
     own = pretrained_preprocessor(file.parent) if file else None
     is_other = vocab and (vocab[: len(own.vocab)] != own.vocab if own else n_rows - n_ids > max(1024, n_rows // 10))
     if n_ids > n_rows or is_other:
@@ -214,6 +217,8 @@ def adapter_names(model: Any) -> list[str] | None:
     "The parameters that the user has left trainable in a model with an adapter; `None` for any other model."
     if not getattr(model, "peft_config", None):
         return None
+    if any(adapter.is_prompt_learning for adapter in model.peft_config.values()):
+        raise ValueError("Prompt and prefix tuning put tokens in front of a batch, which isn't supported. Use LoRA.")
     if not (names := [name for name, p in model.named_parameters() if p.requires_grad]):
         raise ValueError("The adapter is frozen, so nothing would train. Load it with is_trainable=True.")
     return names

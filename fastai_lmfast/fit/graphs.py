@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/fit/graphs.ipynb #f4b0c41e
+import gc
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -54,21 +55,23 @@ GraphRecorder = Callable[[Sequence[Callable[[], Tensors]]], list[Recording]]
 
 def record_on_cuda(functions: Sequence[Callable[[], Tensors]]) -> list[Recording]:
     "The real recorder."
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # cuDNN and cuBLAS set themselves up in their first calls, which can't be recorded
-        for function in [*functions] * 2:
-            function()
-    torch.cuda.current_stream().wait_stream(side)
+    gc.collect()  # a dead Learner's graph that was freed during a recording would spoil it
+    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
     pool, recordings = torch.cuda.graph_pool_handle(), []
-    for function in functions:
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool, stream=side):
-            results = function()
-        recordings.append((results, graph.replay))
+    side.wait_stream(main)
+    with torch.cuda.stream(side):  # this puts `main` back after a failed recording, which torch doesn't
+        for function in [*functions] * 2:  # cuDNN and cuBLAS set themselves up in calls that can't be recorded
+            function()
+        for function in functions:
+            # A loader's thread may pin memory meanwhile.
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, side, capture_error_mode="thread_local"):
+                results = function()
+            recordings.append((results, graph.replay))
+    main.wait_stream(side)
     return recordings
 
 
-RECORDERS: dict[str, GraphRecorder] = {"cuda": record_on_cuda}  # by the type of device
+RECORDERS: dict[str, GraphRecorder] = {"cuda": record_on_cuda} if torch.__version__ >= "2.4" else {}  # by device
 
 
 class Replay:
@@ -157,6 +160,13 @@ class EncoderGraphs:
     def start_batch(self) -> None:
         self._n_calls = 0
 
+    def release(self) -> None:
+        "Free the graphs' memory. The last batch's outputs, which the Learner keeps, would hold on to it."
+        for mode in self.modes.values():
+            for replay in mode.replays.values():
+                vars(replay).clear()
+                replay.n_calls = -1
+
     def _dropouts(self) -> Dropouts:
         encoder = self.encoder
         of_input, *of_outputs = (m.p if m.training else 0.0 for m in (encoder.input_dp, *encoder.hidden_dps[:-1]))
@@ -168,8 +178,9 @@ class EncoderGraphs:
         of_weights = [(w.data_ptr(), w.requires_grad) for w in weights]
         settings = dropouts, precision, of_weights, self.encoder.encoder.weight.requires_grad
         mode = self.modes.setdefault(is_training, _Mode(settings, x.shape))
-        if mode.settings != settings:
-            mode = self.modes[is_training] = _Mode(settings, mode.shape, mode.n_changes + 1)
+        shape = max(mode.shape, x.shape, key=torch.Size.numel)  # a resumed fit may begin with a short batch
+        if (mode.settings, mode.shape) != (settings, shape):
+            mode = self.modes[is_training] = _Mode(settings, shape, mode.n_changes + 1)
         number = self._n_calls if wants_gradient else -1
         self._n_calls += wants_gradient
         if x.shape != mode.shape or mode.n_changes > MAX_CHANGES or number >= MAX_GRAPHS - 1:

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/fit/logits.ipynb #420eb663
+from types import SimpleNamespace
 from typing import Any, cast
 
 import torch
@@ -27,16 +28,19 @@ def _refusal(what: str) -> RuntimeError:
 class Logits:
     "One call of `head` on `hidden`, put off."
 
-    def __init__(self, head: nn.Linear, hidden: torch.Tensor) -> None:
+    def __init__(self, head: nn.Linear, hidden: torch.Tensor, is_watched: bool = False) -> None:
         self.head, self.hidden, self._has_gradient = head, hidden, torch.is_grad_enabled()
+        self._is_watched = is_watched  # by a callback that might do anything
         self.product_dtype = F.linear(hidden.detach(), head.weight.detach()[:0]).dtype  # which autocast chooses
         self._versions = self._weight_versions()
         self.made: dict[torch.dtype, torch.Tensor] = {}
         self.best: torch.Tensor | None = None  # each row's argmax, if the fused loss has noted it
         self.is_fused = self.is_stale = False
 
-    def _weight_versions(self) -> list[int]:
-        return [t._version for t in (self.hidden, *self.head.parameters())]
+    def _weight_versions(self) -> list[str]:
+        # A change through `.data` leaves the version as it was, so it takes a pass over the values to see one.
+        tensors = self.hidden, *self.head.parameters()
+        return [f"{t._version} {self._is_watched and t.detach().sum().item()}" for t in tensors]
 
     @property
     def is_current(self) -> bool:
@@ -62,7 +66,13 @@ class Logits:
 class Unmade(torch.Tensor):
     "Stands for the values of `logits`."
 
+    __slots__ = ("logits",)  # fastai copies a tensor's `__dict__` to what is computed from it
     logits: Logits
+
+    @staticmethod
+    def _before_cast(result: torch.Tensor) -> Any:
+        "fastai's `apply` casts a result to its argument's type. This keeps it the plain tensor that it is."
+        return SimpleNamespace(as_subclass=lambda kind: result)
 
     @staticmethod
     def of(logits: Logits, dtype: torch.dtype | None = None) -> "Unmade":
@@ -88,7 +98,7 @@ class Unmade(torch.Tensor):
                     return function(*args, **kwargs)
             if name == "contiguous" or (name == "float" and first.dtype == torch.float32):
                 return first
-            if name == "float":  # as `MixedPrecision` asks
+            if name == "float" and (torch.is_grad_enabled() or not first.requires_grad):  # as `MixedPrecision` asks
                 return Unmade.of(first.logits, torch.float32)
             dim = args[1:] or tuple(kwargs.values())
             if name == "argmax" and first.logits.best is not None and dim in ((-1,), (first.ndim - 1,)):
