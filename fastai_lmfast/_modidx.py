@@ -271,6 +271,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'fastai_lmfast/callback/step.py'),
                                              'fastai_lmfast.callback.step.FastStep._model_shadows': ( 'callback/step.html#faststep._model_shadows',
                                                                                                       'fastai_lmfast/callback/step.py'),
+                                             'fastai_lmfast.callback.step.FastStep._no_event': ( 'callback/step.html#faststep._no_event',
+                                                                                                 'fastai_lmfast/callback/step.py'),
                                              'fastai_lmfast.callback.step.FastStep._scale': ( 'callback/step.html#faststep._scale',
                                                                                               'fastai_lmfast/callback/step.py'),
                                              'fastai_lmfast.callback.step.FastStep._tell': ( 'callback/step.html#faststep._tell',

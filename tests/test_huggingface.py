@@ -1,5 +1,4 @@
 import json
-import re
 import shutil
 from functools import partial
 from itertools import cycle, pairwise
@@ -181,7 +180,8 @@ def test_distilgpt2_goes_the_whole_way_round(tok):
     before = learn.validate()[0]
     learn.fit(1, 2e-4)
     assert learn.validate()[0] < before - 1
-    assert re.fullmatch(r"The cat [^Ġ]+", learn.predict("The cat", 5, temperature=0))
+    own = learn.model.eval().generate(**tok("The cat", return_tensors="pt"), max_new_tokens=5, do_sample=False)
+    assert learn.predict("The cat", 5, temperature=0) == tok.decode(own[0], skip_special_tokens=True)
     learn.save_pretrained("saved")
     ids = AutoTokenizer.from_pretrained("saved")("The cat sat", return_tensors="pt").input_ids
     assert torch.equal(AutoModelForCausalLM.from_pretrained("saved")(ids).logits, learn.model.eval()(ids).logits)

@@ -194,7 +194,8 @@ def test_folders_several_labels_and_a_model_to_start_from(lmfast, capsys, monkey
 def test_labels_as_people_save_them_and_the_text_columns_are_remembered(cells, labels, lmfast):
     texts = {"the title": sentences(24, seed=1), "body": sentences(24)}
     pd.DataFrame(texts | {name: column * 6 for name, column in cells.items()}).to_csv("in.csv", index=False)
-    lmfast("train", "in.csv", "--text-col", *texts, "--label-col", *cells, "--out", "run", "--bs", 4, *SMALL)
+    columns = [*(f"--text-col={name}" for name in texts), *(f"--label-col={name}" for name in cells)]
+    lmfast("train", "in.csv", *columns, "--out", "run", "--bs", 4, *SMALL)
     assert Checkpoint.open("run").labels == labels
     pd.DataFrame({"label": 1, "input_label": 2, **texts}).to_csv("new.csv", index=False)
     said = rows_in(lmfast("predict", "run", "new.csv"))[0]

@@ -165,6 +165,11 @@ class FastStep(LoopCallback, FitCallback):
         if isinstance(self.learn, LMLearner) and isinstance(real_loader(self.dls.train), FastSortedDL | SortedDL):
             raise ValueError("A language model needs a language model's loaders. Make them with is_lm=True.")
 
+    def _no_event(self) -> None:
+        "A subclass that was written for release 0.2 may call these three."
+
+    before_train = after_pred = after_train = _no_event
+
     def do_validate(self, body: Callable[[], None]) -> None:
         self._look_at_model()
         body()

@@ -185,7 +185,7 @@ def train_both_stages(args: Namespace) -> None:
     "Train the language model and then the classifier, or go on with either, and print the scores."
     if (start := Start.of(args.model)).is_transformer:
         raise ValueError(
-            f"A classifier is built on an AWD-LSTM, and --model {args.model} is not one. "
+            f"A classifier is built on an AWD-LSTM, not on a transformers model, and --model {args.model} names none. "
             "Give wt103 or an earlier AWD-LSTM run, or leave --model out."
         )
     if not args.sources or (args.label_col and args.labels_from_folders):

@@ -164,8 +164,8 @@ class EncoderGraphs:
         "Free the graphs' memory. The last batch's outputs, which the Learner keeps, would hold on to it."
         for mode in self.modes.values():
             for replay in mode.replays.values():
-                vars(replay).clear()
-                replay.n_calls = -1
+                del replay.forward, replay.backward, replay.inputs, replay.by_output
+            replay.n_calls += 1  # which refuses a later backward pass
 
     def _dropouts(self) -> Dropouts:
         encoder = self.encoder
