@@ -247,9 +247,8 @@ class FastSortedDL(WholeBatchLoader):
         part = self if at.share == 1 else self.new(self._texts.select(positions))
         if part is not self and "get_idxs" in vars(self):
             part.n = self.n * len(positions) // len(self.store)
-            vars(part)["get_idxs"] = partial(
-                self._order_within, part, {int(old): new for new, old in enumerate(positions)}
-            )
+            places = {int(old): new for new, old in enumerate(positions)}
+        part.get_idxs = partial(self._order_within, part, places)  # type: ignore[method-assign]
         if not len(part):
             raise schedule.too_small(at, store_usage(part.store, self.store))
         return part
