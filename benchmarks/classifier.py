@@ -27,8 +27,8 @@ from fastai_lmfast import FastTextDataLoaders, build_store
 METHOD = """\
 IMDB's 25,000 training reviews as a tree of files, half in `train` and half in `test`. Preparing is `from_folder` for
 the language model and again for the classifier, with a first batch of each, on both cores and after imports. CPU time
-counts worker processes. Stock's classifier reuses the tokens that its first stage wrote; ours tokenises its own
-items. A batch has 64 texts, and its time is over 100 batches for stock and over whole epochs for us. These are single
+counts worker processes. Each classifier reuses the tokens that its first stage
+wrote. A batch has 64 texts, and its time is over 100 batches for stock and over whole epochs for us. These are single
 runs, with the kernels already compiled. On a CPU the training step takes far longer than either batch.
 """
 

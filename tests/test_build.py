@@ -291,3 +291,14 @@ def test_a_broken_spacy_is_not_blamed_on_the_language():
             print(e)
     """
     assert "thinc" in run(script)
+
+
+@pytest.mark.parametrize("n_new", [0, 30])
+def test_texts_that_a_vocabulary_was_counted_on_are_not_tokenised_again(n_new, monkeypatch):
+    texts = sentences(3000)
+    vocab, some = build_store(texts, max_vocab=12).vocab, [*texts[::-2], *["A new text."] * n_new]
+    with use_settings(cache_dir="other"):
+        expected = build_store(some, vocab=vocab)
+    if not n_new:
+        monkeypatch.setattr("fastai_lmfast.store.tokenize._Prepare", None)
+    assert build_store(some, vocab=vocab).identity == expected.identity

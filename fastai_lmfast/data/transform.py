@@ -46,6 +46,7 @@ from fastai_lmfast.store.build import Built, build
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.store.options import BuildOptions
+from fastai_lmfast.store.tokenize import KeyFinder
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import Recipe
 from fastai_lmfast.text.tokenized import utf8
@@ -102,8 +103,7 @@ class _Index:
     def __init__(self, built: Built, paths: list[str]) -> None:
         self._built, self._files = built, {path: i for i, path in enumerate(paths)}
         self._first_articles = (built.origins >> FILE_SHIFT).searchsorted(np.arange(len(paths) + 1))  # of each file
-        self._by_key = built.store.article_keys.argsort(kind="stable")
-        self._keys = built.store.article_keys[self._by_key]
+        self._finder = KeyFinder(built.store)
 
     def find(self, values: Sequence[Any]) -> tuple[TokenStore, Array] | None:
         "The articles of `values`, and whether each has any; `None` if one of them is new."
@@ -114,9 +114,8 @@ class _Index:
         if self._files or not all(isinstance(value, str) for value in values):
             return None
         has_text = np.array([bool(value) and not value.isspace() for value in values])
-        keys = text_keys(compress(values, has_text))
-        at = np.minimum(self._keys.searchsorted(keys), len(self._keys) - 1)
-        return (self._built.store.select(self._by_key[at]), has_text) if (self._keys[at] == keys).all() else None
+        found = self._finder.articles(text_keys(compress(values, has_text)))
+        return None if found is None else (found, has_text)
 
 # %% ../../nbs/data/transform.ipynb #a610243a
 def file_texts(paths: Sequence[Path], reading: Reading) -> Iterator[str]:
@@ -269,7 +268,8 @@ class StoreText(Transform):
         if not isinstance(values[0], Path):
             return Items(values, replace(self._reading, columns=[], articles="auto")), []
         paths = list(map(os.fspath, values))
-        return Files(os.path.commonpath(list(map(os.path.abspath, paths))), self._reading, paths), paths
+        folders = {path.rpartition("/")[0] or "." for path in paths}
+        return Files(os.path.commonpath(list(map(os.path.abspath, folders))), self._reading, paths), paths
 
     def articles(self, texts: Any, skip_empty: bool) -> tuple[TokenStore, Array]:
         "The articles of the `TfmdLists` `texts`, and which of its items they are from."

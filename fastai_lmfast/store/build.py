@@ -6,7 +6,7 @@
 __all__ = ['build_store']
 
 # %% ../../nbs/store/build.ipynb #783c27fb
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from pathlib import Path
@@ -65,6 +65,22 @@ def _already_built(cache: Cache, key: str, target: Path, in_cache: bool, source:
                 return Built(store, origins)
     return None
 
+
+MAX_SEARCHED = 2_000_000  # articles; the index of more would take much memory
+
+
+def _numbering(recipe: Recipe, vocab: Sequence[str]) -> str:
+    return digest_of([STORE.version, READER_VERSION, recipe.key(), list(vocab)])
+
+
+def _store_that_made(vocab: Sequence[str] | None, recipe: Recipe, cache: Cache) -> TokenStore | None:
+    "The store that `vocab` was counted in. A classifier's texts are usually its language model's, and are there."
+    if vocab and recipe.is_saved_whole and (key := cache.record(_numbering(recipe, vocab)).get("store")):
+        with suppress(StoreError):
+            store = TokenStore.open(cache.stores / key)
+            return store if len(store) <= MAX_SEARCHED and store.vocab == list(vocab) else None
+    return None
+
 # %% ../../nbs/store/build.ipynb #b648d858
 def _warn_about(store: TokenStore, source: Source, recipe: Recipe) -> None:
     source.warn()
@@ -101,7 +117,8 @@ def build(
             trained = recipe.trained(lambda: [text for batch in text_batches(source, options) for text in batch.texts])
         if not built:
             with drafted(parent, StoreError) as draft:
-                origins = write_store(source, trained, options, workers or Workers(), draft)
+                earlier = _store_that_made(options.vocab, recipe, cache)
+                origins = write_store(source, trained, options, workers or Workers(), draft, earlier)
                 if given:
                     publish_store(draft, target)
                 else:
@@ -109,6 +126,8 @@ def build(
                     save_array(cache.build_file(key, "origins"), origins)
             built, notes = Built(TokenStore.open(target), origins), deepcopy(source.notes)
             cache.remember(key, {"identity": built.store.identity, "source": source.label(), "notes": notes.seen})
+            if not (given or options.vocab or recipe.has_own_vocab):
+                cache.remember(_numbering(recipe, built.store.vocab or []), {"store": key})
             source.notes = notes  # finding its label may have read the source again
     _warn_about(built.store, source, recipe)
     saved = built.store.any_preprocessor()

@@ -24,6 +24,7 @@ from fastai_lmfast.common.report import progress
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.source import Source
 from fastai_lmfast.settings import get_settings
+from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.options import BuildOptions
 from fastai_lmfast.store.ranking import in_sample
 from fastai_lmfast.store.writer import StoreWriter
@@ -98,6 +99,19 @@ class _Prepare:
         return self.engine.prepare(texts)
 
 
+class KeyFinder:
+    "Finds the articles of `store` by the keys of their texts."
+
+    def __init__(self, store: TokenStore) -> None:
+        self._store, self._by_key = store, store.article_keys.argsort(kind="stable")
+        self._keys = store.article_keys[self._by_key]
+
+    def articles(self, keys: Array) -> TokenStore | None:
+        "A view of them, unless one is missing."
+        at, is_known = _find(self._keys, keys)
+        return self._store.select(self._by_key[at]) if is_known.all() else None
+
+
 def _enough_to_judge(batches: Iterator[TextBatch]) -> tuple[list[TextBatch], int]:
     "The first batches, up to where a text counts as large, and their number of characters."
     head, n_characters = [], 0
@@ -118,10 +132,26 @@ def _refused(engine: Engine, batch: TextBatch) -> int:
     return int(batch.origins[0])
 
 
+def _copied(
+    batches: Iterator[TextBatch], earlier: TokenStore
+) -> Generator[tuple[TextBatch, Tokenized], None, list[TextBatch]]:
+    "The ids of batches whose articles are all in `earlier`. Returns the first batch that has a new one, if any has."
+    finder = KeyFinder(earlier)
+    for batch in batches:
+        if (found := finder.articles(batch.keys)) is None:
+            return [batch]
+        yield batch, Tokenized(b"", np.concatenate(list(found)), found.lengths)
+    return []
+
+
 def _tokenized(
-    source: Source, recipe: Recipe, options: BuildOptions, workers: Workers
+    source: Source, recipe: Recipe, options: BuildOptions, workers: Workers, earlier: TokenStore | None
 ) -> Generator[tuple[TextBatch, Tokenized], None, None]:
     batches, settings = text_batches(source, options), get_settings()
+    if earlier:
+        if not (new := (yield from _copied(batches, earlier))):
+            return source.check_unchanged()
+        batches = chain(new, batches)
     head, n_characters = _enough_to_judge(batches)
     prepare = _Prepare(recipe.engine_maker(n_characters))
     engine = prepare.engine
@@ -230,13 +260,20 @@ class Tally:
             yield own_ids.take(numbers), lengths, keys
 
 # %% ../../nbs/store/tokenize.ipynb #d7ed7efa
-def write_store(source: Source, recipe: Recipe, options: BuildOptions, workers: Workers, draft: Draft) -> Array:
-    "Write the store of `source` in `draft`, and return the origin of each article."
+def write_store(
+    source: Source,
+    recipe: Recipe,
+    options: BuildOptions,
+    workers: Workers,
+    draft: Draft,
+    earlier: TokenStore | None = None,
+) -> Array:
+    "Write the store of `source` in `draft`, and return each article's origin. `earlier` gives a text the same ids."
     vocab, origins = options.vocab or recipe.own_vocab(), []
     index = vocab_index(options.vocab or [])
     with StoreWriter(draft) as writer, (draft.scratch / "batches").open("w+b") as file:
         tally = Tally(file)
-        with closing(_tokenized(source, recipe, options, workers)) as results:
+        with closing(_tokenized(source, recipe, options, workers, earlier)) as results:
             for batch, tokenized in results:
                 origins.append(batch.origins)
                 if vocab:
