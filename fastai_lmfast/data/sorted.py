@@ -248,7 +248,7 @@ class FastSortedDL(WholeBatchLoader):
         if part is not self and "get_idxs" in vars(self):
             part.n = self.n * len(positions) // len(self.store)
             places = {int(old): new for new, old in enumerate(positions)}
-        part.get_idxs = partial(self._order_within, part, places)  # type: ignore[method-assign]
+            part.get_idxs = partial(self._order_within, part, places)  # type: ignore[method-assign]
         if not len(part):
             raise schedule.too_small(at, store_usage(part.store, self.store))
         return part
