@@ -1745,6 +1745,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'fastai_lmfast.generation._opened': ('generation.html#_opened', 'fastai_lmfast/generation.py'),
                                           'fastai_lmfast.generation._stepper_of': ( 'generation.html#_stepper_of',
                                                                                     'fastai_lmfast/generation.py'),
+                                          'fastai_lmfast.generation._times': ('generation.html#_times', 'fastai_lmfast/generation.py'),
                                           'fastai_lmfast.generation._undo_marks': ( 'generation.html#_undo_marks',
                                                                                     'fastai_lmfast/generation.py'),
                                           'fastai_lmfast.generation.generate': ('generation.html#generate', 'fastai_lmfast/generation.py')},

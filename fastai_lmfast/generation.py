@@ -14,7 +14,6 @@ from numbers import Real
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import pretrained_preprocessor
@@ -30,6 +29,12 @@ from fastai_lmfast.text.preprocessor import Preprocessor
 Stepper = Callable[[list[int]], torch.Tensor]
 
 
+def _times(weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    "`weight @ x`. torch gives a vector's product one core, and a batch of slices of it all of them."
+    slices = weight.unflatten(0, (math.gcd(len(weight), 8), -1))
+    return torch.bmm(x.expand(len(slices), 1, -1), slices.mT).flatten()
+
+
 class LSTMStepper:
     "Steps the AWD-LSTM language model that has these `weights`."
 
@@ -43,14 +48,18 @@ class LSTMStepper:
         self._layers = [[weights[f"0.rnns.{i}.{part}"] for part in parts] for i in range(n_layers)]
         self._embedding = weights["0.encoder.weight"]
         self._head = weights["1.decoder.weight"], weights.get("1.decoder.bias")
-        self._states: list[Any] = [[w.new_zeros(1, w.shape[1])] * 2 for _, w, _, _ in self._layers]
+        self._states: list[Any] = [[w.new_zeros(w.shape[1])] * 2 for _, w, _, _ in self._layers]
 
     def __call__(self, ids: list[int]) -> torch.Tensor:
-        for x in self._embedding[ids].split(1):
-            for i, layer in enumerate(self._layers):
-                self._states[i] = torch.lstm_cell(x, self._states[i], *layer)
-                x = self._states[i][0]
-        return F.linear(x[0], *self._head)
+        for x in self._embedding[ids]:
+            for i, (w_ih, w_hh, b_ih, b_hh) in enumerate(self._layers):
+                hidden, cell = self._states[i]
+                enter, forget, new, leave = (_times(w_ih, x) + b_ih + _times(w_hh, hidden) + b_hh).chunk(4)
+                cell = forget.sigmoid() * cell + enter.sigmoid() * new.tanh()
+                x = leave.sigmoid() * cell.tanh()
+                self._states[i] = x, cell
+        weight, bias = self._head
+        return _times(weight, x) if bias is None else _times(weight, x) + bias
 
 
 class TransformerStepper:
