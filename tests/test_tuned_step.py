@@ -199,7 +199,7 @@ def test_a_fit_that_resumes_at_a_short_batch_records_the_full_ones_and_frees_the
     note = fa.Callback(before_backward=lambda cb: shapes.append(replays[-1].inputs[0].shape[1]))
     learner("lm", device, FastStep(graphs=True), SaveCheckpoint("run", every=1), note).fit(2)
     assert shapes[-2] == 8
-    assert not hasattr(replays[-1], "forward")
+    assert not any(hasattr(replay, "forward") for replay in replays[-2:])
 
 
 def test_a_hook_that_is_added_in_an_epoch_is_not_passed_over(device):

@@ -165,7 +165,7 @@ class EncoderGraphs:
         for mode in self.modes.values():
             for replay in mode.replays.values():
                 del replay.forward, replay.backward, replay.inputs, replay.by_output
-            replay.n_calls += 1  # which refuses a later backward pass
+                replay.n_calls += 1  # which refuses a later backward pass
 
     def _dropouts(self) -> Dropouts:
         encoder = self.encoder
