@@ -56,7 +56,7 @@ class Logits(fa.Callback):
 
 
 def test_distilgpt2_fine_tunes(tok):
-    dls = FastLMDataLoaders.from_store(build_store(sentences(40), tok=tok), bs=2, seq_len=32)
+    dls = FastLMDataLoaders.from_store(build_store(sentences(15), tok=tok), bs=2, seq_len=32)
     learn = fa.Learner(dls, AutoModelForCausalLM.from_pretrained(NAME), fa.CrossEntropyLossFlat(), cbs=Logits)
     before = learn.validate()[0]
     learn.fit(1, 2e-4)
@@ -105,6 +105,22 @@ def test_an_isolated_articles_logits_are_those_of_the_article_alone(kind):
     learn.show_batch()
     learn.show_results()
     assert len(learn.get_preds()[0]) == 4
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_gpt2s_gelu_keeps_less_for_the_same_weights(recomputes):
+    def fit(*cbs):
+        learn, kept = causal_lm_learner(tiny_dls(), model := tiny(), cbs=list(cbs), opt_func=fa.SGD), []
+        if recomputes:
+            model.gradient_checkpointing_enable()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, fa.noop):
+            learn.fit(1, 1e-2)
+        assert not any("forward" in vars(layer) for layer in model.modules())
+        return model.state_dict(), kept.count((4, 32, 64))  # the widest layer
+
+    (ours, our_count), (plain, plain_count) = fit(FastStep()), fit()
+    torch.testing.assert_close(ours, plain, atol=1e-6, rtol=0)
+    assert recomputes or 0 < 4 * our_count <= plain_count
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2"])

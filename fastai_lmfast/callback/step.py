@@ -84,6 +84,16 @@ def dropped_rows(layer: Any, words: torch.Tensor, scale: float | None = None) ->
     rows = F.embedding(words, emb.weight, padding_idx, None, emb.norm_type, emb.scale_grad_by_freq)
     return rows * F.embedding(words, mask)
 
+# %% ../../nbs/callback/step.ipynb #cae39199
+def spelt_out_gelus(model: nn.Module) -> list[nn.Module]:
+    def is_gelu(kind: type) -> bool:  # by name, which spares importing transformers
+        return (kind.__module__, kind.__name__) == ("transformers.activations", "NewGELUActivation")
+
+    return [m for m in model.modules() if is_gelu(type(m)) and "forward" not in vars(m)]
+
+
+fused_gelu = partial(F.gelu, approximate="tanh")
+
 # %% ../../nbs/callback/step.ipynb #abb7b39c
 def _is_untouched(module: nn.Module) -> bool:
     return "forward" not in vars(module) and not any(o for name, o in vars(module).items() if name.endswith("_hooks"))
@@ -120,10 +130,11 @@ class FastStep(LoopCallback, FitCallback):
     order = 101  # the outermost wrapper of the loop, so it also covers a resumed epoch
     graphs: bool | None = None
     kernel: bool | None = None
-    _stateattrs = "_head", "_dropouts", "_logits", "_graphs", "_outer", "_softmax", "_no_waits", "_is_read"
+    _stateattrs = "_head", "_dropouts", "_gelus", "_logits", "_graphs", "_outer", "_softmax", "_no_waits", "_is_read"
     _graphs: EncoderGraphs | None = None
     _outer: Any = None  # the `SentenceEncoder` around the graphs' encoder
     _no_waits: NoWaits | None = None
+    _gelus: Sequence[nn.Module] = ()
     _logits: Sequence[Logits] = ()  # of the current batch
     _is_read: tuple[bool, ...] = ()  # has `True` if someone has needed a training batch's logits; `False`, validation
 
@@ -177,6 +188,7 @@ class FastStep(LoopCallback, FitCallback):
     def _look_at_model(self) -> None:
         model = self.learn.model
         self._head, self._dropouts = (None, []) if is_wrapped(model) else (head_of(model), embedding_dropouts(model))
+        self._gelus = [] if is_wrapped(model) else spelt_out_gelus(model)
         device, self._is_watched = next(model.parameters()).device, not nobody_would_notice(self.learn)
         self._softmax = self._chosen_softmax(device)
         encoder, self._outer = (None, None) if is_wrapped(model) else replayable_encoder(model)
@@ -303,7 +315,9 @@ class FastStep(LoopCallback, FitCallback):
             if fuses_loss and len(learn.yb):
                 shadows.enter_context(Shadow(learn, "loss_func", partial(self._loss, shadows)))
 
-        with ExitStack() as shadows:
+        with ExitStack() as whole_batch, ExitStack() as shadows:
+            for gelu in self._gelus:  # gradient checkpointing calls it again in the backward pass
+                whole_batch.enter_context(Shadow(gelu, "forward", fused_gelu))
             for shadow in self._model_shadows(fuses_loss):
                 shadows.enter_context(shadow)
             shadows.enter_context(Shadow(learn, "_call_one", after_forward))  # the next event is `after_pred`
