@@ -73,8 +73,8 @@ def _numbering(recipe: Recipe, vocab: Sequence[str]) -> str:
     return digest_of([STORE.version, READER_VERSION, recipe.key(), list(vocab)])
 
 
-def _store_that_made(vocab: Sequence[str] | None, recipe: Recipe, cache: Cache) -> TokenStore | None:
-    "The store that `vocab` was counted in. A classifier's texts are usually its language model's, and are there."
+def _first_store_with(vocab: Sequence[str] | None, recipe: Recipe, cache: Cache) -> TokenStore | None:
+    "The first store that had `vocab`. A classifier's texts are usually its language model's, and are there."
     if vocab and recipe.is_saved_whole and (key := cache.record(_numbering(recipe, vocab)).get("store")):
         with suppress(StoreError):
             store = TokenStore.open(cache.stores / key)
@@ -117,7 +117,7 @@ def build(
             trained = recipe.trained(lambda: [text for batch in text_batches(source, options) for text in batch.texts])
         if not built:
             with drafted(parent, StoreError) as draft:
-                earlier = _store_that_made(options.vocab, recipe, cache)
+                earlier = _first_store_with(options.vocab, recipe, cache)
                 origins = write_store(source, trained, options, workers or Workers(), draft, earlier)
                 if given:
                     publish_store(draft, target)
@@ -126,7 +126,7 @@ def build(
                     save_array(cache.build_file(key, "origins"), origins)
             built, notes = Built(TokenStore.open(target), origins), deepcopy(source.notes)
             cache.remember(key, {"identity": built.store.identity, "source": source.label(), "notes": notes.seen})
-            if not (given or options.vocab or recipe.has_own_vocab):
+            if not (given or earlier or recipe.has_own_vocab):
                 cache.remember(_numbering(recipe, built.store.vocab or []), {"store": key})
             source.notes = notes  # finding its label may have read the source again
     _warn_about(built.store, source, recipe)

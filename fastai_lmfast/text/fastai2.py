@@ -112,7 +112,7 @@ class SpacyRecipe(Fastai2Recipe):
         engine.wants_workers = not (self._has_default_rules and is_small)
         return engine
 
-    def engine_maker(self, n_characters: int) -> Callable[[], Engine]:
+    def engine_maker(self, n_characters: int) -> "partial[Engine]":
         if SMALL_TEXT <= n_characters < LARGE_TEXT and self._has_default_rules and not _fast_path().is_compiled():
             return partial(self._plain_engine, False)
         return super().engine_maker(n_characters)

@@ -20,7 +20,7 @@ from fastai_lmfast.common.blobs import Blob
 from fastai_lmfast.common.manifest import Format
 from fastai_lmfast.text.huggingface import HuggingFaceEngine, is_huggingface
 from fastai_lmfast.text.kinds import rebound, recipe_of, saved_recipe
-from fastai_lmfast.text.recipe import HF_FILE, LARGE_TEXT, NO_RECIPE, SMALL_TEXT, SPM_FILE, Engine, Recipe
+from fastai_lmfast.text.recipe import HF_FILE, NO_RECIPE, SMALL_TEXT, SPM_FILE, Engine, Recipe
 from fastai_lmfast.text.tokenized import Tokenized, utf8, vocab_index
 
 # %% ../../nbs/text/preprocessor.ipynb #9adddc23
@@ -44,7 +44,7 @@ class Preprocessor:
 
     def __init__(self, vocab: Iterable[str], recipe: Recipe | None = None) -> None:
         self.vocab, self.recipe = check_vocab(vocab), recipe or NO_RECIPE
-        self._engines: dict[int, Engine] = {}  # by the amount of text that they were chosen for
+        self._engines: dict[Any, Engine] = {}  # by the call that made them
         self._n_characters = 0  # in the batches that weren't small
         self._lock = threading.Lock()  # an engine has state
 
@@ -53,13 +53,12 @@ class Preprocessor:
         return vocab_index(self.vocab)
 
     def _engine_for(self, n_characters: int) -> Engine:
-        amount = 0
-        if n_characters >= SMALL_TEXT:
+        if is_large := n_characters >= SMALL_TEXT:
             self._n_characters += n_characters
-            amount = LARGE_TEXT if self._n_characters >= LARGE_TEXT else SMALL_TEXT
-        if amount not in self._engines:
-            self._engines[amount] = self.recipe.engine_maker(amount)()
-        return self._engines[amount]
+        make = self.recipe.engine_maker(self._n_characters if is_large else 0)
+        if (call := (make.func, make.args)) not in self._engines:
+            self._engines[call] = make()
+        return self._engines[call]
 
     def tokenized(self, texts: Sequence[str]) -> Tokenized:
         if wrong := [text for text in texts if not isinstance(text, str)]:

@@ -97,7 +97,7 @@ class Recipe:
         "A new engine, or an error that says what is missing. For a little text, one that starts at once is best."
         raise NotImplementedError
 
-    def engine_maker(self, n_characters: int) -> Callable[[], Engine]:
+    def engine_maker(self, n_characters: int) -> "partial[Engine]":
         "What makes the engine that is done soonest with so much text. It can be sent to a worker."
         return partial(self.engine, n_characters < SMALL_TEXT)
 
