@@ -44,7 +44,8 @@ def introduction():
     return (
         "# Benchmarks\n\n`make bench` measures every figure here and writes this page; `ONLY=loader` does one "
         "section. Each ratio is taken beside its peer in one run. A figure is from a CPU unless it says otherwise. "
-        "The machine is a shared virtual one, whose speed drifts by a half within minutes, so ratios are rough.\n\n"
+        "The machines are shared virtual ones. Their speed drifts by a half within minutes, so ratios are rough, and "
+        "differs threefold between them, so times compare only within a section.\n\n"
         f"Hardware: {cpu[1] if cpu else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory, {platform.system()}. "
         f"Python {platform.python_version()}, {packages}.\n\n"

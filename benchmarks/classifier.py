@@ -71,7 +71,8 @@ def many_labels():
 
 
 def report():
-    corpora.imdb_tree()
+    with empty_cache():
+        build_store(corpora.imdb_tree())  # compiles the kernels
     stock, ours = apart(measure, False), apart(measure, True)
     short, long = apart(memory, 1), apart(memory, 10)
     check(at_most("Memory with 10,000 labels", tagged := apart(many_labels), 300e6, megabytes))
