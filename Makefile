@@ -10,7 +10,10 @@ V1 := $(CURDIR)/.venv-v1/bin
 demo: .venv/.base
 	$(BIN)/lmfast train
 
-test: lint check-export test-notebooks test-fastai1 test-fastai27 test-fastai2
+# The checks that use one core run beside the notebooks, so that neither core idles.
+test: .venv/.dev .venv-27/.ready .venv-v1/.ready
+	$(MAKE) -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) test-notebooks lint check-export test-fastai1 test-fastai27
+	$(MAKE) test-fastai2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -30,7 +33,7 @@ test-notebooks: .venv/.dev
 	LMFAST_CACHE_DIR=$$cache OMP_NUM_THREADS=1 $(BIN)/nbdev-test
 
 test-fastai2: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 # fastai 2.7 and its fastcore go in front of the main environment, which saves installing a second torch.
 test-fastai27: .venv-27/.ready

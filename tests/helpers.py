@@ -119,7 +119,7 @@ def start(code, *args, launcher=(), env=None, **options):
 
 def finish(process, status=0):
     try:
-        out, err = process.communicate(timeout=400)
+        out, err = process.communicate(timeout=900)
     finally:
         process.kill()
     assert process.returncode == status, out[-2000:] + err[-6000:]

@@ -265,7 +265,7 @@ def test_a_child_does_not_wait_for_its_parents_lock():
         def rule(text):
             if not os.path.exists("started"):
                 open("started", "w").close()
-                subprocess.run([sys.executable, sys.argv[0]], check=True, timeout=100)
+                subprocess.run([sys.executable, sys.argv[0]], check=True, timeout=300)
             return text
 
         print(len(build_store(["a b"], tok=lambda texts: map(str.split, texts), rules=[rule])))

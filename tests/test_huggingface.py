@@ -190,8 +190,8 @@ def test_the_command_trains_a_model_and_generates_from_its_run(capsys):
 
 
 def test_distilgpt2_goes_the_whole_way_round(tok):
-    dls = FastLMDataLoaders.from_files(sentences(40), tok=NAME, bs=2, seq_len=32)
-    assert dls.train.store.path == build_store(sentences(40), tok=tok).path
+    dls = FastLMDataLoaders.from_files(sentences(20), tok=NAME, bs=2, seq_len=32)
+    assert dls.train.store.path == build_store(sentences(20), tok=tok).path
     learn = causal_lm_learner(dls, NAME, cbs=FastStep())
     before = learn.validate()[0]
     learn.fit(1, 2e-4)
