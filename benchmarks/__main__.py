@@ -36,7 +36,6 @@ def title(name):
 
 
 def introduction():
-    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     packages = ", ".join(
         f"{name} {version(name)}"
         for name in ("fastai", "torch", "numpy", "numba", "spacy", "transformers", "gigatoken", "litdata", "datasets")
@@ -44,11 +43,17 @@ def introduction():
     return (
         "# Benchmarks\n\n`make bench` measures every figure here and writes this page; `ONLY=loader` does one "
         "section. Each ratio is taken beside its peer in one run. A figure is from a CPU unless it says otherwise. "
-        "The machines are shared virtual ones. Their speed drifts by a half within minutes, so ratios are rough, and "
-        "differs threefold between them, so times compare only within a section.\n\n"
-        f"Hardware: {cpu[1] if cpu else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory, {platform.system()}. "
-        f"Python {platform.python_version()}, {packages}.\n\n"
+        "Each section names its machine. They are shared virtual ones, whose speed drifts by a half within minutes, "
+        "so ratios are rough, and times compare only within a section.\n\n"
+        f"Software: {platform.system()}, Python {platform.python_version()}, {packages}.\n\n"
+    )
+
+
+def machine():
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"*{cpu[1] if cpu else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory.*"
     )
 
 
@@ -58,7 +63,8 @@ def main(names):
     SCRATCH.mkdir(exist_ok=True)
     os.environ.update(LMFAST_CACHE_DIR=str(SCRATCH / "cache"), LMFAST_PROGRESS="0", MPLBACKEND="agg")
     for name in names or NAMES:
-        print(section := f"## {title(name)}\n\n" + "\n".join(apart(f"benchmarks.{name}:report")) + "\n", flush=True)
+        body = "\n".join(apart(f"benchmarks.{name}:report"))
+        print(section := f"## {title(name)}\n\n{machine()}\n\n{body}\n", flush=True)
         old = re.split(r"^(?=## )", PAGE.read_text() if PAGE.exists() else "", flags=re.MULTILINE)[1:]
         sections = {text.partition("\n")[0][3:]: text.rstrip() + "\n\n" for text in [*old, section]}
         PAGE.write_text((introduction() + "".join(sections.get(title(n), "") for n in NAMES)).rstrip() + "\n")
