@@ -21,6 +21,8 @@ OFFLINE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
 }
+# Ray lowers its workers' priority, which starves them while other tests fill the cores.
+FAIR_SHARE = {"RAY_worker_niceness": "0"}
 
 
 def train(config):
@@ -102,7 +104,8 @@ def test_a_build_and_a_training_run_that_loses_a_worker():
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     ray_dir = tempfile.mkdtemp()  # pytest's folder is too long a name for Ray's sockets
     try:
-        run(f"from test_ray import on_the_cluster; on_the_cluster({ray_dir!r})", env={**OFFLINE, "HOME": str(home)})
+        env = {**OFFLINE, **FAIR_SHARE, "HOME": str(home)}
+        run(f"from test_ray import on_the_cluster; on_the_cluster({ray_dir!r})", env=env)
     finally:
         shutil.rmtree(ray_dir, ignore_errors=True)
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
