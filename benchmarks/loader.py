@@ -25,6 +25,7 @@ from benchmarks.measure import (
     times,
 )
 from fastai_lmfast import LMPreLoader, TokenStore
+from fastai_lmfast.stream import kernels
 
 METHOD = """\
 Time for one shuffled 64×72 batch, after the epoch's first. The corpora are random ids in 50 thousand, 500 thousand
@@ -74,8 +75,21 @@ def growth():
     return np.median([[per_batch(pre.__iter__, repeats=3) for pre in loaders] for _ in range(9)], 0).tolist()
 
 
-def memory(size):
+def load_kernels():
+    "Small work runs as Python, so a small epoch would not load the compiled loops unless it is told to."
+    for kernel in kernels.fill_spans, kernels.seek, kernels.fill_block:
+        kernel.patience = 0
     drain(LMPreLoader(TokenStore.from_ids([range(5000)]), shuffle=True))
+
+
+def kernels_cost():
+    taken = []
+    grown = peak_growth(lambda: taken.append(seconds(load_kernels)), every=0.005)
+    return taken[0], grown
+
+
+def memory(size):
+    load_kernels()
 
     def two_epochs():
         pre = LMPreLoader(corpora.store(size).split(0.2)[0], shuffle=True)
@@ -85,7 +99,7 @@ def memory(size):
 
 
 def cold(size):
-    drain(LMPreLoader(TokenStore.from_ids([range(5000)]), shuffle=True))
+    load_kernels()
     path, batches = corpora.store(size).path, []
 
     def first_batch():
@@ -132,6 +146,7 @@ def report():
 
     over_baseline = ratios("`LMPreLoader`", "The baseline")
     of_50k, of_5m, in_order = apart(growth)
+    loading_time, loading_memory = apart(kernels_cost)
     colds = {size: apart(cold, size) for size in ("5M", "28k long")}
     return [
         METHOD,
@@ -161,6 +176,8 @@ def report():
         "articles in a store larger than the processor's cache cost the most, because each is a few reads from a "
         f"random place in main memory. Taken in turn, a batch is {duration(of_50k)} on 50k, {duration(of_5m)} on 5M, "
         f"and {duration(in_order)} on 5M unshuffled, where the same code reads in order.\n",
+        f"A process loads the compiled loops once, when its work grows large, in {duration(loading_time)} and "
+        f"{megabytes(loading_memory)}. The memory figures above and the times below leave that out.\n",
         "With the store dropped from the page cache first (the disk is virtual, and its host may still cache):\n",
         table(
             ["Corpus", "Open to first batch", "Rest of the epoch"], *([s, *map(duration, c)] for s, c in colds.items())
