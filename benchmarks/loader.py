@@ -77,7 +77,7 @@ def growth():
 
 def load_kernels():
     "Small work runs as Python, so a small epoch would not load the compiled loops unless it is told to."
-    for kernel in kernels.fill_spans, kernels.seek, kernels.fill_block:
+    for kernel in kernels.fill_spans, kernels.fill_block:
         kernel.patience = 0
     drain(LMPreLoader(TokenStore.from_ids([range(5000)]), shuffle=True))
 

@@ -76,7 +76,7 @@ ELSEWHERE = """
     import sys
     from fastai_lmfast import LMPreLoader, TokenStore
     from fastai_lmfast.stream import kernels
-    kernels.fill_block.patience = kernels.fill_spans.patience = kernels.seek.patience = 0
+    kernels.fill_block.patience = kernels.fill_spans.patience = 0
     pre = LMPreLoader(TokenStore.open("s"), 1, 1000, shuffle=True, seed=3)
     pre.set_epoch(2)
     print([pre[0][0][0].tolist(), int("fastai" in sys.modules), len(kernels.fill_block.compiled.stats.cache_hits)])
@@ -196,7 +196,7 @@ def test_python_and_the_compiler_give_the_same_batches(lengths, bs, seq_len, bac
 
     store, results = counting_store([*lengths, 9]), []
     for patience in 10**9, 0:
-        for kernel in kernels.fill_spans, kernels.seek, kernels.fill_block, padded.pad_rows:
+        for kernel in kernels.fill_spans, kernels.fill_block, padded.pad_rows:
             kernel.patience = patience
         pre = LMPreLoader(store, bs, seq_len, shuffle=True, backwards=backwards, positions=positions, seed=seed)
         rows = padded.Padding(seq_len=seq_len).batch(store, np.arange(len(store)), 300, backwards)
