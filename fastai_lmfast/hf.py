@@ -75,7 +75,7 @@ class CausalLM(LoopCallback):
 
 
 def _only_trainable(splitter: Callable[[Any], Any], names: list[str], model: Any) -> list[list[Any]]:
-    "The groups of the user's own `splitter`, without the model under an adapter."
+    "The groups of `splitter`, without the model under an adapter."
     wanted, groups = {id(p) for name, p in unwrapped(model).named_parameters() if name in names}, list(splitter(model))
     groups = [groups] if isinstance(groups[0], torch.Tensor) else groups
     return [kept for group in groups if (kept := [p for p in group if id(p) in wanted])]
@@ -151,11 +151,10 @@ class CausalLMLearner(Learner):
         folder, model = as_path(path), unwrapped(self.model)
 
         def write() -> None:
-            other, kind = (
-                ("config.json", "a whole model")
-                if getattr(model, "peft_config", None)
-                else ("adapter_config.json", "an adapter")
-            )
+            if getattr(model, "peft_config", None):
+                other, kind = "config.json", "a whole model"
+            else:
+                other, kind = "adapter_config.json", "an adapter"
             if (folder / other).exists():
                 raise CheckpointError(f"{folder} holds {kind}, which would be loaded instead. Choose another folder.")
             tokenizer = _tokenizer_to_save(model, self.dls.preprocessor)
@@ -203,10 +202,11 @@ def causal_lm_learner(
     defaults = {
         "loss_func": CrossEntropyLossFlat(),
         "metrics": TokenPerplexity(),
-        "splitter": causal_groups if trainable is None else partial(causal_groups, only=set(trainable)),
+        "splitter": causal_groups,
         "lr": 1e-4,
     }
-    if trainable and "splitter" in kwargs:
-        kwargs["splitter"] = partial(_only_trainable, kwargs["splitter"], trainable)
-    learn = CausalLMLearner(dls, model, **(defaults | kwargs))
+    options = defaults | kwargs
+    if trainable:
+        options["splitter"] = partial(_only_trainable, options["splitter"], trainable)
+    learn = CausalLMLearner(dls, model, **options)
     return cast(CausalLMLearner, learn.add_cb(CausalLM(isolate_articles)))

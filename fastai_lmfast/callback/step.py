@@ -187,11 +187,14 @@ class FastStep(LoopCallback, FitCallback):
 
     def _look_at_model(self) -> None:
         model = self.learn.model
-        self._head, self._dropouts = (None, []) if is_wrapped(model) else (head_of(model), embedding_dropouts(model))
-        self._gelus = [] if is_wrapped(model) else spelt_out_gelus(model)
+        if is_wrapped(model):
+            self._head, self._dropouts, self._gelus = None, [], []
+            encoder, self._outer = None, None
+        else:
+            self._head, self._dropouts, self._gelus = head_of(model), embedding_dropouts(model), spelt_out_gelus(model)
+            encoder, self._outer = replayable_encoder(model)
         device, self._is_watched = next(model.parameters()).device, not nobody_would_notice(self.learn)
         self._softmax = self._chosen_softmax(device)
-        encoder, self._outer = (None, None) if is_wrapped(model) else replayable_encoder(model)
         if self.in_validation and not self._graphs:  # one pass, or one predicted word, wouldn't repay a recording
             return
         record = RECORDERS.get(device.type)

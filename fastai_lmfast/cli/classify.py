@@ -16,7 +16,6 @@ import re
 from argparse import Namespace
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -100,9 +99,8 @@ def labelled_texts(names: list[str], reading: Reading, args: Namespace) -> tuple
     if args.labels_from_folders:
         if "file" not in others:
             raise ValueError(f"--labels-from-folders is for text files, but {source.name} is a table. Use --label-col.")
-        return pd.DataFrame(
-            {"text": texts, "labels": [[Path(file).absolute().parent.name] for file in others.file]}
-        ), False
+        folders = [[Path(file).absolute().parent.name] for file in others.file]
+        return pd.DataFrame({"text": texts, "labels": folders}), False
     cells = _label_columns(others, reading, args, source.name).apply(lambda column: column.map(_as_list))
     labels = [_labels_in(cell, args.label_delim) for cell in cells.values.ravel()]
     by_row = list(chunked(labels, len(cells.columns)))
@@ -191,8 +189,7 @@ def train_both_stages(args: Namespace) -> None:
     if not args.sources or (args.label_col and args.labels_from_folders):
         raise ValueError("Give the labelled texts as a source, and one of --label-col and --labels-from-folders.")
     arguments = start.build_arguments(args)
-    reading = Reading.of(arguments)
-    reading = replace(reading, dialect=replace(reading.dialect, label_delim=args.label_delim))
+    reading = Reading.of(arguments).with_label_delim(args.label_delim)
     frame, is_multi = labelled_texts(args.sources, reading, args)
     texts = frame.text.tolist()
     for name in args.unlabelled or []:  # plain text may come beside a labelled table

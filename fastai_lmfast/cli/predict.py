@@ -35,7 +35,7 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.run import run_or_its_start
 from fastai_lmfast.cli.flags import changed_build_arguments, columns_named
 from fastai_lmfast.cli.train import device_for, lstm_sizes
-from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.arrays import Array, split_by
 from fastai_lmfast.common.files import as_path, replacing
 from fastai_lmfast.common.report import progress
 from fastai_lmfast.data.transform import PAD_ID, stand_in_for_padding
@@ -92,7 +92,7 @@ class Classifier:
         ids, lengths = self._preprocessor.encode_all(texts)
         if (stand_in := stand_in_for_padding(self._preprocessor)) is not None:
             ids = np.where(ids == PAD_ID, stand_in, ids)
-        store = TokenStore(Arrays.in_memory(np.split(ids, lengths.cumsum()[:-1]), 0, None))
+        store = TokenStore(Arrays.in_memory(split_by(ids, lengths), 0, None))
         padding, bs = Padding(self.about["pad_idx"], True, self.about["seq_len"]), self.about.get("bs", BS)
         order, scores = sorted_order(store.lengths, bs, None), torch.empty(len(texts), len(self.labels))
         with torch.no_grad():
@@ -176,10 +176,8 @@ def write_predictions(args: Namespace) -> None:
     source = open_files(args.sources, reading := Reading.of(changed_build_arguments(args)))
     if not (reading.columns or source.has_text_files) and classifier.about.get("text_col", ["text"]) != ["text"]:
         source = open_files(args.sources, replace(reading, columns=columns_named(classifier.about["text_col"]) or []))
-    out, ours = (
-        _checked_output(args.out, source) if args.out else None,
-        ["label", *(f"p_{o}" for o in classifier.labels)],
-    )
+    out = _checked_output(args.out, source) if args.out else None
+    ours = ["label", *(f"p_{o}" for o in classifier.labels)]
     theirs: dict[str, None] = {}
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as scratch:
         with redirect_stdout(sys.stderr), progress("labelling") as show:

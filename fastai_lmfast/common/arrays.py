@@ -23,6 +23,11 @@ def frozen(array: Array) -> Array:
     return array
 
 
+def split_by(values: Array, lengths: Array) -> list[Array]:
+    "`values` cut into consecutive pieces of these `lengths`."
+    return np.split(values, lengths.cumsum()[:-1])
+
+
 def ranges(starts: Array, counts: Array) -> Array:
     "`range(start, start + count)` for each start and count, end to end."
     return cast(Array, np.repeat(starts + counts - counts.cumsum(), counts) + np.arange(counts.sum()))

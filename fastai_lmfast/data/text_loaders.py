@@ -13,7 +13,6 @@ require_fastai(2)
 # %% ../../nbs/data/text_loaders.ipynb #909ce2e9
 import csv
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -251,7 +250,7 @@ class FastTextDataLoaders(DataLoaders):
         "Loaders on the texts and labels of a CSV file."
         folder, file = folder_and_file(path, csv_fname)
         reading = Reading.of({"text_col": 0, **kwargs}, header=header, delimiter=delimiter, quoting=quoting)
-        reading = replace(reading, dialect=replace(reading.dialect, label_delim=kwargs.get("label_delim")))
+        reading = reading.with_label_delim(kwargs.get("label_delim"))
         has_names = not kwargs.get("is_lm") and are_categories(kwargs.get("y_block"))
         labels = wanted_columns(kwargs.get("label_col", 1), "label_col") if has_names else []
         return cls.from_df(read_frame(file, reading, labels), folder, **kwargs)

@@ -31,7 +31,7 @@ from fastai.torch_core import TitledStr
 from fastcore.foundation import L
 from pandas.api.types import is_scalar
 
-from fastai_lmfast.common.arrays import Array, ranges
+from fastai_lmfast.common.arrays import Array, ranges, split_by
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.data.base import as_text_tensor, has_transforms, transforms_in
 from fastai_lmfast.data.dataset import StoreDataset
@@ -136,7 +136,7 @@ def _encoded(values: Sequence[Any], preprocessor: Preprocessor, reading: Reading
         texts = file_texts(group, reading) if kind is Path else (o if isinstance(o, str) else "" for o in group)
         while batch := list(islice(texts, 1000)):
             ids, lengths = preprocessor.encode_all(batch)
-            yield from np.split(ids, lengths.cumsum()[:-1])
+            yield from split_by(ids, lengths)
 
 # %% ../../nbs/data/transform.ipynb #6f42401a
 _JOINED = "lmfast_joined"
@@ -240,7 +240,7 @@ class StoreText(Transform):
         while group := list(islice(texts, 1000)):
             batch = self.preprocessor.tokenized(group)
             tokens = np.array(batch.tokens or self.vocab, object)[batch.numbers]
-            yield from (L(part.tolist()) for part in np.split(tokens, batch.lengths.cumsum()[:-1]))
+            yield from (L(part.tolist()) for part in split_by(tokens, batch.lengths))
 
     @cached_property
     def counter(self) -> Counter[str] | None:

@@ -23,7 +23,6 @@ from torch import nn
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import pretrained_preprocessor, settings_in
-from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.errors import CheckpointError, import_extra
@@ -201,16 +200,15 @@ def check_data_fits(model: Any, vocab: list[str] | None, n_ids: int, seq_len: in
         raise ValueError(f"seq_len={seq_len} is past the model's context of {context_of(model):,} tokens. Lower it.")
 
 # %% ../../nbs/fit/causal.ipynb #af98032a
-def causal_groups(model: Any, only: Container[str] | None = None) -> list[list[torch.Tensor]]:
-    "A splitter for a transformer, or for those of its parameters that are named in `only`."
+def causal_groups(model: Any) -> list[list[torch.Tensor]]:
+    "A splitter for a transformer."
     lists = [m for m in model.modules() if isinstance(m, nn.ModuleList)]
     blocks = max(lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=nn.ModuleList())
     bounds = sorted({len(blocks) * i // 3 for i in range(4)})
     groups: list[list[torch.Tensor]] = [list(blocks[start:end].parameters()) for start, end in pairwise(bounds)]
     in_blocks = set(map(id, blocks.parameters()))
     groups.append([p for p in model.parameters() if id(p) not in in_blocks])
-    wanted = {id(p) for name, p in unwrapped(model).named_parameters() if only is None or name in only}
-    return [kept for group in groups if (kept := [p for p in group if id(p) in wanted])]
+    return [group for group in groups if group]
 
 
 def adapter_names(model: Any) -> list[str] | None:

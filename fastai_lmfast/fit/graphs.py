@@ -220,9 +220,8 @@ class EncoderGraphs:
         kind, texts, (bs, length) = type(texts), texts.as_subclass(torch.Tensor), texts.shape
         outer.reset()
         hidden, outputs, first = self._hidden(bs), [], length
-        padded = F.pad(
-            texts, (0, -length % outer.bptt), value=outer.pad_idx
-        )  # so that the last chunk has that shape too
+        # Padding gives the last chunk the recorded shape too.
+        padded = F.pad(texts, (0, -length % outer.bptt), value=outer.pad_idx)
         have_begun = torch.arange(bs, device=texts.device)[:, None] < (texts[:, :: outer.bptt] != outer.pad_idx).sum(0)
         for start, has_begun in zip(range(0, length, outer.bptt), have_begun.T):
             is_kept = outer.max_len is None or length - start <= outer.max_len

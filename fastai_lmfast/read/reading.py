@@ -64,6 +64,10 @@ class Reading:
         "For the cache. It leaves out what has its default, so that a new option doesn't make every store stale."
         return repr({f.name: o for f in fields(self) if (o := getattr(self, f.name)) != f.default})
 
+    def with_label_delim(self, label_delim: str | None) -> "Reading":
+        "This reading, for a table that has `label_delim` between the labels in a cell."
+        return replace(self, dialect=replace(self.dialect, label_delim=label_delim))
+
     def whole_files(self) -> "Reading":
         "This reading, for files that are one text each."
         return replace(self, articles="file", separator=None, is_one_text_a_file=True)

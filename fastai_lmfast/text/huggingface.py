@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
-from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.arrays import Array, split_by
 from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import import_extra
 from fastai_lmfast.settings import get_settings
@@ -71,7 +71,7 @@ class HuggingFaceEngine(Engine):
         ids, lengths = self._by_gigatoken(texts)
         if not (doubtful := [i for i, text in enumerate(texts) if not text.isascii() and _DOUBTFUL.search(text)]):
             return ids, lengths
-        articles = np.split(ids, lengths.cumsum()[:-1])
+        articles = split_by(ids, lengths)
         for i in doubtful:
             articles[i] = self._by_tokenizers([texts[i]])[0]
         return np.concatenate(articles), np.array(list(map(len, articles)))
@@ -98,7 +98,7 @@ class HuggingFaceEngine(Engine):
     def prepare(self, texts: Sequence[str]) -> Tokenized:
         ids, lengths = self._encoded(list(ruled(texts, self._rules)))
         if any((ids == mark).any() for mark in {*self._before, self._after[-1]}):
-            articles = list(map(self._bare, np.split(ids, lengths.cumsum()[:-1])))
+            articles = list(map(self._bare, split_by(ids, lengths)))
             ids, lengths = np.concatenate(articles), np.array(list(map(len, articles)))
         ends = lengths.cumsum()
         places = np.stack([ends - lengths] * len(self._before) + [ends] * len(self._after), 1)
