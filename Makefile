@@ -4,15 +4,16 @@ PYTHON_V1 ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 	$$p -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $$p && break; done)
 BIN := $(CURDIR)/.venv/bin
 V1 := $(CURDIR)/.venv-v1/bin
+DEVICE_TESTS := tests/test_gpu.py tests/test_step.py tests/test_tuned_step.py tests/test_sampled_step.py
 
-.PHONY: demo test lint export check-export test-notebooks test-fastai2 test-fastai27 test-fastai1 test-gpu bench docs
+.PHONY: demo test lint export check-export test-notebooks test-fastai2 test-fastai27 test-fastai1 test-stand-ins test-gpu bench docs
 
 demo: .venv/.base
 	$(BIN)/lmfast train
 
 # The checks that use one core run beside the notebooks, so that neither core idles.
 test: .venv/.dev .venv-27/.ready .venv-v1/.ready
-	$(MAKE) -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) test-notebooks lint check-export test-fastai1 test-fastai27
+	$(MAKE) -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) test-notebooks lint check-export test-fastai1 test-fastai27 test-stand-ins
 	$(MAKE) test-fastai2
 
 lint: .venv/.dev
@@ -43,11 +44,15 @@ test-fastai27: .venv-27/.ready
 test-fastai1: .venv-v1/.ready
 	TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 $(V1)/pytest -o addopts=-ra --disable-warnings tests/v1
 
+# The GPU's tests, as far as a stand-in device and Triton's interpreter can run them.
+test-stand-ins: .venv/.dev
+	$(BIN)/pytest --stand-ins $(DEVICE_TESTS)
+
 # Uses the checkout's environment if there is one, and otherwise PYTHON's own packages, as on a machine without a network.
 GPU_PYTHON = $(if $(wildcard .venv/.dev),$(BIN)/python,$(PYTHON))
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no CUDA device")'
-	$(GPU_PYTHON) -m pytest -m gpu tests/test_gpu.py tests/test_step.py tests/test_tuned_step.py
+	$(GPU_PYTHON) -m pytest -m gpu $(DEVICE_TESTS)
 
 bench: .venv/.bench .venv-v1/.ready
 	$(BIN)/python -m benchmarks $(ONLY)

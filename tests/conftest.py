@@ -8,13 +8,28 @@ from hypothesis import HealthCheck, settings
 
 os.environ["MPLBACKEND"] = "agg"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
-if not import_module("torch").cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # runs the kernel's arithmetic on a CPU
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stand-ins", action="store_true", help="run the tests marked stand_in, and no others")
+
+
+def pytest_configure(config):
+    "Both stand-ins change the whole process, and would take the place of a real GPU in it."
+    if config.getoption("--stand-ins"):
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+        import_module("stand_in").register()
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("--stand-ins")
+    config.hook.pytest_deselected(items=[o for o in items if bool(o.get_closest_marker("stand_in")) != wanted])
+    items[:] = [item for item in items if bool(item.get_closest_marker("stand_in")) == wanted]
 
 
 def pytest_collection_finish():

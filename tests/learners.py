@@ -2,10 +2,12 @@
 
 import fastai.text.all as fa
 import pandas as pd
+import pytest
 import torch
 from helpers import sentences
 
 TINY = {"emb_sz": 8, "n_hid": 12, "n_layers": 2}
+GPU, STAND_IN = pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("standin", marks=pytest.mark.stand_in)
 
 
 def frame(n=120, seed=0):

@@ -79,6 +79,9 @@ def in_each_rank():
             other.fit(1, 1e-2, cbs=[FastStep(), watch := Watch()])
             targets = other.get_preds()[1].tolist()
         result["others"][name] = {"trained": watch.trained, "targets": targets, "weights": weights(other)}
+    sampled = lm(FastLMDataLoaders.from_store(random_store(40), bs=2, seq_len=4), cbs=FastStep(negatives=3))
+    with sampled.distrib_ctx(sync_bn=False, cpu=True):
+        result["sampled"] = [sampled.validate()[0], sampled.fit(1, 1e-2), sampled.validate()[0], weights(sampled)]
     Path(f"rank{rank}.json").write_text(json.dumps(result))
 
 
@@ -97,6 +100,8 @@ def test_two_ranks_are_one_process_with_twice_the_rows():
     assert Path("tokenised").stat().st_size == 60
     assert (first["own store"], second["own store"]) == ("node0", "node1")
     assert out.count("SaveCheckpoint: resuming") == 1
+    assert first["sampled"] == second["sampled"]
+    assert first["sampled"][2] < first["sampled"][0]
 
     alone = fit(make(4))["trained"]
     assert any(len(epoch) % 2 for epoch in alone)

@@ -10,7 +10,7 @@ import torch
 from helpers import random_store, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from learners import TINY, Crash, CrashAt, classifier, frame, lm, weights
+from learners import GPU, STAND_IN, TINY, Crash, CrashAt, classifier, frame, lm, weights
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -25,7 +25,7 @@ from fastai_lmfast import (
 )
 from fastai_lmfast.fit import loss as fused
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", GPU]
 
 
 @pytest.fixture(autouse=True)
@@ -94,8 +94,17 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("case", CASES)
+ON_THE_STAND_IN = ["default", "fastai's smoothing", "accumulated and clipped"]  # it is slow
+
+
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [
+        *((case, "cpu") for case in CASES),
+        *(pytest.param(case, *GPU.values, marks=GPU.marks) for case in CASES),
+        *(pytest.param(case, *STAND_IN.values, marks=STAND_IN.marks) for case in ON_THE_STAND_IN),
+    ],
+)
 def test_losses_gradients_and_weights_are_the_plain_learners(case, device, capsys):
     def result(*more, **options):
         cbs = [make() for make in CASES[case].get("cbs", [])]
@@ -144,7 +153,7 @@ def test_the_fused_loss_is_torchs(n_rows, n_tokens, smoothing, reduction, has_bi
     head, targets = nn.Linear(3, n_tokens, has_bias).double(), torch.randint(n_tokens, [n_rows])
     inputs = [hidden := (30 * torch.randn(n_rows, 3)).double().requires_grad_(), *head.parameters()]
     ours = fused.linear_cross_entropy(
-        hidden, head, targets, fused.CrossEntropy(1, smoothing, reduction), torch.float64, 8.0
+        hidden, head, targets, fused.Fusion(fused.CrossEntropy(1, smoothing, reduction), torch.float64, 8.0)
     )
     plain = nn.functional.cross_entropy(
         head(hidden), targets, ignore_index=1, label_smoothing=smoothing, reduction=reduction
@@ -290,6 +299,7 @@ def add_to_loss(cb, term):
 # What a callback might do. Each gives a number or a tensor, which must be the plain Learner's too, or nothing.
 DEEDS = {
     "accuracy": lambda cb: fa.accuracy(cb.pred, cb.y),
+    "the best, as a column": lambda cb: cb.pred.argmax(-1, keepdim=True).ndim,
     "half by the shape": lambda cb: cb.pred[..., : cb.pred.shape[-1] // 2].sum(),
     "as a list": lambda cb: cb.pred[0, 0].tolist()[3],
     "detached": lambda cb: fa.to_detach(cb.pred).sum(),
@@ -363,7 +373,10 @@ def test_validation_never_makes_the_whole_logits_for_the_usual_metrics():
             values = [*learn.recorder.values[0], *learn.validate()]
         return torch.tensor(list(map(float, values))), bool(seen & {(50, 24), (5, 10, 24)})
 
-    usual = [fa.accuracy, fa.error_rate, fa.Perplexity(), TokenLoss()]
+    def by_columns(pred, y):
+        return (pred.argmax(-1, keepdim=True) == y[..., None]).float().mean()
+
+    usual = [fa.accuracy, fa.error_rate, fa.Perplexity(), TokenLoss(), by_columns]
     for metrics in usual, [*usual, lambda pred, y: pred.max()]:
         (ours, made), (plain, _) = scores(FastStep(), metrics=metrics), scores(metrics=metrics)
         torch.testing.assert_close(ours, plain)
@@ -431,7 +444,6 @@ def test_the_kernel_compiles_for_an_h100():
     pytest.importorskip("triton")
     script = """
         import os
-        os.environ.pop("TRITON_INTERPRET", None)
         os.environ["TRITON_CACHE_DIR"] = "triton"
         import triton
         from triton.backends.compiler import GPUTarget

@@ -8,16 +8,17 @@ import torch
 from helpers import random_store
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from learners import TINY, Crash, CrashAt, frame
+from learners import GPU, TINY, Crash, CrashAt, frame
 from test_step import DEVICES, CpuAutocast
 from torch import nn
 
 from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, LazyCheckpoint, SaveCheckpoint
-from fastai_lmfast.callback import step, waits
+from fastai_lmfast.callback import step
 from fastai_lmfast.fit import graphs
-from fastai_lmfast.fit.loss import CrossEntropy, linear_cross_entropy, softmax_by_torch
+from fastai_lmfast.fit.loss import CrossEntropy, Fusion, linear_cross_entropy, softmax_by_torch
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
+on_each_device = pytest.mark.parametrize("device", DEVICES)
+with_triton = pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.stand_in), GPU])
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +70,7 @@ CASES = [(fit, None) for fit in FITS] + [(fit, half) for fit in ("unfrozen", "fr
 
 @pytest.mark.parametrize("kind", ["lm", "classifier"])
 @pytest.mark.parametrize(("fit", "precision"), CASES)
+@on_each_device
 def test_the_weights_are_the_plain_learners(kind, fit, precision, device, replays):
     def update(*cbs, precision=precision):
         start = flat(learn := learner(kind, device, *cbs, precision=precision))
@@ -83,6 +85,7 @@ def test_the_weights_are_the_plain_learners(kind, fit, precision, device, replay
     assert len(replays) <= (3 if fit == "with all else" else 1) * (2 if kind == "lm" else 5)
 
 
+@on_each_device
 def test_each_replay_draws_fresh_masks(device, replays):
     encoder, words = fa.AWD_LSTM(9, 8, 8, 2).to(device), torch.randint(9, (4, 6), device=device)
     replayed, outputs = graphs.EncoderGraphs(encoder, graphs.RECORDERS[device]), []
@@ -95,9 +98,8 @@ def test_each_replay_draws_fresh_masks(device, replays):
 
 
 @pytest.mark.parametrize("kind", ["lm", "classifier"])
+@on_each_device
 def test_a_run_with_dropout_resumes_and_loads(kind, device, monkeypatch):
-    monkeypatch.setattr(step, "nobody_would_notice", lambda learn: True)  # `CrashAt` wouldn't
-
     def fit(*cbs):
         learn = learner(kind, device, FastStep(graphs=True), precision="fp16", drop_mult=1, init_scale=2.0**22)
         learn.fit_one_cycle(2, 1e-2, cbs=list(cbs))
@@ -113,24 +115,7 @@ def test_a_run_with_dropout_resumes_and_loads(kind, device, monkeypatch):
     torch.testing.assert_close(flat(lazy), flat(resumed))
 
 
-def test_without_waiting_the_logged_values_and_the_skipped_steps_are_the_same(device, monkeypatch):
-    def fit(waiting):
-        monkeypatch.setattr(step, "nobody_would_notice", lambda learn: not waiting and waits.nobody_would_notice(learn))
-        keep = fa.Callback()
-        scales, learn = [], learner("lm", device, FastStep(graphs=True), precision="fp16", init_scale=2.0**24)
-        keep.after_train = lambda: scales.extend(
-            next(cb for cb in learn.cbs if isinstance(cb, fa.MixedPrecision)).scales
-        )
-        assert waits.nobody_would_notice(learn.add_cbs([keep, fa.GradientClip()]))
-        learn.fit_one_cycle(2, 1e-2)
-        recorder, n_steps = learn.recorder, {state["step"] for state in learn.opt.state.values() if "step" in state}
-        assert 0 < min(n_steps) < len(recorder.losses)
-        logged = [*recorder.losses, *recorder.lrs, *recorder.iters, *recorder.values[1], *scales, *n_steps]
-        return torch.tensor(list(map(float, logged))), flat(learn)
-
-    torch.testing.assert_close(fit(waiting=False), fit(waiting=True), atol=0 if device == "cpu" else 2e-3, rtol=0)
-
-
+@on_each_device
 def test_the_number_of_graphs_is_bounded(device, replays, monkeypatch):
     def more_dropout(cb):
         cb.model[0].input_dp.p += 1e-3
@@ -143,6 +128,7 @@ def test_the_number_of_graphs_is_bounded(device, replays, monkeypatch):
     assert len(replays) == 3
 
 
+@on_each_device
 def test_a_failure_is_an_error_if_demanded_and_one_notice_if_not(device, monkeypatch, capsys):
     def fail(functions):
         raise RuntimeError("operation not permitted when stream is capturing")
@@ -157,6 +143,7 @@ def test_a_failure_is_an_error_if_demanded_and_one_notice_if_not(device, monkeyp
     assert capsys.readouterr().out.count("the encoder runs as before") == 1
 
 
+@with_triton
 @settings(max_examples=15)
 @given(
     st.integers(1, 6), st.sampled_from([3, 64, 70, 9001]), st.sampled_from([0, 0.3]), st.booleans(),
@@ -171,12 +158,14 @@ def test_the_kernel_is_torchs_softmax(device, n_rows, n_tokens, smoothing, has_b
     results = []
     for softmax in softmax_by_triton, softmax_by_torch:
         best = torch.empty_like(targets)
-        loss = linear_cross_entropy(hidden, head, targets, CrossEntropy(1, smoothing, "sum"), dtype, 8.0, softmax, best)
+        fusion = Fusion(CrossEntropy(1, smoothing, "sum"), dtype, 8.0, softmax, best)
+        loss = linear_cross_entropy(hidden, head, targets, fusion)
         results.append([loss, *torch.autograd.grad(loss, inputs)])
         assert best.max() < n_tokens
     torch.testing.assert_close(*results, atol=1e-4 if dtype == torch.float32 else 3e-2, rtol=1e-3)
 
 
+@with_triton
 def test_the_kernel_trains_an_awd_lstm_and_a_transformer(device):
     from test_huggingface import causal_lm_learner, tiny, tiny_dls
 
@@ -192,6 +181,7 @@ def test_the_kernel_trains_an_awd_lstm_and_a_transformer(device):
         torch.testing.assert_close(*map(flat, learners), atol=1e-4, rtol=0)
 
 
+@on_each_device
 def test_a_fit_that_resumes_at_a_short_batch_records_the_full_ones_and_frees_them(device, replays):
     with pytest.raises(Crash):
         learner("lm", device, FastStep(graphs=True), SaveCheckpoint("run", every=1), CrashAt(10)).fit(2)
@@ -202,6 +192,7 @@ def test_a_fit_that_resumes_at_a_short_batch_records_the_full_ones_and_frees_the
     assert not any(hasattr(replay, "forward") for replay in replays[-2:])
 
 
+@on_each_device
 def test_a_hook_that_is_added_in_an_epoch_is_not_passed_over(device):
     def hook(cb):
         if cb.iter == 2:

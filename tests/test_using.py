@@ -170,7 +170,11 @@ def test_folders_several_labels_and_a_model_to_start_from(lmfast, capsys, monkey
     Path("stand-in").mkdir()
     torch.save({"model": dict(earlier.weights), "opt": {}}, "stand-in/lstm_fwd.pth")
     Path("stand-in/itos.pkl").write_bytes(pickle.dumps(earlier.get_preprocessor().vocab))
-    monkeypatch.setattr("fastai.text.learner.untar_data", lambda *args, **kwargs: Path("stand-in"))
+    Path("cut short").mkdir()
+    monkeypatch.setattr(
+        "fastai.text.learner.untar_data",
+        lambda *args, force_download, **kwargs: Path("stand-in" if force_download else "cut short"),
+    )
     easy(40).assign(kind=["boat|cake", "cake"] * 20).to_csv("tags.csv", index=False, header=False)
     table = "--header", "none", "--text-col", 1, "--label-col", 2, "--label-delim", "|", "--epochs", 1, "--bs", 4
     for model in "run", "wt103":

@@ -18,6 +18,7 @@ from operator import attrgetter
 from typing import Any
 
 from fastai.callback.core import Callback
+from fastai.callback.fp16 import MixedPrecision
 
 from fastai_lmfast.data.control import Control, control_of
 from fastai_lmfast.fit.shadow import Shadow
@@ -102,3 +103,9 @@ def real_loader(dl: Any) -> Any:
 def control(dl: Any) -> Control:
     "The control of the loader behind any wrappers."
     return control_of(real_loader(dl))
+
+# %% ../../nbs/callback/loop.ipynb #4a1a5a46
+def precision_of(learn: Any) -> str:
+    "`bf16` after `to_bf16`, `fp16` after `to_fp16`, and otherwise `fp32`."
+    mixed = next((cb for cb in learn.cbs if isinstance(cb, MixedPrecision)), None)
+    return "fp32" if mixed is None else str(getattr(getattr(mixed, "amp_mode", None), "value", "fp16"))

@@ -24,7 +24,6 @@ from fastai.callback.tracker import EarlyStoppingCallback, TrackerCallback
 from fastai_lmfast.callback.loop import FitCallback, LoopCallback
 from fastai_lmfast.callback.signature import LearnerTrack, signature, track_of, weights_digest
 from fastai_lmfast.callback.state import Resumption, capture, data_order, restore_data_order
-from fastai_lmfast.callback.step import FastStep
 from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.checkpoint.run import BEST, Run, RunWriter, Signature, relay
@@ -126,9 +125,6 @@ class FitSaver:
 
     def save(self, order: dict[str, Any], scores: Scores, batch: int = 0, finished: bool = False) -> None:
         "Write a checkpoint after `batch` batches of an epoch whose `data_order` is `order`."
-        for cb in self._learn.cbs:
-            if isinstance(cb, FastStep):
-                cb.settle()
         state = {**capture(self._learn, order), "rows": self.rows, "scores": self.scores}
         meta = self._meta(batch, finished, scores)
         record = {"fits": self._fits, "epoch": len(self.rows), "batch": batch, "finished": finished}

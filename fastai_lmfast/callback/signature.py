@@ -32,12 +32,12 @@ from fastai.text.data import LMDataLoader
 
 from fastai_lmfast.callback.fraction import deciding_fraction
 from fastai_lmfast.callback.lazy import LazyCheckpoint
-from fastai_lmfast.callback.loop import control, real_loader
+from fastai_lmfast.callback.loop import control, precision_of, real_loader
 from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.checkpoint.run import Signature
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.report import counted
-from fastai_lmfast.data.base import ROW_METHODS, transforms_in
+from fastai_lmfast.data.base import ROW_METHODS, functions_of, transforms_in
 from fastai_lmfast.data.control import label_names, other_blocks_identity
 from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.fit.group import rank_and_world
@@ -102,15 +102,7 @@ def _described(o: Any) -> str:
 
 
 def _transform_described(transform: Any) -> str:
-    "With the function that it wraps, which fastai 2.7 keeps as `init_enc` and 2.8 among the methods of `encodes`."
-    methods = getattr(getattr(transform, "encodes", None), "methods", [])
-    functions = [method.implementation for method in methods]
-    # A callable without a name, such as a partial, is the `f` inside a wrapper.
-    functions = [
-        inspect.getclosurevars(f).nonlocals["f"] if "wrapped_enc" in getattr(f, "__qualname__", "") else f
-        for f in functions
-    ]
-    return " ".join(map(_described, [transform.init_enc or transform, *functions]))
+    return " ".join(map(_described, functions_of(transform)))
 
 
 def _callbacks(learn: Any, kind: type) -> str:
@@ -185,6 +177,8 @@ def signature(learn: Any, run: Path) -> Signature:
         "length in epochs": learn.n_epoch,
         **_hyperparameters(learn),
         "frozen groups": [i for i, group in enumerate(groups) if not all(p.requires_grad for p in group)],
+        "precision": precision_of(learn),
+        "negatives": next((vars(cb)["negatives"] for cb in learn.cbs if vars(cb).get("negatives")), None),
         "loss": _described(learn.loss_func),
         "loss penalties": _callbacks(learn, RNNRegularizer),
         "gradient clipping": _callbacks(learn, GradientClip),

@@ -35,27 +35,31 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import CheckpointError
+from fastai_lmfast.fit.devices import device_of, generator_of
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.stream.feed import each_tensor
 
 # %% ../../nbs/callback/state.ipynb #9f17be86
-def _random_state() -> dict[str, Any]:
-    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+def random_state(device: torch.device) -> dict[str, Any]:
+    "The state of each generator that a fit on `device` may draw from."
     for_numpy = tuple(np.asarray(part).tolist() for part in np.random.get_state())  # older torch has no uint32
-    return {"python": random.getstate(), "numpy": for_numpy, "torch": torch.get_rng_state(), "cuda": cuda}
+    state = {"python": random.getstate(), "numpy": for_numpy, "torch": torch.get_rng_state(), "cuda": None}
+    if generator := generator_of(device):
+        state[device.type] = generator.get_rng_state(device)
+    return state
 
 
-def _set_random_state(state: dict[str, Any]) -> None:
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    if state.get(device.type) is not None:
+        generator_of(device).set_rng_state(state[device.type], device)
 
 
 def data_order(learn: Any) -> dict[str, Any]:
     "What decides the order of the next epoch."
-    return {"random": _random_state(), **control(learn.dls.train).next_order()}
+    return {"random": random_state(device_of(learn.model)), **control(learn.dls.train).next_order()}
 
 
 def _own(state: dict[str, Any]) -> dict[str, Any]:
@@ -65,7 +69,7 @@ def _own(state: dict[str, Any]) -> dict[str, Any]:
 def restore_data_order(learn: Any, state: dict[str, Any]) -> None:
     "Put back the `data_order` in a captured `state`."
     order = _own(state)["order"]
-    _set_random_state(order["random"])
+    set_random_state(order["random"], device_of(learn.model))
     control(learn.dls.train).set_next_order(order)
 
 # %% ../../nbs/callback/state.ipynb #c5240e4b
@@ -146,7 +150,11 @@ def _gradient(parameter: torch.Tensor) -> torch.Tensor | int | None:
 def capture(learn: Any, order: dict[str, Any]) -> dict[str, Any]:
     "The state of `learn`, with the `data_order` of the epoch to go on with. Every process must call this."
     hidden = {name: (m.hidden, vars(m).get("bs")) for name, m in _recurrent(learn).items()}
-    own = {"order": order, "random": _random_state(), "hidden": each_tensor(lambda t: t.detach().cpu(), hidden)}
+    own = {
+        "order": order,
+        "random": random_state(device_of(learn.model)),
+        "hidden": each_tensor(lambda t: t.detach().cpu(), hidden),
+    }
     processes = [own] * rank_and_world()[1]
     if len(processes) > 1:
         torch.distributed.all_gather_object(processes, own)
@@ -173,14 +181,14 @@ def restore(learn: Any, state: dict[str, Any]) -> None:
         p.requires_grad_(trainable)
         p.grad = None if gradient is None else torch.zeros_like(p) + torch.as_tensor(gradient).to(p)
     for key, o, names in _stateful_objects(learn):
-        if key in state["held"]:
+        if key in state["held"] and (key != "scaler" or state["held"][key]):  # only fp16's scaler has a state
             restore_it = vars(o).update if names else o.load_state_dict
             restore_it(state["held"][key])
         if isinstance(o, GradientAccumulation):  # it counts one process's items
             o.count = o.count * len(state["processes"]) // rank_and_world()[1]
     learn.recorder.values = list(map(L, learn.recorder.values))
     _restore_hidden(learn, state, device)
-    _set_random_state(_own(state)["random"])
+    set_random_state(_own(state)["random"], device)
 
 # %% ../../nbs/callback/state.ipynb #bb46884b
 def _log_again(learn: Any, rows: list[list[Any]]) -> None:

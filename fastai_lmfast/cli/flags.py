@@ -118,9 +118,19 @@ def _fit_flags(parser: ArgumentParser) -> None:
     _flag(group, "--out", str, None, "the run folder (default: one under lmfast-runs, named after the data and flags)")
     _flag(group, "--every", _COUNT, 500, "save a checkpoint after every so many batches, and after each epoch")
     group.add_argument("--no-resume", action="store_true", help="start afresh instead of going on with the run")
+    _flag(
+        group,
+        "--negatives",
+        _COUNT_OR_0,
+        None,
+        "train against so many sampled tokens; 0 takes all (default: 2048 for an AWD-LSTM with a large vocabulary)",
+    )
+    group.add_argument(
+        "--no-negatives", action="store_const", const=0, dest="negatives", help="the same as --negatives 0"
+    )
     for flag, help in [
-        ("--gpu", "train on a GPU (default: if there is one)"),
-        ("--mixed-precision", "compute in half precision (default: on a GPU)"),
+        ("--gpu", "train on a GPU or another accelerator (default: if there is one)"),
+        ("--mixed-precision", "compute in half precision (default: on a CUDA GPU, or a CPU with bfloat16)"),
         ("--fast-step", "fuse the training step (default: on a CPU; it hasn't been tested on a GPU)"),
     ]:
         group.add_argument(flag, action=BooleanOptionalAction, help=help)

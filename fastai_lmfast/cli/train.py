@@ -14,6 +14,7 @@ require_fastai(2)
 import os
 import re
 import sys
+import tarfile
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -26,9 +27,9 @@ import fastai.text.learner
 import torch
 from fastai.callback.fp16 import MixedPrecision
 from fastai.data.external import URLs
-from fastai.text.learner import language_model_learner
+from fastai.text.learner import LMLearner, language_model_learner
 from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_lm_config
-from fastai.torch_core import default_device, set_seed
+from fastai.torch_core import set_seed
 from fastprogress import fastprogress
 
 from fastai_lmfast.callback.fraction import DataFraction
@@ -39,14 +40,16 @@ from fastai_lmfast.callback.step import HAS_RUN_ON_A_GPU, FastStep
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.inert import as_list, load_inert
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
-from fastai_lmfast.checkpoint.run import language_model_in
+from fastai_lmfast.checkpoint.run import Run, Signature, language_model_in
 from fastai_lmfast.cli.flags import changed_build_arguments
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.report import can_redraw
+from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.data.loaders import FastLMDataLoaders
 from fastai_lmfast.errors import CheckpointError, LMFastError
 from fastai_lmfast.fit.causal import causal_model_in
+from fastai_lmfast.fit.devices import accelerator, has_bfloat16
 from fastai_lmfast.hf import causal_lm_learner
 from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.items import open_source
@@ -60,12 +63,26 @@ from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import NoRecipe
 
 # %% ../../nbs/cli/train.ipynb #7fea66c1
+def _wt103_files() -> tuple[Path, Path]:
+    "The weights and the vocabulary. fastai takes any folder for a finished download, even one that was cut short."
+    for is_again in False, True:
+        try:
+            folder = fastai.text.learner.untar_data(URLs.WT103_FWD, c_key="model", force_download=is_again)
+        except (OSError, EOFError, tarfile.TarError) as e:
+            problem = repr(e)
+            continue
+        weights, vocabs = (list(folder.glob(pattern)) for pattern in ("*.pth", "*.pkl"))
+        if weights and vocabs:
+            return weights[0], vocabs[0]
+        problem = f"{folder} lacks its .pth or its .pkl file"
+    raise CheckpointError(
+        f"Can't fetch fastai's pretrained model from {URLs.WT103_FWD}: {problem}. "
+        "Check the network, or leave --model out."
+    )
+
+
 def _wt103() -> Checkpoint:
-    try:
-        folder = fastai.text.learner.untar_data(URLs.WT103_FWD, c_key="model")
-        weights, vocab = (next(folder.glob(pattern)) for pattern in ("*.pth", "*.pkl"))
-    except (OSError, StopIteration) as e:
-        raise CheckpointError(f"Can't fetch fastai's pretrained model from {URLs.WT103_FWD}: {e!r}.") from e
+    weights, vocab = _wt103_files()
     with vocab.open("rb") as file:
         preprocessor = Preprocessor(as_list(load_inert(file)))
     return Checkpoint.open(Checkpoint.open(weights).to_dict() | {"preprocessor": preprocessor})
@@ -141,7 +158,14 @@ def run_folder(store: TokenStore, valid: TokenStore | None, args: Namespace, *mo
     "Where the checkpoints go. `more` is whatever else decides the run."
     deciding = [store.identity, resolve_seed(None), *(getattr(args, name) for name in _DECIDING)]
     # Only where given, so that a run from before these flags keeps its folder.
-    deciding += filter(None, [args.model and [args.model, args.model_lr], valid and valid.identity, args.stable_split])
+    if args.model:
+        deciding.append([args.model, args.model_lr])
+    if valid:
+        deciding.append(valid.identity)
+    if args.stable_split:
+        deciding.append(True)
+    if args.negatives is not None:
+        deciding.append({"negatives": args.negatives})
     name = re.sub(r"[^\w.-]", "", Path(args.sources[0]).resolve().stem) if args.sources else "demo"
     return Path(args.out or f"lmfast-runs/{name or 'run'}-{digest_of([*deciding, *more])[:6]}")
 
@@ -155,6 +179,7 @@ def _split(store: TokenStore, args: Namespace) -> tuple[TokenStore, TokenStore]:
             f"The text has too few articles ({len(store)}) to keep some for validation. "
             "Cut it with --articles paragraph or --articles line."
         )
+    # `split` rounds down, and n / len * len can fall just short of n, so add half an article.
     return store.split(min(1, (n_valid + 0.5) / len(store)) if n_valid else 0)
 
 
@@ -170,25 +195,65 @@ def _learner(dls: FastLMDataLoaders, start: Start, args: Namespace) -> Any:
 
 # %% ../../nbs/cli/train.ipynb #53241ad1
 def device_for(args: Namespace) -> torch.device:
-    if args.gpu and not torch.cuda.is_available():
-        raise ValueError("--gpu was given, but torch finds no CUDA device. Leave it out.")
-    return torch.device("cpu") if args.gpu is False else torch.device(default_device())
+    if args.gpu is not False and (found := accelerator()):
+        return found
+    if args.gpu:
+        raise ValueError("--gpu was given, but torch finds no GPU or other accelerator. Leave it out.")
+    return torch.device("cpu")
+
+
+NEGATIVES = 2048
+TINY_MODEL = 1_000_000  # weights; below this, a step is too short for its products to matter
+
+
+def _precision(learn: Any, is_fast: bool, args: Namespace, begun: Signature | None) -> str:
+    device = learn.dls.device
+    if args.mixed_precision is False:
+        return "fp32"
+    if begun and "precision" in begun and args.mixed_precision is None:
+        return str(begun["precision"])
+    if device.type == "cuda":
+        return "bf16" if hasattr(learn.model, "config") and has_bfloat16(device) else "fp16"
+    if args.mixed_precision:
+        return "bf16" if is_fast and device.type == "cpu" else "fp32"
+    is_large = sum(p.numel() for p in learn.model.parameters()) >= TINY_MODEL
+    return "bf16" if is_fast and is_large and has_bfloat16(device) and not begun else "fp32"
+
+
+def _negatives(learn: Any, args: Namespace, begun: Signature | None) -> int | None:
+    if not isinstance(learn.dls.train, FastLMDataLoader):
+        return None
+    if args.negatives is not None:
+        return args.negatives or None
+    if begun:
+        return begun.get("negatives")
+    return NEGATIVES if isinstance(learn, LMLearner) and len(learn.dls.vocab) >= 4 * NEGATIVES else None
+
+
+def _add_step(learn: Any, args: Namespace, run: Path) -> None:
+    records = {} if args.no_resume else Run(run).records()
+    begun = next((record["fits"][0] for record in records.values()), None)
+    is_fast = args.fast_step
+    if is_fast is None:
+        is_fast = HAS_RUN_ON_A_GPU or learn.dls.device.type == "cpu" or bool(args.negatives)
+    if is_fast:
+        learn.add_cb(FastStep(negatives=_negatives(learn, args, begun)))
+    elif args.negatives:
+        raise ValueError("--negatives needs the fused step, so it can't go with --no-fast-step.")
+    if (precision := _precision(learn, is_fast, args, begun)) != "fp32":
+        learn.add_cb(MixedPrecision(precision))
 
 
 @contextmanager
 def fitting(learn: Any, args: Namespace, run: Path, lr_flag: str) -> Iterator[None]:
     "Give `learn` what the flags ask for, and word a block's errors for a terminal."
     fastprogress.NO_BAR = not (get_settings().progress and can_redraw(sys.stdout))
-    is_on_gpu = learn.dls.device.type == "cuda"
-    if is_on_gpu and args.mixed_precision is not False:
-        has_bf16 = hasattr(learn.model, "config") and torch.cuda.is_bf16_supported()  # transformers overflow in fp16
-        learn.add_cb(MixedPrecision("bf16" if has_bf16 else "fp16"))
-    if args.fast_step or (args.fast_step is None and (HAS_RUN_ON_A_GPU or not is_on_gpu)):
-        learn.add_cb(FastStep())
+    _add_step(learn, args, run)
     learn.add_cb(SaveCheckpoint(run, every=args.every, resume=not args.no_resume))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Diverged)
+            warnings.filterwarnings("ignore", ".*CUDA is not available")  # from fastai's `MixedPrecision` on a CPU
             yield
     except Diverged:
         raise ValueError(f"The model has diverged. Train it with a lower {lr_flag}.") from None

@@ -11,6 +11,7 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/data/base.ipynb #99acc1bf
+import inspect
 import pickle
 import random
 import sys
@@ -70,6 +71,17 @@ def has_transforms(pipeline: Any) -> bool:
 
 def transform_name(transform: Any) -> str:
     return str(transform.name).partition(" ")[0]
+
+
+def functions_of(transform: Any) -> list[Any]:
+    "What a `Transform` wraps, which fastai 2.7 keeps as `init_enc` and 2.8 among the methods of `encodes`."
+    methods = [method.implementation for method in getattr(getattr(transform, "encodes", None), "methods", [])]
+    # A callable without a name, such as a partial, is the `f` inside a wrapper.
+    functions = [
+        inspect.getclosurevars(f).nonlocals["f"] if "wrapped_enc" in getattr(f, "__qualname__", "") else f
+        for f in methods
+    ]
+    return [getattr(transform, "init_enc", None) or transform, *functions]
 
 
 def tell_of_rows(cause: str) -> None:

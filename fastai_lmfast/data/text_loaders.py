@@ -23,7 +23,6 @@ from fastai.data.core import DataLoaders
 from fastai.data.transforms import (
     Categorize,
     ColReader,
-    GrandparentSplitter,
     IndexSplitter,
     MultiCategorize,
     get_text_files,
@@ -43,7 +42,7 @@ from fastai_lmfast.data.loaders import FastLMDataLoaders
 from fastai_lmfast.data.options import BLOCK_LOADER_ARGUMENTS, PAIR_ARGUMENTS, TEXT_ARGUMENTS, pair_arguments
 from fastai_lmfast.data.sorted import FastSortedDL
 from fastai_lmfast.data.splits import check_folders, folder_and_file, rows_marked_valid, tell_if_seed_is_passed_over
-from fastai_lmfast.data.transform import file_texts, is_missing, text_keys
+from fastai_lmfast.data.transform import file_texts, folder_name, is_missing, text_keys
 from fastai_lmfast.errors import SourceError, check_share
 from fastai_lmfast.read.columns import TextCol, choose_columns, wanted_columns, warn_if_text_is_passed_over
 from fastai_lmfast.read.items import Items, is_frame
@@ -92,7 +91,7 @@ def folder_block(
         raise SourceError(f"There is no folder {path}.")
     if splitter is None:
         check_folders(path, L(train) + L(valid))
-        splitter = GrandparentSplitter(train, valid) if blocks[1:] else partial(_by_top_folder, path, train, valid)
+        splitter = partial(_by_folder, None if blocks[1:] else path, train, valid)
     get_items = partial(get_text_files, folders=None if is_whole else L(train) + L(valid))
     return DataBlock(
         blocks,
@@ -103,10 +102,10 @@ def folder_block(
     )
 
 
-def _by_top_folder(path: Path, train: Any, valid: Any, files: Sequence[Path]) -> list[list[int]]:
-    "A language model's files need no folders of labels between them and `train`."
-    tops = [file.parts[len(path.parts)] for file in files]
-    return [[i for name in L(names) for i, top in enumerate(tops) if top == name] for names in (train, valid)]
+def _by_folder(top: Path | None, train: Any, valid: Any, files: Sequence[Path]) -> list[list[int]]:
+    "fastai's `GrandparentSplitter`. Given `top`, it goes by the folders there, as a language model needs no labels."
+    folders = [folder_name(file, 2) if top is None else file.parts[len(top.parts)] for file in files]
+    return [[i for name in L(names) for i, own in enumerate(folders) if own == name] for names in (train, valid)]
 
 # %% ../../nbs/data/text_loaders.ipynb #9774b1bf
 def _label_text(cell: Any) -> str:

@@ -25,7 +25,7 @@ import numpy as np
 import pandas as pd
 import xxhash
 from fastai.data.core import Datasets, Transform
-from fastai.data.transforms import ColReader
+from fastai.data.transforms import ColReader, parent_label
 from fastai.torch_basics import Pipeline
 from fastai.torch_core import TitledStr
 from fastcore.foundation import L
@@ -33,7 +33,7 @@ from pandas.api.types import is_scalar
 
 from fastai_lmfast.common.arrays import Array, ranges, split_by
 from fastai_lmfast.common.report import notice
-from fastai_lmfast.data.base import as_text_tensor, has_transforms, transforms_in
+from fastai_lmfast.data.base import as_text_tensor, functions_of, has_transforms, transforms_in
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.errors import SourceError, printable
 from fastai_lmfast.read.columns import Column, choose_columns
@@ -60,6 +60,12 @@ class _Row(dict[Any, Any]):
         return list(self.values())
 
 
+def folder_name(file: Path, levels_up: int) -> str:
+    "`file.parents[levels_up - 1].name`, without making a `Path` of each folder."
+    names = file.parts[bool(file.anchor) :]
+    return names[-1 - levels_up] if len(names) > levels_up else ""
+
+
 def transformed(items: Any, transforms: Sequence[Any], split_idx: int | None) -> list[Any]:
     "Each of `items` after the `transforms`."
     if not is_frame(items):
@@ -69,7 +75,9 @@ def transformed(items: Any, transforms: Sequence[Any], split_idx: int | None) ->
     else:
         values = [items.iloc[i] for i in range(len(items))]
     for transform in transforms:
-        if has_transforms(Pipeline(transform)):
+        if parent_label in functions_of(transform) and all(isinstance(value, Path) for value in values):
+            values = [folder_name(value, 1) for value in values]
+        elif has_transforms(Pipeline(transform)):
             values = [transform(value, split_idx=split_idx) for value in values]
     return values
 

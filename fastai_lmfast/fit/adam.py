@@ -33,7 +33,6 @@ def _step(
     states: list[dict[str, Any]],
     hypers: Mapping[str, Any],
     decays: bool,
-    overflow: torch.Tensor | None,
 ) -> None:
     "Step parameters that are alike in all but their values."
     first = parameters[0]
@@ -46,8 +45,6 @@ def _step(
     )
     for state in states:
         state["step"] = state.get("step", 0) + 1
-    if overflow is not None and not is_fused and overflow.item():  # only the fused kernel can skip by itself
-        return
     adamw(
         parameters,
         gradients,
@@ -57,7 +54,6 @@ def _step(
         list(steps),
         fused=is_fused,
         foreach=not is_fused,
-        found_inf=overflow if is_fused else None,
         amsgrad=False,
         maximize=False,
         lr=float(hypers["lr"]),
@@ -72,9 +68,8 @@ def fused_adam_step(
     groups: Iterable[Iterable[torch.Tensor]],
     hypers: Iterable[Mapping[str, Any]],
     states: Mapping[torch.Tensor, dict[str, Any]],
-    overflow: torch.Tensor | None = None,
 ) -> None:
-    "One step of fastai's `Adam` for each parameter that has a gradient. If `overflow` is 1, it is only counted."
+    "One step of fastai's `Adam` for each parameter that has a gradient."
     with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():  # fastai's tensors make each access slow
         for group, group_hypers in zip(groups, hypers):
             alike = defaultdict(list)
@@ -84,4 +79,4 @@ def fused_adam_step(
                     state[name] = torch.zeros_like(p)
                 alike[state.get("do_wd", True), state.get("step", 0), p.device, p.dtype].append(p)
             for (decays, *_), parameters in alike.items():
-                _step(parameters, [states[p] for p in parameters], group_hypers, decays, overflow)
+                _step(parameters, [states[p] for p in parameters], group_hypers, decays)

@@ -101,7 +101,7 @@ class Replay:
         kind, casts = x.device.type, torch.is_autocast_enabled(x.device.type)
         # autocast's cache would keep one step's half-precision weights for ever.
         fresh_casts = torch.autocast(kind, torch.get_autocast_dtype(kind), casts, cache_enabled=False)
-        with torch.random.fork_rng([x.device] if x.is_cuda else []), fresh_casts:
+        with torch.cuda.device_of(x), torch.random.fork_rng([x.device] if x.is_cuda else []), fresh_casts:
             self.forward, *self.backward = record([forward, backward] if any(self.has_gradients) else [forward])
 
 

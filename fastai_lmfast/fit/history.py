@@ -23,6 +23,7 @@ UNTRAINED = "none"
 
 def differences(recorded: Mapping[str, Any], fit: Mapping[str, Any]) -> list[str]:
     "How `fit` differs from `recorded`, in words. What an older record doesn't hold isn't compared."
+    recorded = {"negatives": None, **recorded}  # a run that doesn't say had none
     changed = [name for name in fit if name in recorded and name != _START and recorded[name] != fit[name]]
     if "lr" in changed:
         changed = [name for name in changed if name != _LR_SCHEDULE]

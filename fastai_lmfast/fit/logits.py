@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fastai_lmfast.fit.devices import without_autocast
 from fastai_lmfast.stream.feed import each_tensor
 
 # %% ../../nbs/fit/logits.ipynb #82792705
@@ -35,7 +36,7 @@ class Logits:
         self._versions = self._weight_versions()
         self.made: dict[torch.dtype, torch.Tensor] = {}
         self.best: torch.Tensor | None = None  # each row's argmax, if the fused loss has noted it
-        self.is_fused = self.is_stale = False
+        self.is_fused = self.is_sampled = self.is_stale = False
 
     def _weight_versions(self) -> list[str]:
         # A change through `.data` leaves the version as it was, so it takes a pass over the values to see one.
@@ -48,12 +49,17 @@ class Logits:
         return not self.is_stale and self._versions == self._weight_versions()
 
     def values(self, dtype: torch.dtype) -> torch.Tensor:
+        if self.is_sampled:
+            raise RuntimeError(
+                "A callback reads learn.pred after the loss, which FastStep has taken from sampled negatives and not "
+                "from those logits. Leave negatives out, or read it in after_pred to get the exact step."
+            )
         if not (self.made or self.is_current):
             raise _refusal("reads learn.pred after the weights have changed")
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(self._has_gradient),
-            torch.autocast(self.hidden.device.type, enabled=False),
+            without_autocast(self.hidden.device),
         ):
             if not self.made:
                 hidden, *layer = (t.to(self.product_dtype) for t in (self.hidden, *self.head.parameters()))
@@ -100,9 +106,11 @@ class Unmade(torch.Tensor):
                 return first
             if name == "float" and (torch.is_grad_enabled() or not first.requires_grad):  # as `MixedPrecision` asks
                 return Unmade.of(first.logits, torch.float32)
-            dim = args[1:] or tuple(kwargs.values())
-            if name == "argmax" and first.logits.best is not None and dim in ((-1,), (first.ndim - 1,)):
-                return first.logits.best.clone()
+            if name == "argmax" and first.logits.best is not None:
+                given = dict(zip(["dim", "keepdim"], args[1:])) | kwargs
+                if given.get("dim") in (-1, first.ndim - 1) and set(given) <= {"dim", "keepdim"}:
+                    best = first.logits.best.clone()
+                    return best[..., None] if given.get("keepdim") else best
 
         def values(tensor: torch.Tensor) -> torch.Tensor:
             if isinstance(tensor, Unmade) and tensor.logits.is_fused and name in _WANTS_ITS_GRADIENT:

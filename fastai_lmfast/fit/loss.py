@@ -13,6 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fastai_lmfast.fit.devices import without_autocast
+from fastai_lmfast.fit.rows import rows_of_matrix
+
 # %% ../../nbs/fit/loss.ipynb #33a39593
 class CrossEntropy(NamedTuple):
     "The arguments of a cross-entropy."
@@ -32,7 +35,15 @@ class CrossEntropy(NamedTuple):
 # %% ../../nbs/fit/loss.ipynb #a8ca4a36
 def _chunk_rows(n_tokens: int, device: torch.device) -> int:
     "Enough rows for the products to run at full speed."
-    return max(128, (1 << 24 if device.type == "cpu" else 1 << 27) // n_tokens)
+    if device.type == "cpu":  # more rows would only leave the cache
+        return min(max(128, (1 << 24) // n_tokens), 768)
+    return max(128, (1 << 27) // n_tokens)
+
+
+def _pieces(matrix: torch.Tensor) -> list[slice]:
+    "On a CPU, so few rows at a time that several passes over them stay in the cache."
+    size = max(1, (1 << 19) // matrix.shape[1] if matrix.is_cpu else len(matrix))
+    return [slice(start, start + size) for start in range(0, len(matrix), size)]
 
 
 class Targets(NamedTuple):
@@ -49,14 +60,15 @@ class Targets(NamedTuple):
 def softmax_by_torch(logits: torch.Tensor, targets: Targets, scale: torch.Tensor | None) -> torch.Tensor:
     "The loss of a chunk. Unless `scale` is `None`, `logits` then hold the gradient by them, times `scale`."
     tokens, a, b = targets
-    log_p = (
-        torch.log_softmax(logits, 1, out=logits) if logits.dtype == a.dtype else logits.log_softmax(1, dtype=a.dtype)
-    )
-    loss = -(a * log_p.gather(1, tokens)).sum()
+    values = logits.to(a.dtype)  # in full precision, these are the logits themselves
+    values -= values.amax(1, keepdim=True)
+    of_target, of_all = values.gather(1, tokens), None if b is None else values.mean(1, keepdim=True)
+    total = values.exp_().sum(1, keepdim=True)
+    loss = torch.where(a > 0, a * (total.log() - of_target), 0).sum()
     if b is not None:
-        loss -= (b * log_p.mean(1, keepdim=True)).sum()
+        loss += (b * (total.log() - of_all)).sum()
     if scale is not None:
-        by_logits = log_p.exp_().mul_((a if b is None else a + b) * scale).scatter_add_(1, tokens, -a * scale)
+        by_logits = values.mul_((a if b is None else a + b) * scale / total).scatter_add_(1, tokens, -a * scale)
         if b is not None:
             by_logits -= b * scale / logits.shape[1]
         logits.copy_(by_logits)  # rounds it; nothing to do in full precision
@@ -71,6 +83,7 @@ class Fusion(NamedTuple):
     scale: torch.Tensor | float = 1.0
     softmax: Callable[..., torch.Tensor] = softmax_by_torch  # or the Triton kernel's
     best: torch.Tensor | None = None  # gets each row's argmax
+    negatives: int | None = None  # how many tokens stand for those that aren't targets
 
 # %% ../../nbs/fit/loss.ipynb #5d8637e0
 def _padded(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -101,6 +114,8 @@ def _loss_and_gradients(
     by_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] or (is_padded and wanted[2]) else None
     by_bias = torch.zeros_like(bias, dtype=exact) if wanted[2] and bias is not None else None
     loss, size = a.new_zeros(()), _chunk_rows(n_tokens, hidden.device)
+    if hidden.is_cpu and dtype != exact:
+        size *= 2  # in the same memory; each chunk costs a pass over `by_weight`
     buffer = hidden.new_empty(min(size, len(hidden)), len(weight))  # new memory for each chunk costs a CPU a third more
     for start in range(0, len(hidden), size):
         rows, logits = slice(start, start + size), buffer[: len(hidden) - start]
@@ -108,17 +123,20 @@ def _loss_and_gradients(
             torch.mm(hidden[rows], weight.T, out=logits)
         else:
             torch.addmm(bias, hidden[rows], weight.T, out=logits)
-        if fusion.best is not None:
-            fusion.best[rows] = _argmax(logits[:, :n_tokens])
-        loss += fusion.softmax(logits[:, :n_tokens], targets.rows(rows), scale)  # padded columns stay zero
-        if by_bias is not None:
-            by_bias += logits.sum(0, dtype=exact)
+        for piece in _pieces(logits):
+            own = logits[piece, :n_tokens]  # padded columns stay zero
+            if fusion.best is not None:
+                fusion.best[rows][piece] = _argmax(own)
+            loss += fusion.softmax(own, targets.rows(rows).rows(piece), scale)
+            if by_bias is not None:
+                by_bias += own.sum(0, dtype=exact)
         if by_hidden is not None:
             by_hidden[rows] = logits @ weight
         if by_weight is not None and dtype == exact:
             by_weight.addmm_(logits.T, hidden[rows])
         elif by_weight is not None:
-            by_weight += logits.T @ hidden[rows]
+            for piece in _pieces(by_weight):  # a CPU makes a float32 copy of what it adds
+                by_weight[piece] += logits[:, piece].T @ hidden[rows]
     if is_padded:
         by_bias = by_weight[:n_tokens, width].contiguous() if wanted[2] and by_weight is not None else None
         by_weight = by_weight[:n_tokens, :width].contiguous() if wanted[1] and by_weight is not None else None
@@ -128,18 +146,58 @@ def _loss_and_gradients(
 
 
 def _argmax(logits: torch.Tensor) -> torch.Tensor:
-    if logits.is_cpu and logits.dtype == torch.float32:
-        return torch.from_numpy(logits.numpy().argmax(1))  # several times quicker than torch's
+    if logits.is_cpu and logits.dtype != torch.float64:
+        return torch.from_numpy(logits.float().numpy().argmax(1))  # several times quicker than torch's
     return logits.argmax(1)
 
 # %% ../../nbs/fit/loss.ipynb #2f6dd4f9
+N_PROBES = 16  # rows whose whole softmax guides the draw
+
+
+def drawn_tokens(
+    hidden: torch.Tensor, head: nn.Linear, targets: torch.Tensor, n: int
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    "The `targets`' tokens and `n` others, in order, and the log of each one's chance; `None` if that is all of them."
+    is_target = torch.zeros(len(head.weight), dtype=torch.bool, device=hidden.device).index_fill_(0, targets, True)
+    if (n_tokens := int(is_target.sum()) + n) >= len(is_target):
+        return None
+    probes = hidden[torch.randint(len(hidden), [N_PROBES], device=hidden.device)].to(head.weight.dtype)
+    expected = F.linear(probes, head.weight, head.bias).softmax(1, dtype=torch.float32).mean(0)
+    # The root gives more of the draws to tokens that are likely only in rows which weren't probed.
+    weights = expected.sqrt_().clamp_(min=1e-12).masked_fill_(is_target, torch.inf)
+    priorities, tokens = (weights / (1 - torch.rand_like(weights))).topk(n_tokens + 1)
+    tokens = tokens[:-1].sort().values
+    return tokens, (weights[tokens] / priorities[-1]).clamp_(max=1).log_()
+
+# %% ../../nbs/fit/loss.ipynb #ef66d5d3
+def _sampled(
+    hidden: torch.Tensor, head: nn.Linear, targets: torch.Tensor, fusion: Fusion
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, Fusion] | None:
+    "The weight, bias, targets and `Fusion` of a smaller head, which stands for `head` in this batch."
+    if not fusion.negatives or fusion.negatives >= len(head.weight):
+        return None
+    counts = targets != fusion.how.ignore_index
+    with torch.no_grad(), without_autocast(hidden.device):
+        if not (drawn := drawn_tokens(hidden, head, targets[counts], fusion.negatives)):
+            return None
+    (tokens, log_chances), ignored = drawn, CrossEntropy().ignore_index
+    places = torch.where(counts, torch.searchsorted(tokens, targets), ignored)
+    # oneDNN compiles a kernel for each new shape, so the tokens are made up to a round number with impossible ones.
+    padding = 0, -len(tokens) % 64
+    tokens, bias = F.pad(tokens, padding), F.pad(-log_chances, padding, value=-torch.inf)
+    if head.bias is not None:
+        bias = bias + head.bias[tokens]
+    how = fusion.how._replace(ignore_index=ignored)
+    return rows_of_matrix(head.weight, tokens), bias, places, fusion._replace(how=how)
+
+# %% ../../nbs/fit/loss.ipynb #1ab9ebf2
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Any, weight: Any, bias: Any, tokens: Any, fusion: Fusion, has_gradient: bool
     ) -> torch.Tensor:
         wanted = [has_gradient and needed for needed in ctx.needs_input_grad[:3]]
-        with torch.autocast(hidden.device.type, enabled=False):
+        with without_autocast(hidden.device):
             loss, ctx.gradients = _loss_and_gradients(hidden.detach(), weight, bias, tokens, fusion, wanted)
         ctx.scale = fusion.scale
         return loss
@@ -154,9 +212,8 @@ class _Fused(torch.autograd.Function):
         return *(g if g is None else g.mul_(by_loss[0] / ctx.scale) for g in gradients), None, None, None
 
 
-def linear_cross_entropy(hidden: torch.Tensor, head: nn.Linear, targets: torch.Tensor, *fusion: Any) -> torch.Tensor:
-    "The cross-entropy of `head(hidden)`. The other arguments are those of a `Fusion`."
+def linear_cross_entropy(hidden: torch.Tensor, head: nn.Linear, targets: torch.Tensor, fusion: Fusion) -> torch.Tensor:
+    "The cross-entropy of `head(hidden)`."
     rows, tokens = hidden.as_subclass(torch.Tensor).flatten(0, -2), targets.as_subclass(torch.Tensor).flatten().long()
-    return cast(
-        torch.Tensor, _Fused.apply(rows, head.weight, head.bias, tokens, Fusion(*fusion), torch.is_grad_enabled())
-    )
+    arguments = _sampled(rows, head, tokens, fusion) or (head.weight, head.bias, tokens, fusion)
+    return cast(torch.Tensor, _Fused.apply(rows, *arguments, torch.is_grad_enabled()))

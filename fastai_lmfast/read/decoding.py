@@ -14,6 +14,7 @@ import lzma
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from itertools import chain, islice
@@ -180,6 +181,10 @@ def text_of(raw: IO[bytes], encoding: str | None, errors: str, where: str, note:
     "The text of the file `raw`, in chunks."
     chunks = chunks_of(raw, where)
     head = list(islice(chunks, 2))
+    if len(head) == 1 and not (encoding or _is_binary(head[0])):
+        with suppress(UnicodeDecodeError):  # in a folder of short files, setting up a decoder is most of the work
+            text = head[0].decode().removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+            return iter([text] if text else [])
     telling = (chunk for chunk in chain(head, chunks) if not chunk.isascii() or _is_binary(chunk))
     encoding = _encoding_of(b"".join(islice(telling, 4)), encoding, where, note)
     return _decoded(head if len(head) < 2 else chunks_of(raw, where), encoding, errors, where)

@@ -133,7 +133,7 @@ class Files(Source):
 
     def open(self, file: File) -> IO[bytes]:
         try:
-            return open(self._fetcher.local_path(file), "rb")
+            return open(self._fetcher.local_path(file), "rb", buffering=0)  # readers take large chunks
         except OSError as e:
             raise SourceError(f"Can't read {file.name}: {e.strerror or e}.") from e
 

@@ -9,7 +9,7 @@ __all__ = []
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, compress
 from typing import IO, Any, NamedTuple
 
@@ -270,14 +270,16 @@ def write_store(
 ) -> Array:
     "Write the store of `source` in `draft`, and return each article's origin. `earlier` gives a text the same ids."
     vocab, origins = options.vocab or recipe.own_vocab(), []
-    index = vocab_index(options.vocab or [])
+    index = cache(lambda: vocab_index(options.vocab or []))  # ids that are copied from `earlier` need none
     with StoreWriter(draft) as writer, (draft.scratch / "batches").open("w+b") as file:
         tally = Tally(file)
         with closing(_tokenized(source, recipe, options, workers, earlier)) as results:
             for batch, tokenized in results:
                 origins.append(batch.origins)
                 if vocab:
-                    writer.add(tokenized.ids(index), tokenized.lengths, batch.keys)
+                    writer.add(
+                        tokenized.ids(index()) if tokenized.packed else tokenized.numbers, tokenized.lengths, batch.keys
+                    )
                 else:
                     tally.add(tokenized, batch.keys)
         if not vocab:

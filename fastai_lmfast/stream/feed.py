@@ -38,7 +38,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
     "`batch` on `device`, by way of pinned memory if that is a CUDA device."
     if device.type != "cuda":
         return each_tensor(lambda t: t.to(device), batch)
-    return each_tensor(lambda t: (t.pin_memory() if t.is_cpu else t).to(device, non_blocking=True), batch)
+    with torch.cuda.device(device):  # pinning would otherwise start up the first GPU
+        return each_tensor(lambda t: (t.pin_memory() if t.is_cpu else t).to(device, non_blocking=True), batch)
 
 # %% ../../nbs/stream/feed.ipynb #fbfa9208
 Converters = Sequence[Callable[[Array], torch.Tensor]]  # one for each of a batch's arrays

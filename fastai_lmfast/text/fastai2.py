@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/text/fastai2.ipynb #c2568f6c
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,6 +20,7 @@ from fastai_lmfast.errors import LMFastError, import_extra
 from fastai_lmfast.text.fingerprint import package_version
 from fastai_lmfast.text.recipe import (
     LARGE_TEXT,
+    MEDIUM_TEXT,
     SMALL_TEXT,
     SPM_FILE,
     Engine,
@@ -76,6 +78,10 @@ def _fast_path() -> Any:
     return import_module("fastai_lmfast.text.fast.memo")  # only now, since a little text is done before numba loads
 
 
+def _repays_loading(n_characters: int) -> bool:
+    return bool((n_characters >= MEDIUM_TEXT or "numba" in sys.modules) and _fast_path().is_compiled())
+
+
 class SpacyRecipe(Fastai2Recipe):
     "A `SpacyTokenizer` that the user hasn't customised."
 
@@ -113,7 +119,7 @@ class SpacyRecipe(Fastai2Recipe):
         return engine
 
     def engine_maker(self, n_characters: int) -> "partial[Engine]":
-        if SMALL_TEXT <= n_characters < LARGE_TEXT and self._has_default_rules and not _fast_path().is_compiled():
+        if SMALL_TEXT <= n_characters < LARGE_TEXT and self._has_default_rules and not _repays_loading(n_characters):
             return partial(self._plain_engine, False)
         return super().engine_maker(n_characters)
 

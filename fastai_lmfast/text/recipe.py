@@ -78,7 +78,8 @@ class PlainEngine(Engine):
 # %% ../../nbs/text/recipe.ipynb #749e4e52
 SPM_FILE, HF_FILE = "sentencepiece.model", "tokenizer.json"
 SMALL_TEXT = 200_000  # characters that a plain engine gets through before a fast one has started
-LARGE_TEXT = 4_000_000  # the same, if the fast one has to be compiled first
+MEDIUM_TEXT = 600_000  # the same, if numba has to be imported first
+LARGE_TEXT = 4_000_000  # the same, if the fast one has to be compiled too
 
 
 @dataclass(frozen=True)
