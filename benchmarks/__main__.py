@@ -18,6 +18,7 @@ NAMES = [
     "first_run",
     "using",
     "step",
+    "perplexity",
     "build",
     "classifier",
     "loader",

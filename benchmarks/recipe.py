@@ -9,25 +9,28 @@ import fastai.text.all as fa
 import torch
 
 from benchmarks import corpora
-from benchmarks.measure import apart, at_least, check, duration, empty_cache, table, times
-from benchmarks.step import SMALL, gpu_step
+from benchmarks.measure import apart, at_least, check, duration, empty_cache, percent, table, times
+from benchmarks.step import HAS_BFLOAT16, SMALL, STEPS, with_step
 from fastai_lmfast import FastStep, FastTextDataLoaders, generate
 
 METHOD = """\
 ULMFiT as fastai's book has it, from a folder of IMDB reviews to predictions, after imports: a language model frozen
 and unfrozen, 100 words from it, a classifier on its encoder frozen and unfrozen, and labels for new texts. Each fit is
-one epoch with validation and the book's metrics, and nothing is pretrained. Ours is `FastTextDataLoaders`, `FastStep`
-and `generate`. These are single runs.
+one epoch with validation and the book's metrics, and nothing is pretrained. Exact is `FastTextDataLoaders`, `FastStep`
+and `generate`, with fastai's own updates. Tuned adds `negatives=2048`, and on a CPU that has the instructions
+`to_bf16()`. These are single runs, with one seed.
 """
 ON_A_CPU = """\
 This machine has no GPU, so the job is smaller: 300 reviews, and a small AWD-LSTM (96 wide embeddings, two layers of
-192) at 32×72 in float32. The vocabulary is that of all of IMDB, 60,008 tokens, which makes each step the one that
-the whole corpus would take. On a GPU the same command runs 25,000 reviews through the default model at 128×80 in fp16.
+192) at 32×72. The vocabulary is that of all of IMDB, 60,008 tokens, which makes each step the one that
+the whole corpus would take. So few reviews teach a model from nothing little, and the classifier's accuracy on its 60
+validation reviews is near chance; [the time to a perplexity](#the-time-to-a-perplexity) compares longer fits.
+On a GPU the same command runs 25,000 reviews through the default model at 128×80 in fp16.
 """
 
 
-def job(is_ours, options):
-    has_gpu, phases = torch.cuda.is_available(), {}
+def job(step, options):
+    has_gpu, is_ours, phases, scores = torch.cuda.is_available(), step != "stock", {}, {}
     n, size, bs, seq_len = (25_000, {}, 128, 80) if has_gpu else (300, SMALL, 32, 72)
     path, vocab = corpora.imdb_tree(n), None if has_gpu else corpora.imdb_vocab()
     kind, new_texts = FastTextDataLoaders if is_ours else fa.TextDataLoaders, list(corpora.imdb().text[-(n // 5) :])
@@ -43,13 +46,17 @@ def job(is_ours, options):
         phases[name] = time.perf_counter() - start
 
     def two_fits(learn, name, lr):
-        learn.add_cbs([gpu_step() if has_gpu else FastStep()] if is_ours else [])
+        if not has_gpu:
+            with_step(learn, step)
+        elif is_ours:
+            learn.add_cb(FastStep(negatives=STEPS[step][1], graphs=True, kernel=True))
         for state, freeze, rate in ("frozen", learn.freeze, 2e-2), ("unfrozen", learn.unfreeze, lr):
             with phase(f"The {name}, {state}"), learn.no_bar():
                 freeze()
                 learn.fit_one_cycle(1, rate)
 
     with empty_cache() as folder:
+        fa.set_seed(0)
         shared = {"pretrained": False, "path": folder}
         with phase("Preparing the language model's data"):
             dls = kind.from_folder(
@@ -58,6 +65,7 @@ def job(is_ours, options):
         config, metrics = fa.awd_lstm_lm_config | size, [fa.accuracy, fa.Perplexity()]
         learn = fa.language_model_learner(dls, fa.AWD_LSTM, config, 0.3, metrics=metrics, **shared)
         two_fits(learn.to_fp16() if has_gpu else learn, "language model", 2e-3)
+        scores["The language model's perplexity"] = f"{learn.recorder.values[-1][-1]:.0f}"
         learn.save_encoder("encoder")
         learn.model[1].decoder.bias.data[dls.vocab.index("xxbos")] = -1e4  # so that ours doesn't stop early
         with phase("100 words"):
@@ -67,28 +75,31 @@ def job(is_ours, options):
         config = fa.awd_lstm_clas_config | size
         learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, config=config, metrics=fa.accuracy, **shared)
         two_fits((learn.to_fp16() if has_gpu else learn).load_encoder("encoder"), "classifier", 2e-3)
+        scores["The classifier's accuracy"] = percent(learn.recorder.values[-1][-1])
         with phase(f"Labelling {len(new_texts):,} new texts"), learn.no_bar():
             learn.get_preds(dl=dls.test_dl(new_texts))
-    return phases | {"**The whole recipe**": sum(phases.values())}
+    return phases | {"**The whole recipe**": sum(phases.values())}, scores
 
 
 def report():
     corpora.imdb_vocab()
     n_workers = min(8, len(os.sched_getaffinity(0)))
-    runs = [apart(job, *who) for who in [(False, {}), (False, {"num_workers": n_workers}), (True, {})]]
-    rows = [
-        [name, *(duration(run[name]) for run in runs), times(min(runs[0][name], runs[1][name]) / runs[2][name])]
-        for name in runs[0]
-    ]
-    if has_gpu := torch.cuda.is_available():
-        plain, workers, ours = (run["**The whole recipe**"] for run in runs)
-        check(
-            at_least("Stock over ours", plain / ours, 7), at_least("Stock at its best over ours", workers / ours, 2.5)
-        )
+    ways = {
+        "Stock": ("stock", {}),
+        f"Stock, `num_workers={n_workers}`": ("stock", {"num_workers": n_workers}),
+        "Exact": ("exact", {}),
+        "Tuned": ("both" if HAS_BFLOAT16 else "negatives", {}),
+    }
+    runs, scores = zip(*(apart(job, *way) for way in ways.values()))
+    gains = {name: min(runs[0][name], runs[1][name]) / runs[3][name] for name in runs[0]}
+    rows = [[name, *(duration(run[name]) for run in runs), times(gain)] for name, gain in gains.items()]
+    rows += [[name, *(own[name] for own in scores), ""] for name in scores[0]]
+    check(*(at_least(name, gain, 5 if "whole" in name else 1) for name, gain in gains.items()))
+    has_gpu, precision = torch.cuda.is_available(), "This CPU has no bfloat16 instructions.\n"
     return [
         METHOD,
         f"On one {torch.cuda.get_device_name()}: 25,000 reviews, the default model, 128×80, fp16.\n"
         if has_gpu
-        else ON_A_CPU,
-        table(["", "Stock", f"Stock, `num_workers={n_workers}`", "Ours", "The better stock over ours"], *rows),
+        else ON_A_CPU + ("" if HAS_BFLOAT16 else precision),
+        table(["", *ways, "The better stock over tuned"], *rows),
     ]

@@ -1,13 +1,17 @@
 """The training step"""
 
 import gc
+import re
 import statistics
 import time
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
+from unittest.mock import patch
 
 import fastai.text.all as fa
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import corpora
 from benchmarks.measure import (
@@ -24,15 +28,48 @@ from benchmarks.measure import (
     times,
 )
 from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, build_store, causal_lm_learner
-from fastai_lmfast.fit.loss import CrossEntropy, linear_cross_entropy
+from fastai_lmfast.fit.devices import has_bfloat16
+from fastai_lmfast.fit.loss import CrossEntropy, Fusion, linear_cross_entropy
 
-METHOD = """\
-A real `Learner` on IMDB reviews through our loader, with and without `FastStep`, on one core at 32×72 in float32. The
-small AWD-LSTM has 96 wide embeddings and two layers of 192; the default one is fastai's. A time is the median step
-after the first, over two processes for each, taken in turn. Training memory is the growth of the peak resident size
-during the fit, so it counts gradients and the optimizer's state, and not the weights.
+SMALL, NEGATIVES = {"emb_sz": 96, "n_hid": 192, "n_layers": 2}, 2048
+HAS_BFLOAT16 = has_bfloat16(torch.device("cpu"))
+METHOD = f"""\
+A real `Learner` on IMDB reviews through our loader, on one core at 32×72. The small AWD-LSTM has 96 wide embeddings
+and two layers of 192; the default one is fastai's. Negatives are {NEGATIVES:,}. A time is the median step after the
+first, over two processes for each, taken in turn. Memory is the growth of the peak resident size during the fit, so
+it counts gradients and the optimizer's state, and not the weights.
 """
-SMALL = {"emb_sz": 96, "n_hid": 192, "n_layers": 2}
+# Each kind of step: its name, its negatives, and whether it is in bfloat16.
+STEPS = {
+    "exact": ("`FastStep()`", None, False),
+    "negatives": ("Negatives", NEGATIVES, False),
+    "bf16": ("bfloat16", None, True),
+    "both": ("Negatives and bfloat16", NEGATIVES, True),
+}
+
+
+def with_step(learn, kind):
+    if kind == "stock":
+        return learn
+    _, negatives, is_half = STEPS[kind]
+    learn.add_cb(FastStep(negatives=negatives))
+    return learn.to_bf16() if is_half else learn
+
+
+class Rounding(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        is_product = function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
+        if not (is_product and args[-1].dtype == torch.bfloat16):
+            return function(*args, **(kwargs or {}))
+        product = function.overloadpacket(*(t.float() for t in args))
+        return kwargs["out"].copy_(product) if kwargs and "out" in kwargs else product.bfloat16()
+
+
+@contextmanager
+def simulated_bfloat16():
+    "The numbers of a CPU with the instructions, though not its speed. torch's own emulation is twenty times slower."
+    with patch.object(torch.cpu, "_is_avx512_bf16_supported", lambda: True), Rounding():
+        yield
 
 
 class Clock(fa.Callback):
@@ -63,11 +100,18 @@ def imdb_loaders(n_tokens, n_reviews=500, **kwargs):
     return FastLMDataLoaders.from_store(store, **kwargs)
 
 
-def on_cpu(n_tokens, is_small, n_steps, is_fast):
+def on_cpu(n_tokens, model, n_steps, kind):
     torch.set_num_threads(1)
-    learn, clock = awd_lstm(imdb_loaders(n_tokens, bs=32, seq_len=72, device="cpu"), is_small), Clock(n_steps)
+    if model == "classifier":  # reviews of one length, so that each step is the same work
+        reviews = corpora.imdb()[:2000]
+        reviews = reviews.assign(text=reviews.text.str.split().str[:100].str.join(" "))
+        dls = FastTextDataLoaders.from_df(reviews, text_vocab=corpora.imdb_vocab()[:n_tokens], bs=32, device="cpu")
+        learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, pretrained=False).remove_cb(fa.ProgressCallback)
+    else:
+        learn = awd_lstm(imdb_loaders(n_tokens, bs=32, seq_len=72, device="cpu"), is_small=model == "small")
+    learn, clock = with_step(learn, kind), Clock(n_steps)
     torch.optim.AdamW(learn.model.parameters())  # imports much of torch, which isn't the fit's memory
-    grown = resident_growth(lambda: learn.fit(1, cbs=[clock, *[FastStep()] * is_fast]))
+    grown = resident_growth(lambda: learn.fit(1, cbs=clock))
     return clock.median(), grown
 
 
@@ -91,7 +135,7 @@ def loss_alone():
     theirs = partial(
         torch.nn.functional.linear_cross_entropy, hidden, head.weight, y, linear_bias=head.bias, options=options
     )
-    ours = partial(linear_cross_entropy, hidden, head, y, CrossEntropy(), torch.float32)
+    ours = partial(linear_cross_entropy, hidden, head, y, Fusion(CrossEntropy(), torch.float32))
     return [median_seconds(lambda loss=loss: loss().backward(), 3) for loss in (ours, theirs)]
 
 
@@ -165,27 +209,67 @@ def gpu_section():
     ]
 
 
-def report():
-    cases = {
-        "Small, 60,008 tokens": (60_008, True, 5, 2),
-        "Default, 60,008 tokens": (60_008, False, 3, 1.3),
-        "Small, 2,000 tokens": (2000, True, 25, 1),
-        "Default, 2,000 tokens": (2000, False, 3, 1),
+def profile(model):
+    "The share of a tuned step that each kind of work takes."
+    torch.set_num_threads(1)
+    dls = imdb_loaders(60_008, bs=32, seq_len=72, device="cpu")
+    learn = with_step(awd_lstm(dls, is_small=model == "small"), "negatives")
+    learn.fit(1, cbs=Clock(1))
+    with torch.profiler.profile() as profiler:
+        learn.fit(1, cbs=Clock(10 if model == "small" else 2))
+    events = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
+    kinds = {
+        "The LSTM": "rnn_layer",
+        "The head's products": "mm$|mm_$",
+        "The softmax and the draw": "exp_|amax|softmax|topk|sum$|sub_$",
+        "Adam": "adam",
+        "Dropout's masks": "bernoulli",
+        "The embedding's gradient, and zeroing all gradients": "embedding|index_add|fill_|zero_",
+        "AR and TAR": "pow|mean|aten::sub$",
     }
+    shares = {
+        kind: sum(spent for name, spent in events.items() if re.search(pattern, name)) / sum(events.values())
+        for kind, pattern in kinds.items()
+    }
+    return shares | {"Copies, and all else": 1 - sum(shares.values())}
+
+
+def cpu_rows():
+    "Each model's steps, checked against the least gain that is wanted of each."
+    cases = {
+        "Small, 60,008 tokens": ((60_008, "small", 4), {"exact": 2, "negatives": 10, "bf16": 3, "both": 15}),
+        "Default, 60,008 tokens": ((60_008, "default", 3), {"exact": 1.3, "negatives": 2.3, "bf16": 1.8, "both": 4}),
+        "Small, 2,000 tokens": ((2000, "small", 25), {"exact": 1}),
+    }
+    if HAS_BFLOAT16:
+        cases["The default classifier, unfrozen"] = (60_008, "classifier", 4), {"bf16": 2}
+    for name, (case, wanted) in cases.items():
+        kinds = ["stock", *(kind for kind in wanted if HAS_BFLOAT16 or not STEPS[kind][2])]
+        runs = [[apart(on_cpu, *case, kind, cores=1) for kind in kinds] for _ in range(2)]
+        results = {kind: list(map(statistics.mean, zip(*pair))) for kind, *pair in zip(kinds, *runs)}
+        stock, memory = results.pop("stock")
+        yield [name, "Stock", duration(stock), "", megabytes(memory)]
+        for kind, (seconds, memory) in results.items():
+            check(at_least(f"{name}, {kind}", stock / seconds, wanted[kind]))
+            yield ["", STEPS[kind][0], duration(seconds), times(stock / seconds), megabytes(memory)]
+
+
+def report():
     corpora.imdb_vocab()
-    results = {}
-    for name, (*case, _) in cases.items():
-        runs = [[apart(on_cpu, *case, is_fast, cores=1) for is_fast in (False, True)] for _ in range(2)]
-        results[name] = [list(map(statistics.mean, zip(*pair))) for pair in zip(*runs)]
-    plain, fast = results["Small, 60,008 tokens"]
-    speeds = [at_least(name, a[0] / b[0], cases[name][-1]) for name, (a, b) in results.items()]
-    check(*speeds, at_most("The small model's training memory", fast[1] / plain[1], 0.25, percent))
+    rows, profiles = list(cpu_rows()), [apart(profile, model, cores=1) for model in ("small", "default")]
     whole_plain, whole_fast = (apart(whole_fit_memory, is_fast, cores=1) for is_fast in (False, True))
     check(at_most("The small model's whole fit, memory", whole_fast / whole_plain, 0.25, percent))
     ours, torchs = apart(loss_alone, cores=1)
     return [
         METHOD,
-        table(HEADER, *(row(name, *pair) for name, pair in results.items())),
+        table(["Model", "Step", "Time", "Stock over it", "Memory"], *rows),
+        *(
+            []
+            if HAS_BFLOAT16
+            else ["This CPU has no bfloat16 instructions, so the speed of `to_bf16()` is unmeasured.\n"]
+        ),
+        "What is left of a step with negatives, in float32, by torch's profiler:\n",
+        table(["", "Small", "Default"], *([kind, *(percent(p[kind]) for p in profiles)] for kind in profiles[0])),
         f"The small model's whole fit with 60,008 tokens, validation with `accuracy` and `Perplexity` included, takes "
         f"{megabytes(whole_plain)} plain and {megabytes(whole_fast)} with `FastStep`.\n",
         f"The small model's head and loss alone take {duration(ours)}, and {duration(torchs)} by torch's own "

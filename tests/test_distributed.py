@@ -80,6 +80,7 @@ def in_each_rank():
             targets = other.get_preds()[1].tolist()
         result["others"][name] = {"trained": watch.trained, "targets": targets, "weights": weights(other)}
     sampled = lm(FastLMDataLoaders.from_store(random_store(40), bs=2, seq_len=4), cbs=FastStep(negatives=3))
+    sampled.model[1].decoder.weight = torch.nn.Parameter(sampled.model[1].decoder.weight.detach().clone())  # untied
     with sampled.distrib_ctx(sync_bn=False, cpu=True):
         result["sampled"] = [sampled.validate()[0], sampled.fit(1, 1e-2), sampled.validate()[0], weights(sampled)]
     Path(f"rank{rank}.json").write_text(json.dumps(result))

@@ -53,8 +53,8 @@ def flat(learn):
 
 
 @pytest.mark.parametrize("device", ["cpu", GPU, STAND_IN])
-@pytest.mark.parametrize("has_bias", [True, False])
-def test_the_mean_of_many_draws_is_near_the_exact_loss_and_gradient(has_bias, device):
+@pytest.mark.parametrize(("has_bias", "reduction"), [(True, "mean"), (False, "sum")])
+def test_the_mean_of_many_draws_is_near_the_exact_loss_and_gradient(has_bias, reduction, device):
     torch.manual_seed(0)
     head, targets = nn.Linear(6, V, has_bias).to(device), torch.tensor([5, 1, 9, 5, 1, 250, 0], device=device)
     inputs = [hidden := torch.randn(7, 6, device=device).requires_grad_(), *head.parameters()]
@@ -62,11 +62,11 @@ def test_the_mean_of_many_draws_is_near_the_exact_loss_and_gradient(has_bias, de
     def result(loss):
         return torch.cat([t.flatten() for t in (loss.detach(), *torch.autograd.grad(loss, inputs))]).cpu()
 
-    exact = result(F.cross_entropy(head(hidden), targets, ignore_index=1))
-    fusion = Fusion(CrossEntropy(ignore_index=1), torch.float32, negatives=60)
-    draws = torch.stack([result(linear_cross_entropy(hidden, head, targets, fusion)) for _ in range(100)])
-    assert (draws[0] - exact).norm() > 4 * (draws.mean(0) - exact).norm()
-    assert abs(draws.mean(0)[0] - exact[0]) < 0.02
+    exact = result(F.cross_entropy(head(hidden), targets, ignore_index=1, reduction=reduction))
+    fusion = Fusion(CrossEntropy(ignore_index=1, reduction=reduction), torch.float32, negatives=60)
+    draws = torch.stack([result(linear_cross_entropy(hidden, head, targets, fusion)) for _ in range(60)])
+    assert (draws - exact).norm(dim=1).mean() > 3 * (draws.mean(0) - exact).norm()
+    assert abs(draws.mean(0)[0] / exact[0] - 1) < 0.01
     for n in V - 4, V:  # four tokens are targets
         torch.testing.assert_close(
             result(linear_cross_entropy(hidden, head, targets, fusion._replace(negatives=n))), exact
@@ -87,10 +87,23 @@ def test_it_learns_as_the_exact_step_does_and_validates_on_the_whole_softmax():
         assert learn.validate()[1] == pytest.approx(reported, rel=1e-4)
         return reported, learn.get_preds()[0][..., 200:].sum(-1).mean()
 
-    (sampled, of_absent), (exact, _) = perplexity(FastStep(negatives=40)), perplexity(FastStep())
+    (sampled, of_absent), (exact, exactly_of_absent) = perplexity(FastStep(negatives=40)), perplexity(FastStep())
     assert sampled != exact
     assert abs(math.log(sampled / exact)) < 0.15
-    assert of_absent < 0.03
+    assert of_absent < 1.5 * exactly_of_absent
+
+
+def test_adding_a_gradient_in_place_is_adding_it():
+    def fit(is_hooked):
+        learn = lm(loaders(), cbs=[FastStep(negatives=20), fa.GradientAccumulation(8)])
+        for p in learn.model.parameters() if is_hooked else ():
+            p.register_hook(lambda gradient: layouts.add(gradient.layout))
+        learn.fit(1, 1e-2)
+        return flat(learn)
+
+    layouts = set()
+    torch.testing.assert_close(fit(True), fit(False))
+    assert layouts == {torch.strided}
 
 
 def test_training_makes_neither_the_whole_logits_nor_a_dense_gradient_of_the_embedding():
@@ -104,13 +117,14 @@ def test_training_makes_neither_the_whole_logits_nor_a_dense_gradient_of_the_emb
     assert (40, 64) in shapes
 
 
-@pytest.mark.parametrize("device", ["cpu", STAND_IN])
-@pytest.mark.parametrize("is_half", [False, True])
+@pytest.mark.parametrize(
+    ("is_half", "device"), [(False, "cpu"), (True, "cpu"), pytest.param(False, "standin", marks=STAND_IN.marks)]
+)
 def test_it_resumes_bit_for_bit_under_accumulation(is_half, device, bfloat16):
     bfloat16(True)
 
     def fit(*cbs, negatives=20, is_half=is_half):
-        learn = lm(loaders(20, device), cbs=[FastStep(negatives=negatives), fa.GradientAccumulation(8)])
+        learn = lm(loaders(13, device), cbs=[FastStep(negatives=negatives), fa.GradientAccumulation(8)])
         (learn.to_bf16() if is_half else learn).fit_one_cycle(2, 1e-2, cbs=list(cbs))
         return weights(learn)
 

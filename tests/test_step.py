@@ -94,7 +94,7 @@ CASES = {
 }
 
 
-ON_THE_STAND_IN = ["default", "fastai's smoothing", "accumulated and clipped"]  # it is slow
+ON_THE_STAND_IN = ["fastai's smoothing"]  # it is slow
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ class FastStep(LoopCallback, FitCallback):
     _gelus: Sequence[nn.Module] = ()
     _logits: Sequence[Logits] = ()  # of the current batch
     _phase: Literal["train", "valid"]  # of the current batch
-    _phases_read: set[Literal["train", "valid"]]  # those in which someone has needed a batch's logits
+    _phases_read: frozenset[Literal["train", "valid"]] = frozenset()  # in which someone has needed the logits
 
     def __init__(
         self,
@@ -186,7 +186,7 @@ class FastStep(LoopCallback, FitCallback):
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
-        self._graphs, self._phases_read = None, set()
+        self._graphs, self._phases_read = None, frozenset()
         try:
             yield
         finally:
@@ -251,7 +251,7 @@ class FastStep(LoopCallback, FitCallback):
             if self.negatives and self._phase == "train":  # each batch decides alone, as it would after a resume
                 self._tell("the loss, without negatives,", "the model or a callback reads the logits")
             else:
-                self._phases_read.add(self._phase)
+                self._phases_read |= {self._phase}
         self._phase = "train" if self.training else "valid"
         if len(learn.yb) != 1 or getattr(learn.yb[0], "ndim", 0) != 2 or learn.yb[0].is_floating_point():
             return False  # not rows of tokens, so the head is small

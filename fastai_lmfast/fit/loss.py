@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastai_lmfast.fit.devices import without_autocast
-from fastai_lmfast.fit.rows import rows_of_matrix
+from fastai_lmfast.fit.rows import kept_gradient
 
 # %% ../../nbs/fit/loss.ipynb #33a39593
 class CrossEntropy(NamedTuple):
@@ -151,55 +151,74 @@ def _argmax(logits: torch.Tensor) -> torch.Tensor:
     return logits.argmax(1)
 
 # %% ../../nbs/fit/loss.ipynb #2f6dd4f9
-N_PROBES = 16  # rows whose whole softmax guides the draw
+N_PROBES = 16
 
 
-def drawn_tokens(
-    hidden: torch.Tensor, head: nn.Linear, targets: torch.Tensor, n: int
-) -> tuple[torch.Tensor, torch.Tensor] | None:
-    "The `targets`' tokens and `n` others, in order, and the log of each one's chance; `None` if that is all of them."
-    is_target = torch.zeros(len(head.weight), dtype=torch.bool, device=hidden.device).index_fill_(0, targets, True)
-    if (n_tokens := int(is_target.sum()) + n) >= len(is_target):
-        return None
-    probes = hidden[torch.randint(len(hidden), [N_PROBES], device=hidden.device)].to(head.weight.dtype)
-    expected = F.linear(probes, head.weight, head.bias).softmax(1, dtype=torch.float32).mean(0)
-    # The root gives more of the draws to tokens that are likely only in rows which weren't probed.
-    weights = expected.sqrt_().clamp_(min=1e-12).masked_fill_(is_target, torch.inf)
-    priorities, tokens = (weights / (1 - torch.rand_like(weights))).topk(n_tokens + 1)
-    tokens = tokens[:-1].sort().values
-    return tokens, (weights[tokens] / priorities[-1]).clamp_(max=1).log_()
+class Draw(NamedTuple):
+    "The tokens that stand for a whole vocabulary in one batch."
 
-# %% ../../nbs/fit/loss.ipynb #ef66d5d3
-def _sampled(
-    hidden: torch.Tensor, head: nn.Linear, targets: torch.Tensor, fusion: Fusion
-) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor, Fusion] | None:
-    "The weight, bias, targets and `Fusion` of a smaller head, which stands for `head` in this batch."
-    if not fusion.negatives or fusion.negatives >= len(head.weight):
-        return None
-    counts = targets != fusion.how.ignore_index
-    with torch.no_grad(), without_autocast(hidden.device):
-        if not (drawn := drawn_tokens(hidden, head, targets[counts], fusion.negatives)):
+    tokens: torch.Tensor  # in order
+    chances: torch.Tensor  # that each had to be drawn
+    probes: torch.Tensor  # a few rows of the head's input
+    by_logits: torch.Tensor  # for each probe and every token: the part of the gradient that `tokens` leave out
+
+    @classmethod
+    def of(cls, hidden: Any, weight: Any, bias: Any, targets: torch.Tensor, n: int) -> "Draw | None":
+        "The `targets`' tokens and `n` others, for a loss that is a mean; `None` if that would be all of them."
+        is_target = targets.new_zeros(len(weight), dtype=torch.bool).index_fill_(0, targets, True)
+        if (n_tokens := int(is_target.sum()) + n) >= len(weight) or not len(targets):
             return None
-    (tokens, log_chances), ignored = drawn, CrossEntropy().ignore_index
-    places = torch.where(counts, torch.searchsorted(tokens, targets), ignored)
-    # oneDNN compiles a kernel for each new shape, so the tokens are made up to a round number with impossible ones.
-    padding = 0, -len(tokens) % 64
-    tokens, bias = F.pad(tokens, padding), F.pad(-log_chances, padding, value=-torch.inf)
-    if head.bias is not None:
-        bias = bias + head.bias[tokens]
-    how = fusion.how._replace(ignore_index=ignored)
-    return rows_of_matrix(head.weight, tokens), bias, places, fusion._replace(how=how)
+        probes = hidden[torch.randint(len(hidden), [N_PROBES], device=hidden.device)].to(weight.dtype)
+        expected = F.linear(probes, weight, bias).softmax(1, dtype=torch.promote_types(weight.dtype, torch.float32))
+        # The root gives more of the draws to tokens that are likely only in rows which weren't probed.
+        weights = expected.mean(0).sqrt_().clamp_(min=1e-12).masked_fill_(is_target, torch.inf)
+        priorities, tokens = (weights / (1 - torch.rand_like(weights))).topk(n_tokens + 1)
+        tokens, chances = tokens[:-1].sort().values, (weights / priorities[-1]).clamp_(max=1)
+        return cls(tokens, chances[tokens], probes.to(expected.dtype), expected.mul_((1 - chances) / N_PROBES))
+
+    def head(self, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
+        "The weight and the bias of a head that has only these tokens."
+        own_bias = -self.chances.log() if bias is None else bias[self.tokens] - self.chances.log()
+        # oneDNN compiles a kernel for each new shape, so impossible tokens make up a round number.
+        n_more = -len(self.tokens) % 64
+        return F.pad(weight[self.tokens], (0, 0, 0, n_more)), F.pad(own_bias, (0, n_more), value=-torch.inf)
+
+    def add_gradient(self, whole: torch.Tensor, of_drawn: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+        "Add to the gradient of the `whole` weight or bias that `of_drawn` ones, and `factor` times the probes'."
+        of_drawn = of_drawn[: len(self.tokens)]
+        if whole.ndim == 1:
+            whole += self.by_logits.sum(0) * factor
+            return whole.index_add_(0, self.tokens, of_drawn * self.chances)
+        whole.addmm_(self.by_logits.T, self.probes * factor)
+        return whole.index_add_(0, self.tokens, of_drawn * self.chances[:, None])
 
 # %% ../../nbs/fit/loss.ipynb #1ab9ebf2
+def _of_whole(parameter: torch.Tensor, of_drawn: torch.Tensor, draw: Draw, factor: torch.Tensor) -> torch.Tensor | None:
+    "The gradient by the head's weight or bias; or `None`, if it could go straight into the one that is kept."
+    kept = kept_gradient(parameter) if parameter.dtype == of_drawn.dtype else None
+    if kept is None:
+        return draw.add_gradient(of_drawn.new_zeros(parameter.shape), of_drawn, factor)
+    draw.add_gradient(kept, of_drawn, factor)
+    return None
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Any, weight: Any, bias: Any, tokens: Any, fusion: Fusion, has_gradient: bool
     ) -> torch.Tensor:
         wanted = [has_gradient and needed for needed in ctx.needs_input_grad[:3]]
+        ctx.scale, ctx.draw, ctx.head, hidden = fusion.scale, None, (weight, bias), hidden.detach()
         with without_autocast(hidden.device):
-            loss, ctx.gradients = _loss_and_gradients(hidden.detach(), weight, bias, tokens, fusion, wanted)
-        ctx.scale = fusion.scale
+            if fusion.negatives:
+                counts = tokens != fusion.how.ignore_index
+                ctx.draw = Draw.of(hidden[counts], weight, bias, tokens[counts], fusion.negatives)
+            if ctx.draw:
+                ctx.n_means = 1 if fusion.how.reduction == "mean" else counts.sum()
+                weight, bias = ctx.draw.head(weight, bias)
+                tokens = torch.where(counts, torch.searchsorted(ctx.draw.tokens, tokens), -1)
+                fusion = fusion._replace(how=fusion.how._replace(ignore_index=-1))
+            loss, ctx.gradients = _loss_and_gradients(hidden, weight, bias, tokens, fusion, wanted)
         return loss
 
     @staticmethod
@@ -209,11 +228,14 @@ class _Fused(torch.autograd.Function):
                 "FastStep's loss can go backward only once. Train without FastStep to use retain_graph or create_graph."
             )
         gradients, ctx.gradients = ctx.gradients, None  # so that autograd can take them over without a copy
-        return *(g if g is None else g.mul_(by_loss[0] / ctx.scale) for g in gradients), None, None, None
+        by_hidden, *by_head = (g if g is None else g.mul_(by_loss[0] / ctx.scale) for g in gradients)
+        if draw := ctx.draw:
+            ctx.draw, factor = None, by_loss[0] * ctx.n_means
+            by_head = [g if g is None else _of_whole(p, g, draw, factor) for p, g in zip(ctx.head, by_head)]
+        return by_hidden, *by_head, None, None, None
 
 
 def linear_cross_entropy(hidden: torch.Tensor, head: nn.Linear, targets: torch.Tensor, fusion: Fusion) -> torch.Tensor:
     "The cross-entropy of `head(hidden)`."
     rows, tokens = hidden.as_subclass(torch.Tensor).flatten(0, -2), targets.as_subclass(torch.Tensor).flatten().long()
-    arguments = _sampled(rows, head, tokens, fusion) or (head.weight, head.bias, tokens, fusion)
-    return cast(torch.Tensor, _Fused.apply(rows, *arguments, torch.is_grad_enabled()))
+    return cast(torch.Tensor, _Fused.apply(rows, head.weight, head.bias, tokens, fusion, torch.is_grad_enabled()))

@@ -28,6 +28,13 @@ def accumulating() -> Iterator[None]:
         _is_accumulating.reset(token)
 
 
+def kept_gradient(weight: torch.Tensor) -> torch.Tensor | None:
+    "The gradient of `weight`, if a backward pass may add to it in place and nobody could tell."
+    is_hooked = weight._backward_hooks or getattr(weight, "_post_accumulate_grad_hooks", None)
+    is_plain = weight.is_cpu and weight.is_leaf and weight.grad is not None and not weight.grad.is_sparse
+    return weight.grad if _is_accumulating.get() and is_plain and not is_hooked else None
+
+
 class _Rows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, index: torch.Tensor, padding_idx: int | None) -> torch.Tensor:
@@ -37,8 +44,7 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *by_rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         weight, padding_idx = ctx.weight, -1 if ctx.padding_idx is None else ctx.padding_idx
-        # torch adds a sparse gradient to a dense `grad` in place. Without a `grad`, it would become one.
-        is_sparse = _is_accumulating.get() and weight.is_leaf and weight.grad is not None and not weight._backward_hooks
+        is_sparse = kept_gradient(weight) is not None  # torch adds a sparse gradient to a dense one in place
         by_weight = torch.ops.aten.embedding_backward(by_rows[0], ctx.index, len(weight), padding_idx, False, is_sparse)
         return by_weight, None, None
 
