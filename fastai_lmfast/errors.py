@@ -46,6 +46,11 @@ def printable(text: str, keep: str = "") -> str:
     return _CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 # %% ../nbs/errors.ipynb #a9acba3f
+def without_credentials(text: str) -> str:
+    "`text`, without the user, the password and the query of any URL in it."
+    return re.sub(r"""(://[^\s?]*)\?[^\s'"]*=[^\s'"]*""", r"\1", re.sub(r"(?<=://)[^\s/]*@", "", text))
+
+
 def check_int(name: str, value: Any, least: int | None = 0) -> int:
     "`value` as an `int` of at least `least`."
     try:

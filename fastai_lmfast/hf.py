@@ -31,7 +31,6 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import settings_in
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.files import StrPath, as_path
-from fastai_lmfast.common.report import warn
 from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.errors import CheckpointError, check_switch, import_extra
 from fastai_lmfast.fit.causal import (
@@ -116,8 +115,10 @@ def _name_base(model: Any, folder: Path) -> None:
 def _tokenizer_to_save(model: Any, preprocessor: Preprocessor) -> Any:
     transformers, recipe = import_extra("transformers", "hf"), preprocessor.recipe
     if not isinstance(recipe, HuggingFaceRecipe):
-        warn("The data has no Hugging Face tokenizer, so the model is saved without one.")
-        return None
+        raise CheckpointError(
+            "The data has no Hugging Face tokenizer, so no text could be given to the saved model. Build the data with "
+            "tok=, or save the weights alone with learn.model.save_pretrained(path)."
+        )
     if hasattr(recipe.given, "save_pretrained"):
         return recipe.given
     if file := own_file(model):  # it has more, such as a chat template
@@ -160,7 +161,7 @@ class CausalLMLearner(Learner):
             tokenizer = _tokenizer_to_save(model, self.dls.preprocessor)
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                for part in filter(None, [model, tokenizer]):
+                for part in model, tokenizer:
                     part.save_pretrained(folder)
                 if hasattr(model, "unload"):
                     _name_base(model, folder)

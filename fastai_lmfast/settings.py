@@ -7,6 +7,7 @@ __all__ = ['Settings', 'get_settings', 'set_settings', 'use_settings']
 
 # %% ../nbs/settings.ipynb #a788a3ee
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
@@ -19,6 +20,10 @@ from platformdirs import user_cache_path
 from fastai_lmfast.errors import check_int
 
 # %% ../nbs/settings.ipynb #04129de8
+def default_cache_dir() -> Path:
+    return user_cache_path("fastai_lmfast")
+
+
 def _usable_cores() -> int:
     "The cores that this process may run on, within a container's quota."
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -32,7 +37,7 @@ def _usable_cores() -> int:
 class Settings:
     "The settings in force at one moment. `get_settings` returns one."
 
-    cache_dir: Path = field(default_factory=lambda: user_cache_path("fastai_lmfast"))
+    cache_dir: Path = field(default_factory=default_cache_dir)
     seed: int = 0
     n_workers: int = field(default_factory=_usable_cores)
     prefetch: int = 2
@@ -106,8 +111,17 @@ def use_settings(**changes: Any) -> AbstractContextManager[Settings]:
     return in_force(_changed(get_settings(), changes))
 
 # %% ../nbs/settings.ipynb #b6779452
+def users_seed() -> int | None:
+    "The number that torch was seeded with, if someone has seeded it."
+    torch = sys.modules.get("torch")
+    # Unseeded, torch draws 64 bits. A user's seed is far smaller, even if it is a time in milliseconds.
+    return int(torch.initial_seed()) if torch and torch.initial_seed() < 2**44 else None
+
+
 def resolve_seed(seed: int | None) -> int:
-    "`seed`, checked, or the settings' seed for `None`."
+    "`seed`, checked; for `None`, the user's seed or else the settings'."
+    if seed is None:
+        seed = users_seed()
     number = get_settings().seed if seed is None else check_int("seed", seed)
     if number >= 2**64:
         raise ValueError(f"seed must be below 2**64, not {number}")

@@ -50,6 +50,9 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LMFAST_PROGRESS", "0")
     monkeypatch.setattr(import_module("torch").backends.cudnn, "allow_tf32", False)  # it rounds a GPU's LSTM
     monkeypatch.chdir(tmp_path)
+    import_module("torch").manual_seed(
+        2**60
+    )  # as large as an unseeded process's, so that no test's seed reaches another
 
 
 @pytest.fixture(scope="session")

@@ -1,12 +1,9 @@
 """What the tests of both fastais share."""
 
-import inspect
 import json
 import os
 import pickle
-import pkgutil
 import random
-import re
 import shutil
 import subprocess
 import sys
@@ -78,24 +75,6 @@ def released_pickles(fastai):
 
 def unpickled(name):
     return pickle.loads(Path(name).read_bytes())
-
-
-def assert_released_names_still_bind(listing):
-    "A parameter is listed as `name=default`, after `:` if it is keyword-only, or as `*args` or `**kwargs`."
-    for path, released in json.loads((GOLDEN / listing).read_text()).items():
-        found = pkgutil.resolve_name(path)
-        if released is None:
-            continue
-        signature = inspect.signature(found)
-        named = [p.partition("=") for p in released if not p.startswith("*")]
-        positional = [name for name, _, _ in named if not name.startswith(":")]
-        assert list(signature.parameters)[: len(positional)] == positional, path
-        signature.bind_partial(*positional)
-        signature.bind(**{name.lstrip(":"): None for name, _, default in named if not default})
-        for name, _, default in named:
-            if default and default != "<factory>":
-                now = repr(signature.parameters[name.lstrip(":")].default)
-                assert re.sub(" at 0x[0-9a-f]+", "", now) == default, (path, name)
 
 
 def files_of(folder):

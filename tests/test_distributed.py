@@ -79,6 +79,10 @@ def in_each_rank():
             other.fit(1, 1e-2, cbs=[FastStep(), watch := Watch()])
             targets = other.get_preds()[1].tolist()
         result["others"][name] = {"trained": watch.trained, "targets": targets, "weights": weights(other)}
+    with pytest.raises(RuntimeError, match="distrib_ctx"):
+        make(2).fit(1)
+    with pytest.raises(RuntimeError, match="the same seed="):
+        attempt(lm(FastLMDataLoaders.from_store(random_store(40), bs=2, seed=rank)))
     sampled = lm(FastLMDataLoaders.from_store(random_store(40), bs=2, seq_len=4), cbs=FastStep(negatives=3))
     sampled.model[1].decoder.weight = torch.nn.Parameter(sampled.model[1].decoder.weight.detach().clone())  # untied
     with sampled.distrib_ctx(sync_bn=False, cpu=True):

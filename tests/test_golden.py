@@ -5,13 +5,13 @@ import shutil
 from pathlib import Path
 
 import fastai.text.all as fa
+import golden_recipes_0_3 as recipes
 import pytest
 import torch
 from golden_recipes import golden_classifier_fit
 from helpers import (
     GOLDEN,
     articles_of,
-    assert_released_names_still_bind,
     assert_the_other_fastais_checkpoint_loads,
     lists,
     released_pickles,
@@ -19,8 +19,9 @@ from helpers import (
 )
 from learners import bigram
 
-from fastai_lmfast import Checkpoint, FastLMDataLoaders, LMPreLoader, SaveCheckpoint, TokenStore
-from fastai_lmfast.cli.main import make_parser
+from fastai_lmfast import Checkpoint, CheckpointError, FastLMDataLoaders, LMPreLoader, SaveCheckpoint, TokenStore
+from fastai_lmfast.cli.main import main
+from fastai_lmfast.fit.causal import causal_model_in
 
 
 def test_the_store_of_version_1():
@@ -92,22 +93,6 @@ def test_released_pickles_of_views_and_loaders_give_the_same_batches():
     assert lists(unpickled("loaders.pkl").valid) == expected["loaders"]
 
 
-@pytest.mark.parametrize("release", ["0.1", "0.2"])
-def test_every_released_name_argument_and_default_still_binds(release):
-    assert_released_names_still_bind(f"names-{release}.json")
-
-
-@pytest.mark.parametrize("release", ["0.1", "0.2"])
-def test_every_released_flag_still_binds(release):
-    positionals = {"train": [], "generate": ["run", "The"], "cache": []}
-    for command, flags in json.loads((GOLDEN / f"flags-{release}.json").read_text()).items():
-        start = [command, *positionals.get(command, ["path"])]
-        for flag, (name, default) in flags.items():
-            value = [] if default is False else ["line" if flag == "--articles" else "1"]
-            make_parser().parse_args([*start, flag, *value])
-            assert getattr(make_parser().parse_args(start), name) == ([1] if name == "fraction" else default)
-
-
 @pytest.fixture
 def of_0_2():
     "Put the pickles of release 0.2 here, beside their stores, and return what they should give."
@@ -137,14 +122,47 @@ def test_the_classifiers_run_of_0_2_resumes(capsys):
     assert torch.allclose(resumed, golden_classifier_fit(), atol=5e-3)  # batch norm on 4 rows magnifies rounding
 
 
-def test_a_subclass_can_call_every_released_event():
-    class Logging(SaveCheckpoint):
-        def before_fit(self):
-            seen.append(super().before_fit())
+@pytest.fixture
+def of_0_3():
+    shutil.copytree(GOLDEN / "0.3", ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
 
-        def before_train(self):
-            seen.append(super().before_train())
 
-    seen = []
-    assert torch.equal(golden_fit(Logging("run")), golden_fit())
-    assert seen == [None] * 3
+@pytest.mark.parametrize(
+    ("name", "step"), [("seeded", {"seed": 0}), ("joined", {"stable_split": False}), ("with_stand_in", {})]
+)
+def test_the_runs_of_0_3_go_on_after_their_upgrade_steps(name, step, of_0_3, capsys):
+    def losses(**options):
+        (learn := getattr(recipes, name)(**options)).fit_one_cycle(2, 1e-2, cbs=SaveCheckpoint(f"{name}-run"))
+        return list(map(float, learn.recorder.losses))
+
+    if step:
+        with pytest.raises(CheckpointError, match=r"seed=0 .* CHANGELOG\.md"):
+            losses()
+    assert losses(**step) == pytest.approx(of_0_3[name], abs=1e-3)
+    assert "resuming" in capsys.readouterr().out
+
+
+def test_the_exports_and_loaders_of_0_3(of_0_3):
+    assert fa.load_learner("classifier.pkl").predict("the sail is up")[2].tolist() == pytest.approx(
+        of_0_3["classifier"], abs=1e-5
+    )
+    scores = fa.load_learner("lm.pkl").get_preds(dl=[(torch.tensor([[2, 9, 10]]),)])[0][0, -1]
+    assert scores.tolist() == pytest.approx(of_0_3["lm"], abs=1e-5)
+    assert lists(unpickled("loaders.pkl").valid) == of_0_3["loaders"]
+
+
+@pytest.mark.parametrize("folder", ["adapter", "adapter-run"])
+def test_the_adapter_of_0_3(folder, of_0_3):
+    logits = causal_model_in(Checkpoint.open(folder)).eval()(torch.tensor([[2, 3, 4]])).logits
+    assert logits[0, -1].tolist() == pytest.approx(of_0_3["adapter"], abs=1e-5)
+
+
+def test_the_commands_classifier_of_0_3_is_finished_and_predicts(of_0_3, capsys):
+    recipes.write_sources()
+    assert main(recipes.COMMAND.split()) == 0
+    assert capsys.readouterr().out.count("skipping fit") == 4
+    assert main(["predict", "command-run", "table.csv", "--out", "said.jsonl"]) == 0
+    assert json.loads(Path("said.jsonl").read_text().splitlines()[0])["p_boat"] == pytest.approx(
+        of_0_3["command"], abs=1e-5
+    )

@@ -343,9 +343,6 @@ def test_indices_and_empty_texts():
     df = frame(12).assign(text=lambda df: df.text.mask(df.index == 1, ""), held=[False] * 10 + [True] * 2)
     dls = D.from_df(df, valid_col="held", bs=2, get_idxs=lambda: [0, 2, 4, 6], val_get_idxs=lambda: [0, 1])
     assert {y for _, batch in dls.train for y in batch.tolist()} == {0}
-    (dls := D.from_df(df, valid_col="held", bs=2)).train.get_idxs = lambda: [0, 2]
-    with pytest.warns(UserWarning, match="lacks the empty texts"):
-        dls.one_batch()
 
 
 @pytest.mark.parametrize(

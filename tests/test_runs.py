@@ -23,7 +23,7 @@ from fastai_lmfast.cli.main import main
 
 def new_learner(make=bigram, seed=0):
     store = random_store(8, longest=12)
-    fa.set_seed(seed)
+    torch.manual_seed(2**60 + seed)  # as a process without a seed would have
     learn = make(FastLMDataLoaders.from_store(store, store, bs=4, seq_len=10, shuffle=False))
     assert len(learn.dls.train) == 2
     return learn.remove_cb(fa.ProgressCallback)

@@ -19,7 +19,8 @@ from fastai.callback.core import Callback
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.report import notice
-from fastai_lmfast.data.control import label_names, text_vocab
+from fastai_lmfast.data.control import label_names
+from fastai_lmfast.data.learner import text_vocab
 from fastai_lmfast.fit.deferred import Deferred
 
 # %% ../../nbs/callback/lazy.ipynb #7a0e1ed9
@@ -72,7 +73,10 @@ class LazyCheckpoint(Callback):
     def start_of(self, run: Path) -> str | None:
         # A digest of the weights that this gives to a fit in the folder `run`. A run's own checkpoint is no start.
         self.before_fit()
-        return self._deferred.digest if self._deferred and self._folder != run else None
+        return self._deferred.digest if self._deferred and not self.is_from(run) else None
+
+    def is_from(self, run: Path) -> bool:
+        return self._folder == run
 
     def __getstate__(self) -> dict[str, Any]:
         return {"learn": self.learn, "_checkpoint": None, "_deferred": None}  # an export has the weights themselves

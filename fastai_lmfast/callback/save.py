@@ -12,9 +12,11 @@ require_fastai(2)
 
 # %% ../../nbs/callback/save.ipynb #90f3be7b
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,8 @@ from fastai.callback.core import CancelFitException
 from fastai.callback.tracker import EarlyStoppingCallback, TrackerCallback
 
 from fastai_lmfast.callback.loop import FitCallback, LoopCallback
-from fastai_lmfast.callback.signature import LearnerTrack, signature, track_of, weights_digest
+from fastai_lmfast.callback.probe import probe
+from fastai_lmfast.callback.signature import LearnerTrack, signature, sketch_of_start, track_of, weights_digest
 from fastai_lmfast.callback.state import Resumption, capture, data_order, restore_data_order
 from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
 from fastai_lmfast.checkpoint.loading import unwrapped
@@ -30,21 +33,35 @@ from fastai_lmfast.checkpoint.run import BEST, Run, RunWriter, Signature, relay
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.report import notice, warn
-from fastai_lmfast.data.control import about_classifier, preprocessor_of
+from fastai_lmfast.data.control import about_classifier, label_names, preprocessor_of, read_as_recorded
 from fastai_lmfast.errors import CheckpointError, check_int
 from fastai_lmfast.fit.causal import about_model, base_names
 from fastai_lmfast.fit.group import from_first_process, rank_and_world
-from fastai_lmfast.fit.history import Decision, History
+from fastai_lmfast.fit.history import PROBE, Decision, History, probe_difference
 
 # %% ../../nbs/callback/save.ipynb #12a2239b
 Scores = dict[str, float]
-_LOWER_IS_BETTER = "loss|error|perplexity|mse|mae|msle|rmspe"
+Comparison = Callable[[float, float], Any]  # whether the first is the better
+_LOWER = r"loss|error|perplexity|\b(ppl|r?mse|mae|msle|rmspe|nll|bpc|bpb|wer|cer|brier)\b"
+_HIGHER = r"accuracy|precision|recall|fbeta|jaccard|kappa|matthews|pearson|spearman|bleu|\b(acc|f1|auc|r2|dice)\b"
 
 
-def _is_better(monitor: str, score: float, best: float | None) -> bool:
-    if best is None or not math.isfinite(score):
-        return math.isfinite(score)
-    return score < best if re.search(_LOWER_IS_BETTER, monitor) else score > best
+def _comparison_for(learn: Any, monitor: str) -> Comparison:
+    "Which way is better for a column, by what its metric is, or else by its name."
+    metric = next((metric for metric in learn.metrics if metric.name == monitor.removeprefix("valid_")), None)
+    for name in type(metric).__name__, getattr(getattr(metric, "func", None), "__name__", ""), monitor:
+        words = name.lower().replace("_", " ")
+        if re.search(_LOWER, words):
+            return operator.lt
+        if re.search(_HIGHER, words):
+            return operator.gt
+    raise ValueError(
+        f"monitor={monitor!r} doesn't say whether lower or higher is better. Pass comp=np.less or comp=np.greater."
+    )
+
+
+def _is_better(comp: Comparison, score: float, best: float | None) -> bool:
+    return math.isfinite(score) and (best is None or bool(comp(score, best)))
 
 # %% ../../nbs/callback/save.ipynb #b1d71974
 class Diverged(UserWarning):
@@ -81,14 +98,15 @@ class FitSaver:
             self._about["base"] = self._writer.add_base({name: t for name, t in weights.items() if name in in_base})
         return {name: tensor for name, tensor in weights.items() if name not in in_base}
 
-    def end_epoch(self, monitor: str | None) -> Scores:
+    def end_epoch(self, monitor: str | None, comp: Comparison | None) -> Scores:
         "Note the scores of the epoch that has just ended, and keep its weights if they are the best."
         recorder = self._learn.recorder
         self.rows.append(list(recorder.log))
         scores = {n: v for n, v in zip(recorder.metric_names[1:], recorder.values[-1]) if isinstance(v, int | float)}
         self.scores[weights_digest(self._learn.model)] = scores
         if monitor and monitor in scores:
-            from_first_process(lambda: self._keep_if_best(monitor, scores))
+            comp = comp or _comparison_for(self._learn, monitor)
+            from_first_process(partial(self._keep_if_best, monitor, comp, scores))
         return scores
 
     def _meta(self, batch: int, finished: bool, scores: Scores) -> dict[str, Any]:
@@ -111,13 +129,13 @@ class FitSaver:
             self._writer.remove(self._run.path / BEST)
         return not broken
 
-    def _keep_if_best(self, monitor: str, scores: Scores) -> None:
+    def _keep_if_best(self, monitor: str, comp: Comparison, scores: Scores) -> None:
         folder, best = self._run.path / BEST, None
         if not self._may_write():
             return
         with suppress(CheckpointError):  # there is none yet
             best = Checkpoint.open(folder).meta.get(monitor)
-        if _is_better(monitor, scores[monitor], best):
+        if _is_better(comp, scores[monitor], best):
             meta = self._meta(0, False, scores)
             weights = self._weights()
             record = {"monitor": monitor, **self._about}
@@ -157,7 +175,12 @@ def _decide(learn: Any, run: Run, writer: RunWriter, fit: Signature, resume: boo
     "What `learn` is to do about `fit`, and the checkpoint to load for that."
     track, weights = track_of(learn, run.path), weights_digest(learn.model)
     folder, record = _newest_record(run) if resume else (None, {})
-    decision = track.history.decide(fit, weights, track.training_since(learn, weights), record)
+    recorded = record.get("fits", [])[len(track.history.fits) - (track.history.ending != "finished") :][:1]
+    is_other = any(probe_difference(other.get(PROBE), fit[PROBE]) for other in recorded)
+    if is_other and rank_and_world()[1] == 1 and probe_difference(fit[PROBE], probe(learn)):
+        fit = fit | {PROBE: None}  # the user's code has a generator of its own, so no two steps are alike
+    sketch = None if track.history.lacks_weights else sketch_of_start(learn, run.path)
+    decision = track.history.decide(fit, weights, track.training_since(learn, weights), record, sketch)
     if decision.action in ("train", "resume") and writer.unwritable:
         raise writer.unwritable
     if decision.action in ("train", "pass"):
@@ -190,6 +213,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
     _has_begun = False
     _saver: FitSaver | None = None  # during a real fit
     _monitor: str | None = None
+    _comp: Comparison | None = None
     _every: int | None
     _decision: Decision
     _history: History
@@ -204,7 +228,11 @@ class SaveCheckpoint(LoopCallback, FitCallback):
         keep: int = 2,  # How many to keep, besides the last of each earlier stage
         resume: bool = True,  # `False` starts a new run, whose checkpoints push out the old run's
         monitor: str | None = None,  # A column of the table; the run's best weights by it are kept as `path/"best"`
+        comp: Comparison | None = None,  # `np.less` if lower is better, or `np.greater`; known for the usual metrics
     ) -> None:
+        if not (comp is None or callable(comp)):
+            raise TypeError(f"comp must be np.less or np.greater, not {comp!r}")
+        self._comp = comp
         if not (monitor is None or isinstance(monitor, str)):
             raise TypeError(f"monitor must be a metric's name, such as 'valid_loss', not {monitor!r}")
         self._run = Run(as_path(path))
@@ -224,20 +252,23 @@ class SaveCheckpoint(LoopCallback, FitCallback):
 
     def _begin(self, track: LearnerTrack, stack: ExitStack) -> None:
         learn, run, writers = self.learn, self._run, []
-        fit, is_afresh = signature(learn, run.path), not (self._resume or self._has_begun)
+        if self._resume and (elsewhere := relay.get()):
+            elsewhere.restore(run)
+        if self._resume and label_names(learn.dls) and (stored := run.records()):
+            read_as_recorded(learn.dls, Checkpoint.open(next(iter(stored))).classifier)
+        fit, is_afresh = signature(learn, run.path) | {PROBE: probe(learn)}, not (self._resume or self._has_begun)
 
         def decide() -> tuple[Decision, Path | None]:
             writers.append(stack.enter_context(RunWriter(run)))
             return _decide(learn, run, writers[0], fit, self._resume)
 
-        if self._resume and (elsewhere := relay.get()):
-            elsewhere.restore(run)
         if is_afresh:
             track.history = History(run.path)
         self._decision, folder = from_first_process(decide)
         self._resumption = Resumption(learn, folder) if folder else None
         self._history, self._has_begun = track.history, True
         self._history.begin(self._decision)
+        self._history.lacks_weights = self._decision.action == "skip" and not folder
         self._saver = FitSaver(learn, run, next(iter(writers), None), self._decision.fits, self._keep, is_afresh)
         if self._decision.action != "train":
             _announce(self._decision, folder, self._resumption)
@@ -254,6 +285,8 @@ class SaveCheckpoint(LoopCallback, FitCallback):
         self._cancelled = False
         if self._monitor and self._monitor not in (names := list(self.recorder.metric_names[1:])):
             raise ValueError(f"monitor must be one of {', '.join(names)}, not {self._monitor!r}")
+        if self._monitor and not self._comp:
+            _comparison_for(self.learn, self._monitor)
 
     def do_fit(self, body: Callable[[], None]) -> None:
         if not self._saver:
@@ -301,7 +334,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
 
     def after_epoch(self) -> None:
         if self._saver and self._is_training:
-            scores = self._saver.end_epoch(self._monitor)
+            scores = self._saver.end_epoch(self._monitor, self._comp)
             if len(self._saver.rows) < self.n_epoch:  # the last epoch is saved after the fit
                 self._saver.save(data_order(self.learn), scores)
 
@@ -309,7 +342,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
         if self._saver and self._is_training:
             self._cancelled = not _has_stopped_early(self.learn)
             if not self._cancelled:  # early stopping cancelled the fit before our `after_epoch` ran
-                self._saver.end_epoch(self._monitor)
+                self._saver.end_epoch(self._monitor, self._comp)
 
     def after_fit(self) -> None:
         if not ((saver := self._saver) and self._is_training):

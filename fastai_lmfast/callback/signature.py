@@ -13,6 +13,7 @@ require_fastai(2)
 # %% ../../nbs/callback/signature.ipynb #0980c503
 import inspect
 import json
+import math
 from collections.abc import Iterable
 from functools import partial
 from inspect import ismethod
@@ -29,11 +30,13 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.losses import BaseLoss
 from fastai.text.data import LMDataLoader
+from fastai.text.models.awdlstm import AWD_LSTM
 
 from fastai_lmfast.callback.fraction import deciding_fraction
 from fastai_lmfast.callback.lazy import LazyCheckpoint
 from fastai_lmfast.callback.loop import control, precision_of, real_loader
 from fastai_lmfast.checkpoint.encoding import tensor_digest
+from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.checkpoint.run import Signature
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.report import counted
@@ -42,6 +45,7 @@ from fastai_lmfast.data.control import label_names, other_blocks_identity
 from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.history import UNTRAINED, History
+from fastai_lmfast.fit.start import start_of
 from fastai_lmfast.text.fingerprint import is_installed
 
 # %% ../../nbs/callback/signature.ipynb #f369dae3
@@ -192,6 +196,27 @@ def weights_digest(model: Any) -> str:
     return digest_of([tensor_digest(p.float() if p.is_floating_point() else p) for p in model.parameters()])
 
 # %% ../../nbs/callback/signature.ipynb #886178c0
+def _loaded_encoder(learn: Any) -> list[str]:
+    "The parameters of an AWD-LSTM, if they were loaded. Its raw weights count writes, and fastai makes none."
+    model = unwrapped(learn.model)
+    encoders = [(name, m) for name, m in model.named_modules() if type(m) is AWD_LSTM]
+    heads = [m for m in model.modules() if type(m) is torch.nn.Linear and m.bias is not None]
+    if len(encoders) != 1:
+        return []
+    (prefix, encoder), n_writes = encoders[0], 0
+    if "lrs" in vars(learn.recorder):  # `lr_find` may have loaded the whole model; torch wrote the head once
+        n_writes = max((head.bias._version - 1 for head in heads), default=math.inf)
+    is_loaded = all(rnn.weight_hh_l0_raw._version > n_writes for rnn in encoder.rnns)
+    return [name for name, _ in encoder.named_parameters(prefix)] if is_loaded else []
+
+
+def sketch_of_start(learn: Any, run: Path) -> dict[str, Any] | None:
+    "The weights that `learn` brings to the folder `run`, unless it has taken them from there."
+    if any(isinstance(cb, LazyCheckpoint) and cb.is_from(run) for cb in learn.cbs):
+        return None
+    return start_of(unwrapped(learn.model), _loaded_encoder(learn))
+
+
 def _traces_of_training(learn: Any) -> str:
     "The training that `learn` shows signs of, in words."
     opt = getattr(learn.opt, "opt", learn.opt)  # behind `Lookahead` and `OptimWrapper`

@@ -34,21 +34,24 @@ from torch import nn
 from fastai_lmfast.callback.lazy import LazyCheckpoint
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.cli.flags import columns_named
+from fastai_lmfast.cli.folders import first_fit, give_up, note_trained, run_folder, trained_keys
 from fastai_lmfast.cli.predict import chosen
-from fastai_lmfast.cli.train import Start, device_for, fitting, lstm_sizes, run_folder, train_language_model
+from fastai_lmfast.cli.train import Start, device_for, fitting, lstm_sizes, sides_of, train_language_model
 from fastai_lmfast.common.arguments import given_of
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.report import as_text, counted, warn
 from fastai_lmfast.data.control import label_names
 from fastai_lmfast.data.text_loaders import FastTextDataLoaders, random_splitter
-from fastai_lmfast.data.transform import is_missing, store_text_in
+from fastai_lmfast.data.transform import is_missing, store_text_in, text_keys
 from fastai_lmfast.errors import SourceError, printable
+from fastai_lmfast.fit.history import PROBE
 from fastai_lmfast.read.columns import choose_columns
 from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.reading import FILE_ARGUMENTS, READING_ARGUMENTS, Reading
 from fastai_lmfast.read.tables import rows_of
-from fastai_lmfast.settings import resolve_seed
+from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.build import build_store
+from fastai_lmfast.store.core import check_has_valid, random_order
 from fastai_lmfast.store.options import TOKEN_ARGUMENTS
 from fastai_lmfast.stream.plan import BS
 from fastai_lmfast.text.sources import read_articles
@@ -111,7 +114,7 @@ def labelled_texts(names: list[str], reading: Reading, args: Namespace) -> tuple
     return frame, has_lists or len(cells.columns) > 1 or args.label_delim is not None
 
 # %% ../../nbs/cli/classify.ipynb #39db4751
-def _with_split(frame: pd.DataFrame, is_multi: bool, args: Namespace) -> pd.DataFrame:
+def _with_split(frame: pd.DataFrame, is_multi: bool, start: Start, args: Namespace) -> pd.DataFrame:
     "The rows that the classifier can use, with the column `is_valid`."
     if not is_multi and (n_unlabelled := int((frame.labels.map(len) == 0).sum())):
         warn(f"Found no label for {counted(n_unlabelled, 'text')}, which only the language model will see.")
@@ -126,11 +129,17 @@ def _with_split(frame: pd.DataFrame, is_multi: bool, args: Namespace) -> pd.Data
             warn(f"The label {untrained[0]!r} is only in --valid, so it can't be learnt.")
         return frame
     is_valid = np.zeros(len(frame), bool)
-    is_valid[random_splitter(args.valid_pct, None, list if args.stable_split else None)(frame.text)[1]] = True
+    splitter = random_splitter(args.valid_pct, get_settings().seed, list if args.stable_split else None)
+    is_valid[splitter(frame.text)[1]] = True
+    is_known = np.isin(text_keys(frame.text), trained_keys(start.checkpoint))
+    if (is_valid & is_known).any():  # `start` was trained on those
+        order, n_valid = random_order(len(frame), get_settings().seed), is_valid.sum()
+        is_valid = np.isin(np.arange(len(frame)), order[~is_known[order]][:n_valid])
     trained = set(chain(*frame.labels[~is_valid]))
     for i in np.flatnonzero(is_valid):
         if not trained.issuperset(frame.labels[i]):
             is_valid[i], trained = False, trained.union(frame.labels[i])
+    check_has_valid(args.valid_pct, int(is_valid.sum()), len(frame))
     return frame.assign(is_valid=is_valid)
 
 # %% ../../nbs/cli/classify.ipynb #e56fa57a
@@ -147,7 +156,7 @@ def scores_in_words(said: Array, right: Array, labels: list[str]) -> str:
 
 # %% ../../nbs/cli/classify.ipynb #3ee24c44
 def _train_classifier(frame: pd.DataFrame, is_multi: bool, args: Namespace, run: Path) -> Any:
-    set_seed(resolve_seed(None))
+    set_seed(get_settings().seed)
     lm, labels = Checkpoint.open(run / "lm"), sorted(set(chain(*frame.labels)))
     preprocessor = lm.get_preprocessor()
     assert preprocessor
@@ -198,12 +207,21 @@ def train_both_stages(args: Namespace) -> None:
     if args.valid:
         held = labelled_texts(args.valid, reading, args)[0]
         frame = pd.concat([frame.assign(is_valid=False), held.assign(is_valid=True)], ignore_index=True)
-    frame = _with_split(frame, is_multi, args)
+    frame = _with_split(frame, is_multi, start, args)
     store = build_store(iter(texts), **given_of(TOKEN_ARGUMENTS, arguments))
     deciding = frame.labels.tolist(), frame.is_valid.tolist(), args.classifier_epochs, args.classifier_lr
     run = run_folder(store, None, args, deciding)
     print(f"The language model, on {counted(len(store), 'text')} with {store.n_tokens:,} tokens")
-    train_language_model(store, None, start, args, run / "lm")
+    if args.no_resume:
+        give_up(run)
+        give_up(run / "lm")
+    train, valid = sides_of(store, start, args)
+    is_held = np.isin(train.article_keys, text_keys(frame.text[frame.is_valid]))
+    is_older = PROBE not in (first_fit(run / "lm") or [PROBE])  # a run of release 0.3 goes on with its own data
+    if is_held.any() and not is_older:
+        train = train.select(~is_held)
+    train_language_model(train, valid, start, args, run / "lm")
+    note_trained(run / "lm", Checkpoint.open(run / "lm"), text_keys(frame.text[~frame.is_valid]))
     print(f"\nThe classifier, on {counted(int((~frame.is_valid).sum()), 'text')}")
     learn = _train_classifier(frame, is_multi, args, run)
     print(printable(f"\nSaved the model in {run}", keep="\n"))

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/cli/commands.ipynb #83b206d6
 import json
-import re
 import time
 from argparse import Namespace
 from contextlib import suppress
@@ -24,9 +23,8 @@ from fastai_lmfast.common.manifest import MANIFEST
 from fastai_lmfast.common.report import as_text, counted
 from fastai_lmfast.errors import StoreError, printable
 from fastai_lmfast.read.files import open_files
-from fastai_lmfast.read.listing import TABLES, ending
 from fastai_lmfast.read.reading import Reading
-from fastai_lmfast.settings import get_settings, resolve_seed
+from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.build import build as build_source
 from fastai_lmfast.store.cache import Cache
 from fastai_lmfast.store.core import TokenStore
@@ -53,25 +51,20 @@ def _describe(opened: TokenStore | Checkpoint) -> None:
 
 
 def _print_generated(model: Any, args: Namespace) -> None:
-    options = {"temperature": args.temperature, "top_p": args.top_p, "seed": resolve_seed(None)}
+    options = {"temperature": args.temperature, "top_p": args.top_p, "seed": get_settings().seed}
     text = fastai_lmfast.generate(model, args.prompt, args.words, **options)
     print(*(printable(line.strip()) for line in text.split("\n") if line.strip()), sep="\n")
 
 # %% ../../nbs/cli/commands.ipynb #4f934b39
-def _is_output(name: str) -> bool:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return is_store(str(path)) or not any(path.iterdir())
-    return not (path.exists() or re.search(r"://|[*?\[]", name) or ending(name) in (".txt", *TABLES))
-
-
 def build(args: Namespace) -> None:
     names, out, arguments = args.sources, args.out, changed_build_arguments(args)
-    if len(names) == 2 and not out and _is_output(names[1]):
-        names, out = names[:1], names[1]
     if len(names) > 1 and all(map(is_store, names)) and not arguments:
         return _describe(TokenStore.concat(map(TokenStore.open, names), out))
-    _describe(build_source(open_files(names, Reading.of(arguments)), *recipe_and_options(arguments), out).store)
+    _describe(
+        build_source(
+            open_files(names, Reading.of(arguments)), *recipe_and_options(arguments, get_settings().seed), out
+        ).store
+    )
 
 
 def info(args: Namespace) -> None:
@@ -95,8 +88,12 @@ def generate(args: Namespace) -> None:
 
 
 def train(args: Namespace) -> None:
-    from fastai_lmfast.cli.train import Start, run_folder, train_language_model, training_stores
+    from fastai.torch_core import set_seed
 
+    from fastai_lmfast.cli.folders import give_up, run_folder
+    from fastai_lmfast.cli.train import Start, sides_of, train_language_model, training_stores
+
+    set_seed(get_settings().seed)  # so that a seed from earlier in this process decides nothing
     if args.label_col or args.labels_from_folders:
         from fastai_lmfast.cli.classify import train_both_stages
 
@@ -107,7 +104,11 @@ def train(args: Namespace) -> None:
         )
     store, valid = training_stores(args, start := Start.of(args.model))
     _describe(store)
-    train_language_model(store, valid, start, args, run := run_folder(store, valid, args))
+    train, valid_side = sides_of(store, start, args) if valid is None else (store, valid)
+    run = run_folder(store, valid, args)
+    if args.no_resume:
+        give_up(run)
+    train_language_model(train, valid_side, start, args, run)
     print(printable(f"Saved the model in {run}"), end="\n\n")
     if store.preprocessor and args.words:
         _print_generated(run, args)

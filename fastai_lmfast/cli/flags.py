@@ -177,9 +177,7 @@ def make_parser() -> ArgumentParser:
     predict.add_argument("--gpu", action=BooleanOptionalAction, help="use a GPU (default: if there is one)")
     _argument_flags(predict.add_argument_group("reading"), READING_ARGUMENTS)
     build = command("build", "turn text into a token store")
-    build.add_argument(
-        "sources", nargs="+", help="files, folders, globs or URLs; of two, the second may be the store's folder"
-    )
+    build.add_argument("sources", nargs="+", help="files, folders, globs or URLs")
     _flag(build, "--out", str, None, "the store's folder (default: in the cache)")
     _build_flags(build)
     command("info", "describe a store, a checkpoint, a run or a save_pretrained folder").add_argument("path")

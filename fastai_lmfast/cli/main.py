@@ -41,6 +41,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         _report("error", e)
         return 1
     except KeyboardInterrupt:
-        _report("interrupted", "run the same command to go on" if args.command == "train" else "nothing was changed")
+        flag = " without --no-resume" if getattr(args, "no_resume", False) else ""
+        _report(
+            "interrupted", f"run the same command{flag} to go on" if args.command == "train" else "nothing was changed"
+        )
         return 130
     return 0

@@ -38,7 +38,7 @@ from fastai_lmfast.cli.train import device_for, lstm_sizes
 from fastai_lmfast.common.arrays import Array, split_by
 from fastai_lmfast.common.files import as_path, replacing
 from fastai_lmfast.common.report import progress
-from fastai_lmfast.data.transform import PAD_ID, stand_in_for_padding
+from fastai_lmfast.data.transform import PAD_ID, end_token_for_padding
 from fastai_lmfast.errors import CheckpointError, printable
 from fastai_lmfast.read.files import Files, open_files
 from fastai_lmfast.read.json_values import Number
@@ -90,14 +90,15 @@ class Classifier:
 
     def __call__(self, texts: Sequence[str]) -> Array:
         ids, lengths = self._preprocessor.encode_all(texts)
-        if (stand_in := stand_in_for_padding(self._preprocessor)) is not None:
+        if (stand_in := self.about.get("stand_in", end_token_for_padding(self._preprocessor))) is not None:
             ids = np.where(ids == PAD_ID, stand_in, ids)
         store = TokenStore(Arrays.in_memory(split_by(ids, lengths), 0, None))
         padding, bs = Padding(self.about["pad_idx"], True, self.about["seq_len"]), self.about.get("bs", BS)
         order, scores = sorted_order(store.lengths, bs, None), torch.empty(len(texts), len(self.labels))
         with torch.no_grad():
             for which in np.split(order, range(bs, len(order), bs)):
-                batch = padding.batch(store, which, int(lengths[which[0]]), self.about["backwards"])
+                width = padding.in_whole_chunks(int(lengths[which[0]]))
+                batch = padding.batch(store, which, width, self.about["backwards"])
                 scores[which] = self._model(torch.from_numpy(batch).to(self._device))[0].cpu()
         return (scores.sigmoid() if self.about["multi"] else scores.softmax(1)).numpy()
 

@@ -24,7 +24,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import fastai.text.learner
+import numpy as np
 import torch
+from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.data.external import URLs
 from fastai.text.learner import LMLearner, language_model_learner
@@ -40,10 +42,10 @@ from fastai_lmfast.callback.step import HAS_RUN_ON_A_GPU, FastStep
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.inert import as_list, load_inert
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
-from fastai_lmfast.checkpoint.run import Run, Signature, language_model_in
+from fastai_lmfast.checkpoint.run import Signature, language_model_in
 from fastai_lmfast.cli.flags import changed_build_arguments
+from fastai_lmfast.cli.folders import first_fit, is_given_up, note_trained, trained_keys
 from fastai_lmfast.common.arguments import option
-from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.report import can_redraw
 from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.data.loaders import FastLMDataLoaders
@@ -54,9 +56,9 @@ from fastai_lmfast.hf import causal_lm_learner
 from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.reading import Reading
-from fastai_lmfast.settings import get_settings, resolve_seed
+from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.build import build, build_alike
-from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.store.core import TokenStore, check_has_valid, random_order
 from fastai_lmfast.store.format import is_store
 from fastai_lmfast.store.options import recipe_and_options
 from fastai_lmfast.text.preprocessor import Preprocessor
@@ -151,28 +153,9 @@ def training_stores(args: Namespace, start: Start) -> tuple[TokenStore, TokenSto
     return store, valid
 
 # %% ../../nbs/cli/train.ipynb #edd38d40
-_DECIDING = "epochs", "lr", "bs", "seq_len", "valid_pct", "fraction", "emb_sz", "n_hid", "n_layers"
-
-
-def run_folder(store: TokenStore, valid: TokenStore | None, args: Namespace, *more: Any) -> Path:
-    "Where the checkpoints go. `more` is whatever else decides the run."
-    deciding = [store.identity, resolve_seed(None), *(getattr(args, name) for name in _DECIDING)]
-    # Only where given, so that a run from before these flags keeps its folder.
-    if args.model:
-        deciding.append([args.model, args.model_lr])
-    if valid:
-        deciding.append(valid.identity)
-    if args.stable_split:
-        deciding.append(True)
-    if args.negatives is not None:
-        deciding.append({"negatives": args.negatives})
-    name = re.sub(r"[^\w.-]", "", Path(args.sources[0]).resolve().stem) if args.sources else "demo"
-    return Path(args.out or f"lmfast-runs/{name or 'run'}-{digest_of([*deciding, *more])[:6]}")
-
-
 def _split(store: TokenStore, args: Namespace) -> tuple[TokenStore, TokenStore]:
-    if args.stable_split:
-        return store.split(args.valid_pct, stable=True)
+    if args.stable_split or store.splits_stably(None):
+        return store.split(args.valid_pct, get_settings().seed, stable=True)
     n_valid = max(1, int(args.valid_pct * len(store))) if args.valid_pct else 0
     if n_valid >= len(store):
         raise ValueError(
@@ -180,7 +163,25 @@ def _split(store: TokenStore, args: Namespace) -> tuple[TokenStore, TokenStore]:
             "Cut it with --articles paragraph or --articles line."
         )
     # `split` rounds down, and n / len * len can fall just short of n, so add half an article.
-    return store.split(min(1, (n_valid + 0.5) / len(store)) if n_valid else 0)
+    return store.split(min(1, (n_valid + 0.5) / len(store)) if n_valid else 0, get_settings().seed)
+
+
+def sides_of(store: TokenStore, start: Start, args: Namespace) -> tuple[TokenStore, TokenStore]:
+    "The training and validation articles. None of the latter is one that `start` was trained on."
+    train, valid = _split(store, args)
+    is_trained = np.isin(store.article_keys, trained_keys(start.checkpoint))
+    if np.isin(valid.article_keys, store.article_keys[is_trained]).any():
+        order = random_order(len(store), get_settings().seed)
+        held = order[~is_trained[order]][: len(valid)]
+        if not len(held):
+            raise ValueError(
+                f"--model {args.model} was trained on all of these texts, so none can validate. "
+                "Give other texts with --valid, or pass --valid-pct 0."
+            )
+        is_valid = np.isin(store.article_keys, store.article_keys[held])
+        train, valid = store.select(~is_valid), store.select(is_valid)
+    check_has_valid(args.valid_pct, len(valid), len(train))
+    return train, valid
 
 
 def _learner(dls: FastLMDataLoaders, start: Start, args: Namespace) -> Any:
@@ -231,9 +232,7 @@ def _negatives(learn: Any, args: Namespace, begun: Signature | None) -> int | No
 
 
 def _add_step(learn: Any, args: Namespace, run: Path) -> None:
-    records = {} if args.no_resume else Run(run).records()
-    begun = next((record["fits"][0] for record in records.values()), None)
-    is_fast = args.fast_step
+    begun, is_fast = first_fit(run), args.fast_step
     if is_fast is None:
         is_fast = HAS_RUN_ON_A_GPU or learn.dls.device.type == "cpu" or bool(args.negatives)
     if is_fast:
@@ -249,7 +248,7 @@ def fitting(learn: Any, args: Namespace, run: Path, lr_flag: str) -> Iterator[No
     "Give `learn` what the flags ask for, and word a block's errors for a terminal."
     fastprogress.NO_BAR = not (get_settings().progress and can_redraw(sys.stdout))
     _add_step(learn, args, run)
-    learn.add_cb(SaveCheckpoint(run, every=args.every, resume=not args.no_resume))
+    learn.add_cb(SaveCheckpoint(run, every=args.every, resume=not is_given_up(run)))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", Diverged)
@@ -261,13 +260,14 @@ def fitting(learn: Any, args: Namespace, run: Path, lr_flag: str) -> Iterator[No
         raise type(e)(str(e).split("\n\t", 1)[-1]) from e  # without the callback's name, which fastai puts in front
 
 
-def train_language_model(store: TokenStore, valid: TokenStore | None, start: Start, args: Namespace, run: Path) -> None:
+def train_language_model(store: TokenStore, valid: TokenStore, start: Start, args: Namespace, run: Path) -> None:
     "Train on `store`, or go on with the run."
-    set_seed(resolve_seed(None))
-    store, valid = _split(store, args) if valid is None else (store, valid)
+    set_seed(get_settings().seed)
     shape = {"bs": args.bs, "val_bs": max(1, min(args.bs, valid.n_tokens // args.seq_len)), "seq_len": args.seq_len}
     learn = _learner(FastLMDataLoaders.from_store(store, valid, device=device_for(args), **shape), start, args)
     fraction = [] if args.fraction == [1] else [DataFraction(args.fraction if args.fraction[1:] else args.fraction[0])]
+    # A fit that is refused never gets so far, and leaves the old run's keys.
+    learn.add_cb(Callback(before_fit=lambda cb: note_trained(run, start.checkpoint, store.article_keys)))
     with fitting(learn, args, run, "--lr"):
         if start.checkpoint and not start.is_transformer:  # the embeddings of new tokens catch up first
             learn.freeze()

@@ -20,7 +20,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastai_lmfast.errors import LMFastError
+from fastai_lmfast.errors import LMFastError, without_credentials
 
 # %% ../../nbs/common/files.ipynb #3feb01d8
 _held: set[int] = set()  # file descriptors
@@ -112,7 +112,9 @@ def as_path(path: StrPath, name: str = "path") -> Path:
         raise TypeError(f"{name} must be a str or a Path, not {type(path).__name__}")
     # `Path` drops one of a URL's two slashes.
     if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)) and not os.path.exists(path):
-        raise ValueError(f"{name} must be on a local disk or a mounted one, not the URL {os.fspath(path)!r}")
+        raise ValueError(
+            f"{name} must be on a local disk or a mounted one, not the URL {without_credentials(str(path))!r}"
+        )
     return Path(path).expanduser().resolve()
 
 

@@ -17,6 +17,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -30,9 +31,10 @@ from fastai.torch_basics import Pipeline
 from fastai.torch_core import defaults, num_distrib
 from fastcore.basics import noop
 
-from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.arrays import Array, digest_of
 from fastai_lmfast.common.parallel import Job
 from fastai_lmfast.common.report import notice
+from fastai_lmfast.data.learner import meet_learners
 from fastai_lmfast.fit.schedule import Schedule, Window
 from fastai_lmfast.settings import Settings, get_settings, in_force, resolve_seed
 from fastai_lmfast.store.core import TokenStore
@@ -96,14 +98,32 @@ ROW_METHODS = "create_item", "do_item", "chunkify", "create_batch", "retain", "d
 def sparing_global_random() -> Iterator[None]:
     "A new stock loader draws a seed, which would shift the user's own random numbers."
     states = random.getstate(), np.random.get_state()
-    yield
-    random.setstate(states[0])
-    np.random.set_state(states[1])
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def random_states() -> list[Any]:
     "Compared before and after, they show whether the user's code has drawn a number."
     return [random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()]
+
+
+@contextmanager
+def seeded(*seed_by: int) -> Iterator[None]:
+    "A block whose random numbers on the CPU are decided by `seed_by`, and which shifts nobody else's."
+    with sparing_global_random(), torch.random.fork_rng([]):
+        for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
+            set_seed(int(digest_of(seed_by), 16) % 2**32 if seed_by else 0)
+        yield
+
+
+def draws_random_numbers(function: Callable[[], Any]) -> bool:
+    "Whether `function` draws from a global generator, or gives another result when it is called again."
+    with seeded():
+        before, first = random_states(), function()
+        return bool(random_states() != before or repr(first) != repr(function()))
 
 
 def blank(kind: type) -> Any:
@@ -119,6 +139,7 @@ class WholeBatchLoader(HasCursor, TfmdDL):
     def __init__(self, dataset: Any, seed: int | None, **kwargs: Any) -> None:
         self.seed, self._cursor = resolve_seed(seed), Cursor()
         self._settings: Settings = get_settings()
+        meet_learners()
         with sparing_global_random():
             super().__init__(dataset, **kwargs)
         self.rng = random.Random(self.seed)  # for the user's own `shuffle_fn` or `get_idxs`
@@ -132,6 +153,15 @@ class WholeBatchLoader(HasCursor, TfmdDL):
 
     def on_window(self, schedule: Schedule, at: Window) -> "WholeBatchLoader":
         raise NotImplementedError
+
+    def meet(self, learn: Any) -> None:
+        "Hear of a new Learner on this loader."
+
+    def sample_batch(self) -> Any:
+        "A batch that is the same whatever has been read, and as costly as most."
+        twin = copy(self)
+        twin.cursor = Cursor()
+        return twin.one_batch()
 
     def _replaced(self, *names: str) -> dict[str, Any]:
         "Those of the methods `names` that an argument, an assignment or the user's subclass has replaced."
@@ -220,6 +250,7 @@ class WholeBatchLoader(HasCursor, TfmdDL):
         return blank, (type(self),), self.__getstate__()  # the default would go by `__class__`
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        meet_learners()
         self.__dict__.update(
             state, _settings=state.get("_settings") or get_settings(), rng=random.Random(state["seed"])
         )

@@ -13,6 +13,7 @@ require_fastai(2)
 # %% ../../nbs/data/block.ipynb #05032080
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from fastai.callback.data import WeightedDL
@@ -29,6 +30,7 @@ from fastai_lmfast.data.base import WholeBatchLoader, tell_of_rows, transforms_i
 from fastai_lmfast.data.loader import BlockLMDataLoader
 from fastai_lmfast.data.options import BLOCK_ARGUMENTS
 from fastai_lmfast.data.sorted import FastSortedDL
+from fastai_lmfast.data.splits import other_texts
 from fastai_lmfast.data.transform import StoreText
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.read.columns import TextCol
@@ -134,7 +136,7 @@ class FastTextBlock(TransformBlock):
     @takes(BLOCK_ARGUMENTS)
     def from_folder(
         cls,
-        path: StrPath,  # Only there to match `TextBlock`: the files are those that `get_items` gives
+        path: StrPath,  # As in fastai, the vocabulary is counted on all its text files
         vocab: Iterable[str] | None = None,
         is_lm: bool = False,
         seq_len: int = SEQ_LEN,
@@ -144,4 +146,9 @@ class FastTextBlock(TransformBlock):
         **kwargs: Any,
     ) -> Self:
         "A block for text files."
-        return cls(None, vocab, is_lm, seq_len, backwards, min_freq, max_vocab, **kwargs)
+        block = cls(None, vocab, is_lm, seq_len, backwards, min_freq, max_vocab, **kwargs)
+        return block.counting(path, kwargs.get("extensions"), kwargs.get("folders"))
+
+    def counting(self, path: StrPath, extensions: Any = None, folders: Any = None) -> Self:
+        self.type_tfms[0].counted_folder = partial(other_texts, Path(path), extensions=extensions, folders=folders)
+        return self

@@ -32,9 +32,11 @@ from fastai.text.models.core import SentenceEncoder
 from fastcore.foundation import L
 
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.data.base import WholeBatchLoader, sparing_global_random, transform_name
+from fastai_lmfast.data.base import WholeBatchLoader, seeded, transform_name
 from fastai_lmfast.data.dataset import StoreDataset
-from fastai_lmfast.data.transform import StoreText, some_items, store_text_in, transformed
+from fastai_lmfast.data.learner import text_vocab
+from fastai_lmfast.data.sorted import FastSortedDL
+from fastai_lmfast.data.transform import StoreText, end_token_for_padding, some_items, store_text_in, transformed
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window, store_usage, usage
 from fastai_lmfast.store.core import TokenStore
@@ -73,6 +75,9 @@ class Control(Protocol):
     def set_next_order(self, order: Mapping[str, Any]) -> None:
         "Put back what `next_order` gave."
 
+    def sample_batch(self) -> Any:
+        "A batch that is the same whatever has been read."
+
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         "The next epoch without its first `done` batches. `batches` is this loader, in any wrappers."
 
@@ -108,6 +113,9 @@ class _Ours:
     def set_next_order(self, order: Mapping[str, Any]) -> None:
         self._dl.cursor.position = Position(**order["position"])
 
+    def sample_batch(self) -> Any:
+        return self._dl.sample_batch()
+
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         if not self._dl.can_jump:
             return _read_past(batches, done)
@@ -129,14 +137,6 @@ def preprocessor_of(dataset: Any) -> Preprocessor | None:
     vocab = next((t.vocab for t in transforms if isinstance(t, Numericalize)), None)
     tokenizer = next((t for t in transforms if isinstance(t, Tokenizer)), None)
     return None if vocab is None else Preprocessor(vocab, tokenizer and recipe_of(tokenizer))
-
-
-def text_vocab(dls: Any) -> list[str] | None:
-    "The tokens of the data, if it has any. A classifier's `vocab` is a pair, of tokens and of classes."
-    vocab = getattr(dls, "vocab", None)
-    if isinstance(vocab, L) and vocab and not isinstance(vocab[0], str):
-        vocab = vocab[0]
-    return list(vocab) if isinstance(vocab, list | L) and all(isinstance(token, str) for token in vocab) else None
 
 
 def _categories(dls: Any) -> Any:
@@ -170,9 +170,7 @@ def other_blocks_identity(dl: Any) -> str:
     is_known = isinstance(dl, WholeBatchLoader) and not dl.need_for_rows()
     if is_known or not (isinstance(dataset, Datasets) and preprocessor_of(dataset)):
         return ""
-    with sparing_global_random(), torch.random.fork_rng([]):
-        for seed in random.seed, np.random.seed, torch.default_generator.manual_seed:  # a getter may draw
-            seed(0)
+    with seeded():  # a getter may draw
         cells = [transformed(block.items, block.tfms.fs[:1], block.split_idx) for block in dataset.tls[1:]]
     return digest_of(_plain(cells))
 
@@ -187,11 +185,25 @@ def about_classifier(dls: Any, model: Any) -> dict[str, Any] | None:
         "bs": dls.loaders[-1].bs,
     }
     about["backwards"] = _is_backwards(dls.train_ds)
-    if (text := store_text_in(dls.train_ds.tls[0])) and text.column_names:
+    if (text := store_text_in(dls.train_ds.tls[0])) and text.stand_in is not None:
+        about["stand_in"] = text.stand_in
+    if text and text.column_names:
         about["text_col"] = list(map(str, text.column_names))
     for encoder in (module for module in model.modules() if isinstance(module, SentenceEncoder)):
         about |= {"seq_len": encoder.bptt, "max_len": encoder.max_len, "pad_idx": encoder.pad_idx}
     return about
+
+
+def read_as_recorded(dls: Any, about: Mapping[str, Any]) -> None:
+    "Make a classifier's loaders use the stand-in for padding that a checkpoint, which says `about`, was trained with."
+    text = store_text_in(dls.train_ds.tls[0]) if about and isinstance(dls.train_ds, Datasets) else None
+    if text and text.stand_in is not None:
+        recorded = about.get("stand_in", end_token_for_padding(text.preprocessor))
+        if recorded is not None and recorded != text.stand_in:
+            text.stand_in = recorded
+            for dl in dls.loaders:
+                if isinstance(dl, FastSortedDL):
+                    dl.read_again()
 
 
 def _is_backwards(dataset: Any) -> bool:
@@ -289,6 +301,9 @@ class _Stock:
             self._dl.rng.setstate(order["rng"])
         if "items" in order:
             self._dl.items.idxs[:] = order["items"]
+
+    def sample_batch(self) -> Any:
+        return self._dl.new(shuffle=False).one_batch() if hasattr(self._dl, "new") else next(iter(self._dl))
 
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         return _read_past(batches, done)

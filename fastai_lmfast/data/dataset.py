@@ -62,6 +62,7 @@ class _Decoding(NamedTuple):
 class StoreDataset:
     "The articles of `store`, for fastai."
 
+    draw: Any = None  # gives an epoch's store, if a data block's transforms draw random numbers; it isn't pickled
     block_texts: Any = None  # the `TfmdLists` that a data block made it from, which isn't pickled
 
     def __init__(self, store: TokenStore, backwards: bool = False, split_idx: int | None = None) -> None:

@@ -138,16 +138,14 @@ class LabelledTexts:
 
     @classmethod
     def of(cls, dataset: Any, skip_empty: bool) -> "LabelledTexts":
-        "Read all of a `Datasets`. With `skip_empty`, an empty text leaves a training set, with its label."
+        "Read all of a `Datasets`. With `skip_empty`, note which texts are empty."
         if not isinstance(dataset, Datasets):
             raise TypeError(f"A classifier's loader needs a Datasets, not a {type(dataset).__name__}")
         before, texts, without_empty = random_states(), dataset.tls[0], None
         if transform := store_text_in(texts):
             store, has_text = transform.articles(texts, skip_empty)
-            if not has_text.all() and dataset.split_idx:  # each validation row keeps its prediction
+            if not has_text.all():  # each row keeps its number
                 without_empty, store = (store, np.flatnonzero(has_text)), transform.articles(texts, False)[0]
-            elif not has_text.all():
-                dataset = some_items(dataset, np.flatnonzero(has_text).tolist())
         else:  # fastai's own transforms, a test set that came as ids, or no text at all
             firsts = transformed(texts.items, texts.tfms.fs, texts.split_idx)
             are_texts = all(isinstance(o, TensorText) and o.ndim == 1 for o in firsts)
@@ -165,13 +163,19 @@ class LabelledTexts:
     def _labels_at(self, positions: Array) -> list[tuple[Any, type]]:
         return [(o.select(positions) if isinstance(o, OneHots) else o[positions], kind) for o, kind in self.labels]
 
+    def with_text(self) -> "LabelledTexts":
+        "These, without the empty texts."
+        if not self.without_empty:
+            return self
+        return replace(self.select(self.without_empty[1]), store=self.without_empty[0])
+
     def select(self, positions: Array) -> "LabelledTexts":
         dataset, store = some_items(self.dataset, positions.tolist()), self.store.select(positions)
         return replace(self, dataset=dataset, store=store, labels=self._labels_at(positions), without_empty=None)
 
     @cached_property
     def identity(self) -> str:
-        # Release 0.2 dropped empty validation texts, and its runs know their data by the others.
+        # Earlier releases dropped empty texts, and their runs know their data by the others.
         store, positions = self.without_empty or (self.store, np.arange(len(self.store)))
         labels = (o.digest() if isinstance(o, OneHots) else tensor_digest(o) for o, _ in self._labels_at(positions))
         return digest_of([store.identity, *labels])

@@ -21,31 +21,33 @@ from typing import Any, cast
 import numpy as np
 import torch
 from fastai.data.core import Datasets, TfmdDL
+from fastai.data.transforms import ColReader
 from fastai.text.data import LMDataLoader
 from fastai.torch_basics import explode_types
 from fastcore.basics import noop
 
 from fastai_lmfast.common.arguments import takes
-from fastai_lmfast.common.report import warn
 from fastai_lmfast.data.base import (
     WholeBatchLoader,
     as_input,
     as_text_tensor,
     blank,
+    draws_random_numbers,
     has_transforms,
-    random_states,
+    seeded,
     sparing_global_random,
     transform_name,
     transforms_in,
 )
 from fastai_lmfast.data.dataset import StoreDataset
-from fastai_lmfast.data.options import FASTAI_ARGUMENTS
-from fastai_lmfast.data.transform import store_text_in, transformed, transforms_after
+from fastai_lmfast.data.options import FASTAI_ARGUMENTS, LM_LOADER_NAMES, check_for_validation
+from fastai_lmfast.data.transform import some_items, store_text_in, transformed, transforms_after
 from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window
 from fastai_lmfast.read.columns import TextCol
 from fastai_lmfast.read.items import is_frame
+from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.store.core import TokenStore, check_store
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.feed import Collator, Converters
@@ -73,15 +75,15 @@ class FastLMDataLoader(WholeBatchLoader):
         *,
         shuffle: bool = False,  # Put the articles in a new order each epoch
         backwards: bool = False,  # Reverse each article
-        seed: int | None = None,  # With the epoch, decides the order; by default the settings' seed
+        seed: int | None = None,  # With the epoch, decides the order
         positions: bool = False,  # Give `(x, positions, y)`, counted from 0 at each article's start and each row's
         collate_fn: Callable[[Any], Any] | None = None,  # Takes a batch, and returns the one that the model gets
         collate_workers: int | None = None,  # Threads for `collate_fn`; by default the settings' `n_workers`
         **kwargs: Any,
     ) -> None:
-        bs, split_idx = check_int("bs", bs, 1), None
+        bs, split_idx, draw = check_int("bs", bs, 1), None, None
         if isinstance(store, StoreDataset):  # may be empty, as in an export
-            split_idx, store = store.split_idx, store.store
+            split_idx, draw, store = store.split_idx, store.draw, store.store
         else:
             check_rows(check_store("store", store).n_tokens, bs)
         self.seq_len, self.backwards = check_int("seq_len", seq_len, 1), backwards
@@ -90,7 +92,7 @@ class FastLMDataLoader(WholeBatchLoader):
         kwargs["num_workers"] = Collator(collate_fn, collate_workers, kwargs.get("num_workers") or 0).n_processes
         self._ordering = {name: f for name in ("get_idxs", "shuffle_fn") if (f := kwargs.pop(name, None))}
         super().__init__(StoreDataset(store, backwards, split_idx), seed, bs=bs, shuffle=shuffle, **kwargs)
-        self.n = len(self) * bs
+        self.n, self.dataset.draw = len(self) * bs, draw
 
     @property
     def store(self) -> TokenStore:
@@ -99,7 +101,16 @@ class FastLMDataLoader(WholeBatchLoader):
     @property
     def _preloader(self) -> LMPreLoader:
         "The preloader for the attributes as they are now, and for the group that this process is in now."
-        shape = self.store, self.bs, self.seq_len
+        return self._preloader_on(self.store)
+
+    def _store_of(self, epoch: int) -> TokenStore:
+        "The texts of an epoch. They may hold more or fewer tokens than the first epoch's, which set its length."
+        if not (epoch and self.dataset.draw):
+            return self.store
+        return cast(TokenStore, self.dataset.draw(epoch).select(self.store.indices))
+
+    def _preloader_on(self, store: TokenStore) -> LMPreLoader:
+        shape = store, self.bs, self.seq_len
         options = {name: getattr(self, name) for name in ("shuffle", "backwards", "seed", "positions")}
         options["rank"], options["world_size"] = rank_and_world()
         if not self._built or self._built[0] != (shape, options):
@@ -138,11 +149,11 @@ class FastLMDataLoader(WholeBatchLoader):
             if by_rows:
                 batches = position.counting(islice(self._stock_batches(position.epoch), position.batch, None))
             else:
-                batches = self._collator.batches(self._preloader, position, self._converters, self._settings)
+                preloader = self._preloader_on(self._store_of(position.epoch))
+                batches = self._collator.batches(preloader, position, self._converters, self._settings)
             with closing(batches):
-                yield from (
-                    map(partial(self._finished, steps), batches) if steps or self.collate_fn or by_rows else batches
-                )
+                rest = islice(batches, len(self) - position.batch) if self.dataset.draw else batches
+                yield from map(partial(self._finished, steps), rest) if steps or self.collate_fn or by_rows else rest
         self.after_iter()
 
     def need_for_rows(self) -> str | None:
@@ -158,7 +169,8 @@ class FastLMDataLoader(WholeBatchLoader):
             )
         # A `shuffle_fn` takes the place of shuffling articles, as in fastai.
         shuffles = self.shuffle and not self._ordering
-        store = self.store.select(article_order(len(self.store), self.seed, epoch)) if shuffles else self.store
+        store = self._store_of(epoch)
+        store = store.select(article_order(len(store), self.seed, epoch)) if shuffles else store
         dataset = StoreDataset(store, self.backwards, self.dataset.split_idx)
         options = {"lens": store.lengths.tolist(), "seq_len": self.seq_len, "shuffle": self.shuffle and not shuffles}
         return map(self.collate_fn or noop, self._stock_loader(LMDataLoader, dataset, **options, **self._ordering))
@@ -234,7 +246,9 @@ class FastLMDataLoader(WholeBatchLoader):
 
     def on_window(self, schedule: Schedule, at: Window) -> "FastLMDataLoader":
         view = schedule.view(self.store, at, self.bs * rank_and_world()[1])
-        return self if at.share == 1 else self.new(view)
+        part = self if at.share == 1 else self.new(view)
+        part.dataset.draw = self.dataset.draw
+        return part
 
     def __repr__(self) -> str:
         return f"FastLMDataLoader({len(self):,} batches of {self.bs}x{self.seq_len} from {self.dataset})"
@@ -243,34 +257,46 @@ class FastLMDataLoader(WholeBatchLoader):
 _blank = blank  # the name in the pickles of release 0.1
 
 # %% ../../nbs/data/loader.ipynb #659b8dda
-def _articles_of(texts: Any) -> tuple[TokenStore, bool]:
-    "The articles of a block's `TfmdLists`, and whether they are to be read backwards."
-    if not (transform := store_text_in(texts)):
-        raise TypeError("A language model's data block must start with a FastTextBlock")
-    if later := transforms_after(transform, texts):
-        articles = [ids.numpy() for ids in transformed(texts.items, texts.tfms.fs, texts.split_idx)]
-        warn(
-            f"{transform_name(later[0])} is applied to each text once. "
-            "To apply it each epoch, make it one of item_tfms."
-        )
-        return TokenStore(Arrays.in_memory(articles, len(transform.vocab), transform.preprocessor)), False
-    before, (store, _) = random_states(), transform.articles(texts, skip_empty=True)
-    if random_states() != before:
-        warn("get_x draws random numbers, but is applied to each text once. To draw each epoch, use item_tfms.")
-    return store, transform.backwards
+def _articles_of(texts: Any, skip_empty: bool = True) -> TokenStore:
+    "The articles of a block's `TfmdLists`, after each of its transforms."
+    transform = store_text_in(texts)
+    assert transform
+    if not transforms_after(transform, texts):
+        return transform.articles(texts, skip_empty)[0]
+    articles = [ids.numpy() for ids in transformed(texts.items, texts.tfms.fs, texts.split_idx)]
+    return TokenStore(Arrays.in_memory(articles, len(transform.vocab), transform.preprocessor))
+
+
+def _drawn(texts: Any, seed: int, epoch: int) -> TokenStore:
+    with seeded(seed, epoch, texts.split_idx or 0):
+        return _articles_of(texts, skip_empty=False)  # so that each item keeps its number in every epoch
+
+
+def _is_random(texts: Any) -> bool:
+    "Whether the transforms of a block's `TfmdLists` give other texts each time."
+    own = [f for f in transforms_in(texts.tfms) if not isinstance(f, StoreText | ColReader)]
+    some = some_items(texts, range(min(len(texts), 20)))
+    return bool(own) and draws_random_numbers(lambda: [ids.tolist() for ids in _articles_of(some, skip_empty=False)])
 
 
 def _from_block(dataset: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
     if not isinstance(dataset, Datasets):
         return dataset, dict(arguments)
-    store, backwards = _articles_of(dataset.tls[0])  # as in fastai, any labels are ignored
+    if not (transform := store_text_in(texts := dataset.tls[0])):  # as in fastai, any labels are ignored
+        raise TypeError("A language model's data block must start with a FastTextBlock")
+    draw = partial(_drawn, texts, resolve_seed(arguments.get("seed"))) if len(texts) and _is_random(texts) else None
+    store = draw(0) if draw else _articles_of(texts)
+    backwards = transform.backwards and not transforms_after(transform, texts)  # those get the reversed ids
+    check_for_validation(arguments, LM_LOADER_NAMES)
     store = store if arguments.get("n") is None else store[: arguments["n"]]
     unneeded = "n", "lens", "cache"  # the last two are `LMDataLoader`'s ways to save time
     own = {name: value for name, value in arguments.items() if name not in unneeded and not name.startswith("val_")}
     if len(store):
         names = ("The validation set", "val_bs") if dataset.split_idx else ("The training set", "bs")
         check_rows(store.n_tokens, own.get("bs", BS), *names)
-    return StoreDataset(store, split_idx=dataset.split_idx), own | {"backwards": backwards}
+    articles = StoreDataset(store, split_idx=dataset.split_idx)
+    articles.draw = draw
+    return articles, own | {"backwards": backwards}
 
 
 class BlockLMDataLoader(FastLMDataLoader):

@@ -12,6 +12,7 @@ require_fastai(2)
 
 # %% ../../nbs/data/loaders.ipynb #a2f70497
 import csv
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,33 +20,37 @@ from typing import Any
 
 import numpy as np
 from fastai.data.core import DataLoaders
+from fastai.data.transforms import get_text_files
 from fastai.text.data import LMDataLoader
 from fastai.torch_core import default_device
 from typing_extensions import Self
 
 from fastai_lmfast.common.arguments import takes, values_of
 from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.data.base import draws_random_numbers, tell_of_rows
 from fastai_lmfast.data.control import stores_of
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.loader import FastLMDataLoader
-from fastai_lmfast.data.options import LM_ARGUMENTS, PAIR_ARGUMENTS, for_validation, pair_arguments
+from fastai_lmfast.data.options import LM_ARGUMENTS, PAIR_ARGUMENTS, after_build, for_validation, pair_arguments
 from fastai_lmfast.data.splits import (
     articles_of_files,
     folder_and_file,
     folder_split,
+    other_texts,
     rows_marked_valid,
-    tell_if_seed_is_passed_over,
+    split_as_stock,
 )
 from fastai_lmfast.errors import check_int, check_share
 from fastai_lmfast.read.columns import TextCol, wanted_columns, warn_if_text_is_passed_over
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import is_frame, open_source
 from fastai_lmfast.read.listing import files_in
+from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.reading import READING_ARGUMENTS, Reading
 from fastai_lmfast.read.source import Source
 from fastai_lmfast.read.tables import table_columns
 from fastai_lmfast.store.build import Built, build, build_alike
-from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
+from fastai_lmfast.store.core import VALID_PCT, TokenStore, follows_set_seed, train_and_valid
 from fastai_lmfast.store.options import recipe_and_options
 from fastai_lmfast.stream.plan import check_rows
 
@@ -75,37 +80,56 @@ def lm_builder(arguments: Mapping[str, Any], valid_pct: float | None, seed: int 
         raise ValueError(
             "is_lm=False asks for a classifier's data. Use FastTextDataLoaders, with text_vocab=dls.vocab."
         )
-    pair_arguments(arguments)
-    tell_if_seed_is_passed_over(seed)
+    pair_arguments(after_build(arguments))
     check_share("valid_pct", valid_pct or 0, zero=True)
     recipe, options = recipe_and_options(arguments, seed)
     return lambda source: build(source, recipe, options)
 
 
+def _splits_as_stock(seed: int | None, arguments: Mapping[str, Any]) -> bool:
+    return follows_set_seed(seed) and not arguments.get("stable_split") and arguments.get("sample", 1) == 1
+
+
 def table_sides(
-    table: Any, reading: Reading, valid_col: Any, builder: Callable[[Source], Built]
+    table: Any, reading: Reading, valid_col: Any, valid_pct: float, seed: int | None, arguments: Mapping[str, Any]
 ) -> tuple[TokenStore, TokenStore | None]:
     "The store of a DataFrame or of a table's file, divided by `valid_col` if that is given."
 
     def opened(how: Reading) -> Source:
         return Files(str(table), how, [table], "csv") if isinstance(table, Path) else open_source(table, how)
 
+    builder = lm_builder(arguments, valid_pct, seed)
     if reading.columns == [0]:
         warn_if_text_is_passed_over(table_columns(table, reading), 0)
     if valid_col is None:
-        return builder(opened(reading)).store, None
+        store, origins = builder(source := opened(reading))
+        if not _splits_as_stock(seed, arguments):
+            return store, None
+        if is_frame(table):
+            return split_as_stock(store, origins, len(table), valid_pct)
+        rows = origins if "empty" not in source.notes.seen else np.array([origin for origin, _ in source.records()])
+        return split_as_stock(store, rows.searchsorted(origins), len(rows), valid_pct)
     marked = rows_marked_valid(opened(replace(reading, columns=wanted_columns(valid_col))))
     store, origins = builder(opened(reading))
     is_valid = np.isin(origins, marked)
     return store.select(np.flatnonzero(~is_valid)), store.select(np.flatnonzero(is_valid))
 
 # %% ../../nbs/data/loaders.ipynb #cb0383a4
+def has_random_items(dataset: Any) -> bool:
+    return draws_random_numbers(lambda: [dataset[i] for i in range(min(len(dataset), 20))])
+
+
 def converted(dls: Any, arguments: Mapping[str, Any]) -> list[FastLMDataLoader]:
     "Our loaders for stock ones, with the same articles and shapes except where `arguments` say otherwise."
     loaders = list(getattr(dls, "loaders", [dls]))
     if wrong := [dl for dl in loaders if not isinstance(dl, LMDataLoader)]:
         raise TypeError(f"dls must hold LMDataLoaders, as is_lm=True gives, not a {type(wrong[0]).__name__}")
     train, valid = loaders[0], loaders[min(1, len(loaders) - 1)]
+    if has_random_items(train.dataset):
+        raise ValueError(
+            "A transform of dls draws random numbers, and a store would keep one draw for all epochs. "
+            "Use a DataBlock with a FastTextBlock, which draws for each epoch, or keep the stock loaders."
+        )
     stores, backwards = stores_of([dl.dataset for dl in loaders])
     theirs = {
         name: getattr(train, name)
@@ -136,7 +160,7 @@ class FastLMDataLoaders(DataLoaders):
         valid: TokenStore | None = None,  # By default, split off from `train`
         *,
         valid_pct: float = VALID_PCT,  # The share of the articles to split off
-        seed: int | None = None,  # For the split and the shuffle; by default the settings' seed
+        seed: int | None = None,  # For the split and the shuffle; by default that of `set_seed`, or the settings'
         path: StrPath = ".",  # Where a `Learner` keeps its models
         **kwargs: Any,
     ) -> Self:
@@ -160,7 +184,7 @@ class FastLMDataLoaders(DataLoaders):
         sources = [open_source(source, reading) for source in (train, valid) if source is not None]
         store = builder(sources[0]).store
         other = None if valid is None else build_alike(sources[1], store, recipe_and_options(kwargs, seed)[1])
-        return cls._of(lm_pair(store, other, valid_pct, seed, kwargs), path)
+        return cls._of(lm_pair(store, other, valid_pct, seed, after_build(kwargs)), path)
 
     @classmethod
     @takes(LM_ARGUMENTS)
@@ -178,13 +202,21 @@ class FastLMDataLoaders(DataLoaders):
         "Loaders on the `.txt` files below `path`, in sorted order."
         path, builder, reading = Path(path).expanduser(), lm_builder(kwargs, valid_pct, seed), Reading.of(kwargs)
         if valid_pct is not None and not splitter:
-            store = builder(Files(str(path), reading, files_in(path))).store
-            return cls._of(lm_pair(store, None, valid_pct, seed, kwargs), path)
+            store, origins = builder(Files(str(path), reading, files := files_in(path)))
+            halves: tuple[TokenStore, TokenStore | None] = store, None
+            if _splits_as_stock(seed, kwargs):
+                numbers = {os.path.abspath(file): i for i, file in enumerate(get_text_files(path))}
+                items = [numbers.get(os.path.abspath(files[i]), -1) for i in (origins >> FILE_SHIFT).tolist()]
+                if -1 not in items and len(set(items)) == len(items):  # each article is a file that stock reads too
+                    halves = split_as_stock(store, np.array(items), len(numbers), valid_pct)
+            return cls._of(lm_pair(*halves, valid_pct, seed, after_build(kwargs)), path)
         files, sides = folder_split(path, train, valid, valid_pct is not None, splitter)
-        built = builder(Files(str(path), reading, files))
-        return cls._of(
-            lm_pair(articles_of_files(built, sides[0]), articles_of_files(built, sides[1]), 0, seed, kwargs), path
-        )
+        recipe, options = recipe_and_options(kwargs, seed)
+        if not (options.vocab or recipe.has_own_vocab) and (every := other_texts(path, files)):
+            options = options.numbering_like(builder(Files(str(path), reading, every)).store.any_preprocessor())
+        built = build(Files(str(path), reading, files), recipe, options)
+        halves = articles_of_files(built, sides[0]), articles_of_files(built, sides[1])
+        return cls._of(lm_pair(*halves, 0, seed, after_build(kwargs)), path)
 
     @classmethod
     @takes(LM_ARGUMENTS)
@@ -202,8 +234,8 @@ class FastLMDataLoaders(DataLoaders):
         "Loaders on the texts of a DataFrame."
         if not is_frame(df):
             raise TypeError(f"df must be a DataFrame, not {repr(df)[:60]}. For other texts, see from_files.")
-        sides = table_sides(df, Reading.of(kwargs, text_col=text_col), valid_col, lm_builder(kwargs, valid_pct, seed))
-        return cls._of(lm_pair(*sides, valid_pct, seed, kwargs), path)
+        sides = table_sides(df, Reading.of(kwargs, text_col=text_col), valid_col, valid_pct, seed, kwargs)
+        return cls._of(lm_pair(*sides, valid_pct, seed, after_build(kwargs)), path)
 
     @classmethod
     @takes(LM_ARGUMENTS)
@@ -224,8 +256,8 @@ class FastLMDataLoaders(DataLoaders):
         "Loaders on the texts of a CSV file, which is never held in memory."
         reading = Reading.of(kwargs, text_col=text_col, header=header, delimiter=delimiter, quoting=quoting)
         folder, file = folder_and_file(path, csv_fname)
-        sides = table_sides(file, reading, valid_col, lm_builder(kwargs, valid_pct, seed))
-        return cls._of(lm_pair(*sides, valid_pct, seed, kwargs), folder)
+        sides = table_sides(file, reading, valid_col, valid_pct, seed, kwargs)
+        return cls._of(lm_pair(*sides, valid_pct, seed, after_build(kwargs)), folder)
 
     @classmethod
     @takes(PAIR_ARGUMENTS)
@@ -244,8 +276,9 @@ class FastLMDataLoaders(DataLoaders):
     def from_dblock(cls, dblock: Any, source: Any, *args: Any, **kwargs: Any) -> Self:
         "Fast loaders from any language model's `DataBlock`. With a `FastTextBlock`, the tokenising is fast too."
         dls = super().from_dblock(dblock, source, *args, **kwargs)
-        return (
-            cls._of(dls.loaders, dls.path)
-            if isinstance(dls.train, FastLMDataLoader)
-            else cls.from_dls(dls, seed=kwargs.get("seed"))
-        )
+        if isinstance(dls.train, FastLMDataLoader):
+            return cls._of(dls.loaders, dls.path)
+        if isinstance(dls.train, LMDataLoader) and has_random_items(dls.train_ds):
+            tell_of_rows("a transform of texts draws random numbers")
+            return cls._of(dls.loaders, dls.path)
+        return cls.from_dls(dls, seed=kwargs.get("seed"))

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/data/options.ipynb #8003b7cd
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from fastai_lmfast.common.arguments import Arg, Group, given_of, unlisted
@@ -38,7 +38,7 @@ PAIR_ARGUMENTS = FASTAI_ARGUMENTS | {
     "val_bs": Arg(int | None, None, "The same for validation; by default `bs`"),
     "shuffle": Arg(bool, True, "Put the training texts in a new order each epoch"),
     "shuffle_train": Arg(same_as="shuffle", overrides=True),
-    "stable_split": Arg(bool, False, "Split by content, so that a text keeps its side as the corpus grows"),
+    "stable_split": Arg(bool | None, None, "Split by content, so that a text keeps its side as the corpus grows"),
     "positions": Arg(bool, False, "Give a language model `(x, positions, y)`"),
     "collate_fn": Arg(Callable[[Any], Any] | None, None, "Takes a language model's batch, and returns the one to use"),
     "collate_workers": Arg(int | None, None, "Threads for `collate_fn`; by default the settings' `n_workers`"),
@@ -79,15 +79,38 @@ BLOCK_ARGUMENTS = (
 )
 
 # %% ../../nbs/data/options.ipynb #fe5bb205
+# What each kind of loader takes, and so what may have `val_` in front.
+LM_LOADER_NAMES = {*PAIR_ARGUMENTS, "seed", "n", "lens", "cache"} - {"stable_split", "val_bs", "item_tfms"}
+SORTED_LOADER_NAMES = {*FASTAI_ARGUMENTS, "bs", "shuffle", "seed", "n", "sort_func", "res"}
+
+
+def check_for_validation(arguments: Mapping[str, Any], names: Collection[str]) -> None:
+    "Raise unless each argument for validation alone is one of a loader's, whose `names` these are."
+    if wrong := sorted(set(for_validation(arguments)) - set(names)):
+        raise TypeError(
+            f"val_{wrong[0]} has no effect: validation shares {wrong[0]} with training, if it has one. "
+            f"These can differ: {', '.join(f'val_{name}' for name in sorted(names))}."
+        )
+
+
 def pair_arguments(arguments: Mapping[str, Any], group: Group = PAIR_ARGUMENTS) -> dict[str, Any]:
     "Those `arguments` that are for the loaders, checked."
     given = given_of(group, arguments) | {name: o for name, o in arguments.items() if name.startswith("val_")}
-    if not callable(given.get("sample")):  # a number is the build's `sample`, and not fastai's method
-        given.pop("sample", None)
+    if not callable(given.get("sample")) and given.pop("sample", None) is not None:  # a function is fastai's method
+        raise TypeError(
+            "sample= keeps a share of the texts as a store is built, which only build_store and FastLMDataLoaders' "
+            "constructors from text can do. Here, use DataFraction, store.fraction or df.sample."
+        )
+    check_for_validation(given, LM_LOADER_NAMES | SORTED_LOADER_NAMES | set(group) - set(PAIR_ARGUMENTS))
     for name in "bs", "val_bs", "seq_len":
         if given.get(name) is not None:
             check_int(name, given[name], 1)
     return given
+
+
+def after_build(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    "`arguments` without a `sample` that is the build's."
+    return {name: value for name, value in arguments.items() if name != "sample" or callable(value)}
 
 
 def for_validation(arguments: Mapping[str, Any]) -> dict[str, Any]:

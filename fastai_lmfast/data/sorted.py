@@ -13,29 +13,34 @@ require_fastai(2)
 # %% ../../nbs/data/sorted.ipynb #c95ea5f5
 import random
 from collections.abc import Callable, Generator, Iterable, Iterator
+from copy import copy
 from functools import partial
 from itertools import islice
 from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+import torch
 from fastai.data.core import TfmdDL
 from fastai.text.core import Tokenizer
 from fastai.text.data import Pad_Chunk
+from fastai.text.models.core import SentenceEncoder
 from fastai.torch_basics import explode_types
 from fastai.torch_core import display_df, get_empty_df
 from fastai.torch_core import to_detach as fastai_to_detach
 from fastcore.basics import compose
 
 from fastai_lmfast.common.arrays import Array, digest_of
-from fastai_lmfast.common.report import counted, warn
-from fastai_lmfast.data.base import WholeBatchLoader, transform_name, transforms_in
+from fastai_lmfast.common.report import counted
+from fastai_lmfast.data.base import WholeBatchLoader, as_text_tensor, transform_name, transforms_in
 from fastai_lmfast.data.labelled import LabelledTexts
+from fastai_lmfast.data.options import SORTED_LOADER_NAMES, check_for_validation
 from fastai_lmfast.data.transform import store_text_in
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window, store_usage
 from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.feed import each_tensor
 from fastai_lmfast.stream.padded import Padding, sorted_order
 from fastai_lmfast.stream.plan import BS, SEQ_LEN
@@ -48,6 +53,20 @@ def _padding_of(before_batch: Any) -> Padding | None:
     if list(map(type, transforms)) != [Pad_Chunk]:
         return None
     return Padding(transforms[0].pad_idx, transforms[0].pad_first, transforms[0].seq_len)
+
+
+def _in_whole_chunks(padding: Padding, batch: Any) -> Any:
+    "A batch that fastai's own loader has padded, padded again."
+
+    def again(texts: Any) -> Any:
+        if not (isinstance(texts, TensorText) and texts.ndim == 2):
+            return texts
+        rows = [np.trim_zeros(row - padding.pad_idx) + padding.pad_idx for row in texts.numpy()]
+        store = TokenStore(Arrays.in_memory(rows, 0, None))
+        width = padding.in_whole_chunks(int(store.lengths.max()))
+        return as_text_tensor(padding.batch(store, np.arange(len(rows)), width, backwards=False))
+
+    return each_tensor(again, batch)
 
 
 def _known_lengths(texts: Any) -> Array | None:
@@ -71,7 +90,8 @@ class FastSortedDL(WholeBatchLoader):
 
     _texts: LabelledTexts
     sort_func: Callable[[Any], Any] | None = None
-    _has_skipped = False
+    is_for_interpretation = False
+    chunk_len: int | None = None  # the tokens that the model reads at once, once there is a Learner
     _keys: Array | None = None  # what the texts are sorted by
     _n_real: int | None = None  # of the rows that all processes have in the current batch
 
@@ -82,23 +102,25 @@ class FastSortedDL(WholeBatchLoader):
         *,
         seed: int | None = None,
         seq_len: int = SEQ_LEN,  # Of the `Pad_Chunk`, if there is no `before_batch`
-        skip_empty: bool = False,  # Leave empty texts out of a training set
+        skip_empty: bool = False,  # Pass over empty texts in training
         n: int | None = None,
         sort_func: Callable[[Any], Any] | None = None,  # Gives an item's key; by default its length
         res: Any = None,  # Each item's key
         **kwargs: Any,  # `TfmdDL`'s arguments
     ) -> None:
-        if wrong := [name for name in ("collate_fn", "positions") if kwargs.get(name)]:
+        if wrong := [name for name in ("collate_fn", "collate_workers", "positions") if kwargs.get(name)]:
             raise TypeError(f"A classifier's loader takes no {wrong[0]}. Use after_batch.")
+        check_for_validation(kwargs, SORTED_LOADER_NAMES)
+        self.is_for_interpretation = "process" in kwargs  # only `Interpretation` passes that
         kwargs["before_batch"] = kwargs.get("before_batch") or Pad_Chunk(seq_len=seq_len)
         kwargs["num_workers"] = kwargs.get("num_workers") or 0
         skip_empty = skip_empty and res is None and not kwargs.get("get_idxs")  # these number every row
         texts = dataset if isinstance(dataset, LabelledTexts) else LabelledTexts.of(dataset, skip_empty)
-        self._has_skipped = texts is not dataset and len(texts.store) < len(dataset)
         self._texts, self.backwards, self.sort_func = texts, texts.backwards, sort_func
         self._keys = np.asarray(res) if res is not None and len(res) == len(texts.store) else None
         super().__init__(texts.dataset, seed, bs=check_int("bs", bs, 1), n=n, **kwargs)
         if n is not None and not self._replaced("get_idxs"):
+            texts = texts.with_text() if self._rows_with_text is not None else texts
             self._texts = texts.select(np.arange(min(n, len(texts.store))))
             self.dataset, self.n = self._texts.dataset, len(self.store)
 
@@ -113,8 +135,22 @@ class FastSortedDL(WholeBatchLoader):
     def _n_rows(self) -> int:
         return int(self.bs * rank_and_world()[1])
 
+    @property
+    def _rows_with_text(self) -> Array | None:
+        "The rows to train on, if empty ones are left out. They keep their numbers, which `get_idxs` may go by."
+        if self._texts.without_empty and self.dataset.split_idx == 0 and not self._replaced("get_idxs", "shuffle_fn"):
+            return self._texts.without_empty[1]
+        return None
+
     def __len__(self) -> int:
-        return int(self.n // self._n_rows if self.drop_last else -(-self.n // self._n_rows))
+        n = self.n if (rows := self._rows_with_text) is None else len(rows)
+        return int(n // self._n_rows if self.drop_last else -(-n // self._n_rows))
+
+    def meet(self, learn: Any) -> None:
+        self.chunk_len = next((m.bptt for m in learn.model.modules() if isinstance(m, SentenceEncoder)), None)
+
+    def read_again(self) -> None:
+        self._texts = LabelledTexts.of(self.dataset, skip_empty=bool(self._texts.without_empty))
 
     def need_for_rows(self) -> str | None:
         if not _padding_of(self.before_batch):
@@ -140,12 +176,17 @@ class FastSortedDL(WholeBatchLoader):
 
     def shuffle_fn(self, idxs: Any) -> Any:
         "The order of the epoch that comes next, or that is just starting."
-        return sorted_order(self.res, self._n_rows, (self.seed, self._cursor.copy().begin(len(self)).epoch)).tolist()
+        return self._order((self.seed, self._cursor.copy().begin(len(self)).epoch))
+
+    def _order(self, shuffle_by: tuple[int, int] | None) -> Any:
+        if (rows := self._rows_with_text) is not None:
+            return rows[sorted_order(self.res[rows], self._n_rows, shuffle_by)].tolist()
+        return sorted_order(self.res if shuffle_by else self.res[: self.n], self._n_rows, shuffle_by).tolist()
 
     def get_idxs(self) -> Any:
         if self.shuffle:
             return self.shuffle_fn(list(range(self.n)))
-        return sorted_order(self.res[: self.n], self._n_rows, None).tolist()
+        return self._order(None)
 
     def _own_rows(self, order: Iterable[int]) -> Iterator[tuple[Array, Array]]:
         "The texts of each batch, and this process's part of them. The `order` may never end."
@@ -168,17 +209,25 @@ class FastSortedDL(WholeBatchLoader):
 
     def _batches(self, epoch: int, first: int) -> Iterator[Any]:
         self.rng = random.Random(digest_of([self.seed, epoch]))
-        if self._has_skipped and "get_idxs" in vars(self):
-            self._has_skipped = False
-            warn("get_idxs must number the rows of dls.train_ds.items, which lacks the empty texts.")
         order, steps = islice(self.get_idxs(), first * self._n_rows, None), self._last_steps()
         batches: Iterator[Any]
+        # Training gets fastai's batches. `show_results` takes a shuffled validation batch with gradients on.
+        is_scored = not torch.is_grad_enabled() or bool(self.shuffle and self.dataset.split_idx)
         if self._goes_by_rows():
             batches = self._stock_batches(order)
+            pads = [f for f in transforms_in(self.before_batch) if type(f) is Pad_Chunk and f.pad_first]
+            if is_scored and pads:
+                steps.insert(
+                    0, partial(_in_whole_chunks, Padding(pads[0].pad_idx, True, self.chunk_len or pads[0].seq_len))
+                )
         else:
             padding, lengths = _padding_of(self.before_batch) or Padding(), self.store.lengths
+            if is_scored and self.chunk_len:
+                padding = padding._replace(seq_len=self.chunk_len)
+            width = padding.in_whole_chunks if is_scored else int
             batches = (
-                self._texts.batch(own, int(lengths[which].max()), padding) for which, own in self._own_rows(order)
+                self._texts.batch(own, width(int(lengths[which].max())), padding)
+                for which, own in self._own_rows(order)
             )
         return map(compose(*steps), batches) if steps else batches
 
@@ -208,6 +257,12 @@ class FastSortedDL(WholeBatchLoader):
             return next(self._batches(self.epoch, 0))
         finally:
             self._cursor = cursor
+
+    def sample_batch(self) -> Any:
+        twin = copy(self)
+        twin.cursor = Cursor()
+        TfmdDL.before_iter(twin)
+        return next(twin._batches(0, min(1, len(self) - 1)))  # the first batch has the longest text
 
     def _one_pass(self) -> None:
         if len(self.store):
@@ -239,12 +294,14 @@ class FastSortedDL(WholeBatchLoader):
         loader: FastSortedDL = self._copy(cls, self._texts if dataset is None else dataset, arguments)
         if "_types" not in vars(self):
             self._one_pass()
+        loader.chunk_len = self.chunk_len
         loader._types = vars(self).get("_types")  # by which an export, which has no data, decodes a prediction
         return loader
 
     def on_window(self, schedule: Schedule, at: Window) -> "FastSortedDL":
-        positions = schedule.articles(self.store, at)
-        part = self if at.share == 1 else self.new(self._texts.select(positions))
+        texts = self._texts if self._rows_with_text is None else self._texts.with_text()
+        positions = schedule.articles(texts.store, at)
+        part = self if at.share == 1 else self.new(texts.select(positions))
         if part is not self and "get_idxs" in vars(self):
             part.n = self.n * len(positions) // len(self.store)
             places = {int(old): new for new, old in enumerate(positions)}

@@ -11,26 +11,38 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/data/splits.ipynb #8ab505e9
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from fastai.data.transforms import get_files
 from fastcore.foundation import L
 
-from fastai_lmfast.common.arrays import ranges
+from fastai_lmfast.common.arrays import Array, ranges
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.common.report import notice
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.listing import files_in
 from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.source import Source
-from fastai_lmfast.settings import Settings, get_settings
+from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.store.build import Built
-from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.store.core import TokenStore, random_order, split_order
 
 # %% ../../nbs/data/splits.ipynb #3c2018fe
+def other_texts(path: Path, files: Sequence[StrPath], **how: Any) -> list[Path]:
+    "All the text files below `path`, if they are more than `files`. fastai counts its vocabulary on all of them."
+    used = set(map(os.path.abspath, files))
+    found = [os.path.join(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names]
+    endings = tuple(L(how.get("extensions") or ".txt"))
+    if all(os.path.abspath(file) in used or not file.lower().endswith(endings) for file in found):
+        return []  # which was quicker to see without making a `Path` of each
+    every = list(get_files(path, extensions=endings, folders=how.get("folders")))
+    return [] if used.issuperset(map(os.path.abspath, every)) else every
+
+
 def articles_of_files(built: Built, files: Iterable[int]) -> TokenStore:
     "The articles that came from the `files`, given by number, in that order."
     file_of, numbers = built.origins >> FILE_SHIFT, np.array(list(files), np.int64)
@@ -86,13 +98,12 @@ def rows_marked_valid(column: Source) -> list[int]:
     return marked
 
 # %% ../../nbs/data/splits.ipynb #6d260994
-_global_seeds: dict[Settings, set[int]] = {}  # those under which loaders were made without a seed of their own
-
-
-def tell_if_seed_is_passed_over(seed: int | None) -> None:
-    "Give one notice when loaders without a `seed` are made under a second `set_seed`."
-    seen = _global_seeds.setdefault(get_settings(), set())
-    if seed is None and (now := torch.initial_seed()) < 2**32 and now not in seen:  # torch's own choice is larger
-        seen.add(now)
-        if len(seen) == 2:
-            notice("set_seed doesn't change these loaders' split or order. Pass seed= to get others.")
+def split_as_stock(store: TokenStore, item_of: Array, n_items: int, valid_pct: float) -> tuple[TokenStore, TokenStore]:
+    "The two sides of `store`, whose articles are from the items `item_of`, one from each."
+    order, cut = split_order(n_items, None), int(valid_pct * n_items)
+    if np.array_equal(item_of, np.arange(n_items)) and np.array_equal(order, random_order(n_items, resolve_seed(None))):
+        return store.split(valid_pct, stable=False)  # the same, in the form that stored runs know
+    article_of = np.full(n_items, -1)
+    article_of[item_of] = np.arange(len(store))
+    train, valid = (store.select(side[side >= 0]) for side in (article_of[order[cut:]], article_of[order[:cut]]))
+    return train, valid

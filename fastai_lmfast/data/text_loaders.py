@@ -39,9 +39,17 @@ from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.data.block import FastTextBlock
 from fastai_lmfast.data.loaders import FastLMDataLoaders
-from fastai_lmfast.data.options import BLOCK_LOADER_ARGUMENTS, PAIR_ARGUMENTS, TEXT_ARGUMENTS, pair_arguments
+from fastai_lmfast.data.options import (
+    BLOCK_LOADER_ARGUMENTS,
+    LM_LOADER_NAMES,
+    PAIR_ARGUMENTS,
+    SORTED_LOADER_NAMES,
+    TEXT_ARGUMENTS,
+    check_for_validation,
+    pair_arguments,
+)
 from fastai_lmfast.data.sorted import FastSortedDL
-from fastai_lmfast.data.splits import check_folders, folder_and_file, rows_marked_valid, tell_if_seed_is_passed_over
+from fastai_lmfast.data.splits import check_folders, folder_and_file, rows_marked_valid
 from fastai_lmfast.data.transform import file_texts, folder_name, is_missing, text_keys
 from fastai_lmfast.errors import SourceError, check_share
 from fastai_lmfast.read.columns import TextCol, choose_columns, wanted_columns, warn_if_text_is_passed_over
@@ -49,7 +57,7 @@ from fastai_lmfast.read.items import Items, is_frame
 from fastai_lmfast.read.reading import FILE_ARGUMENTS, Reading
 from fastai_lmfast.read.tables import read_frame
 from fastai_lmfast.settings import resolve_seed
-from fastai_lmfast.store.core import VALID_PCT, random_order
+from fastai_lmfast.store.core import VALID_PCT, check_has_valid, split_order
 from fastai_lmfast.store.options import COUNTING_ARGUMENTS, TOKENIZER_ARGUMENTS
 from fastai_lmfast.store.ranking import is_held_out
 from fastai_lmfast.stream.plan import SEQ_LEN
@@ -58,22 +66,27 @@ from fastai_lmfast.stream.plan import SEQ_LEN
 def random_splitter(
     valid_pct: float, seed: int | None, texts_of: Callable[[Any], Iterable[str]] | None
 ) -> Callable[[Any], Any]:
-    "fastai's `RandomSplitter` with the settings' seed for `None`, or a stable split if it is given the items' texts."
+    "fastai's `RandomSplitter`, or a stable split if it is given the items' texts."
     share, number = check_share("valid_pct", valid_pct, zero=True), resolve_seed(seed)
 
     def split(items: Any) -> tuple[list[int], list[int]]:
         if texts_of:
             is_valid = is_held_out(text_keys(texts_of(items)), number, share)
-            return np.flatnonzero(~is_valid).tolist(), np.flatnonzero(is_valid).tolist()
-        order, cut = random_order(len(items), number).tolist(), int(share * len(items))
-        return order[cut:], order[:cut]
+            train, valid = np.flatnonzero(~is_valid).tolist(), np.flatnonzero(is_valid).tolist()
+        else:
+            order, cut = split_order(len(items), seed).tolist(), int(share * len(items))
+            train, valid = order[cut:], order[:cut]
+        check_has_valid(share, len(valid), len(train))
+        return train, valid
 
     return split
 
 # %% ../../nbs/data/text_loaders.ipynb #101d86dd
 def text_block(arguments: Mapping[str, Any], **own: Any) -> FastTextBlock:
     "The block for the `TEXT_ARGUMENTS` among `arguments`."
-    pair_arguments(arguments)
+    if "dl_type" not in arguments:
+        check_for_validation(arguments, LM_LOADER_NAMES if own["is_lm"] else SORTED_LOADER_NAMES)
+    pair_arguments(arguments, PAIR_ARGUMENTS | BLOCK_LOADER_ARGUMENTS)
     return FastTextBlock(**given_of(FILE_ARGUMENTS | TOKENIZER_ARGUMENTS | COUNTING_ARGUMENTS, arguments), **own)
 
 
@@ -162,7 +175,6 @@ class FastTextDataLoaders(DataLoaders):
     @classmethod
     def from_dblock(cls, dblock: Any, source: Any, *args: Any, **kwargs: Any) -> Self:
         "Fast loaders from any text `DataBlock`. With a `FastTextBlock`, the tokenising is fast too."
-        tell_if_seed_is_passed_over(kwargs.get("seed"))
         if dblock.dl_type is LMDataLoader and "dl_type" not in kwargs:
             dls = FastLMDataLoaders.from_dblock(dblock, source, *args, **kwargs)
         else:
@@ -178,7 +190,7 @@ class FastTextDataLoaders(DataLoaders):
         train: Any = "train",  # The training folder's name; in it, a folder for each label
         valid: Any = "valid",  # The validation folder's name
         valid_pct: float | None = None,  # If given, split all the text at random instead
-        seed: int | None = None,  # For the split and the order; by default the settings' seed
+        seed: int | None = None,  # For the split and the order; by default that of `set_seed`, or the settings'
         vocab: Iterable[Any] | None = None,  # The labels, if not those of the training set
         text_vocab: Iterable[str] | None = None,  # The tokens; for a classifier, the language model's `dls.vocab`
         is_lm: bool = False,
@@ -194,6 +206,8 @@ class FastTextDataLoaders(DataLoaders):
         if splitter is None and valid_pct is not None:
             texts_of = partial(file_texts, reading=Reading.of(kwargs)) if kwargs.get("stable_split") else None
             splitter = random_splitter(valid_pct, seed, texts_of)
+        if valid_pct is None:
+            text.counting(path)
         blocks = [text] if is_lm else [text, CategoryBlock(vocab=vocab)]
         block = folder_block(path, train, valid, valid_pct is not None, splitter, blocks, kwargs.get("after_batch"))
         return cls.from_dblock(block, path, path, seed=seed, **loader_arguments(kwargs))

@@ -12,8 +12,9 @@ require_fastai(2)
 
 # %% ../../nbs/data/transform.ipynb #f156f232
 import os
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -32,7 +33,6 @@ from fastcore.foundation import L
 from pandas.api.types import is_scalar
 
 from fastai_lmfast.common.arrays import Array, ranges, split_by
-from fastai_lmfast.common.report import notice
 from fastai_lmfast.data.base import as_text_tensor, functions_of, has_transforms, transforms_in
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.errors import SourceError, printable
@@ -44,7 +44,7 @@ from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source
 from fastai_lmfast.store.build import Built, build
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.format import Arrays
+from fastai_lmfast.store.format import CHUNK, Arrays
 from fastai_lmfast.store.options import BuildOptions
 from fastai_lmfast.store.tokenize import KeyFinder
 from fastai_lmfast.text.preprocessor import Preprocessor
@@ -151,12 +151,30 @@ _JOINED = "lmfast_joined"
 PAD_ID = 1  # `text_classifier_learner` knows no other
 
 
-def stand_in_for_padding(preprocessor: Preprocessor) -> int | None:
-    "The id to use for a real token that a classifier would take for padding, if a tokenizer has one."
+def end_token_for_padding(preprocessor: Preprocessor) -> int | None:
+    "`None`, unless a classifier would take a real token for padding. Then the id that release 0.3 read it as."
     end = preprocessor.recipe.eos_id
     if end is None or "pad" in preprocessor.vocab[PAD_ID].lower():
         return None
     return 0 if end == PAD_ID else end
+
+
+def stand_in_for_padding(store: TokenStore) -> int | None:
+    "The id to use for a real token that a classifier would take for padding: one that `store` has no use for."
+    preprocessor = store.any_preprocessor()
+    if end_token_for_padding(preprocessor) is None:
+        return None
+    is_free, tokens = np.ones(len(preprocessor.vocab), bool), store.arrays.tokens
+    for start in range(0, len(tokens), CHUNK):
+        is_free[tokens[start : start + CHUNK]] = False
+    is_free[PAD_ID] = False
+    if not len(free := np.flatnonzero(is_free).tolist()):
+        raise ValueError(
+            f"fastai's classifier takes the id {PAD_ID} for padding, but this tokenizer has a token there, and the "
+            "texts use every other id. Add a token to it, as with tok.add_special_tokens({'pad_token': '<pad>'})."
+        )
+    # No new text has these either: padding, and two spellings of a byte that UTF-8 never uses.
+    return int(next((i for i in free if re.fullmatch(r"(?i:\W+pad\W+)|ÿ|<0xFF>", preprocessor.vocab[i])), free[-1]))
 
 
 class StoreText(Transform):
@@ -166,6 +184,7 @@ class StoreText(Transform):
     preprocessor: Preprocessor
     is_padded = False  # whether its texts are a classifier's
     counts_training_only = False  # for the vocabulary, as fastai does if its `Tokenizer` has counted nothing itself
+    counted_folder: Callable[[list[str]], list[Path]] | None = None  # gives the files to count, if more than the items
     _corpus: Source | None = None
 
     def __init__(
@@ -180,7 +199,9 @@ class StoreText(Transform):
     def __getstate__(self) -> dict[str, Any]:
         if "preprocessor" not in vars(self):
             return dict(vars(self))
-        state = {name: value for name, value in vars(self).items() if name not in ("_corpus", "counter")}
+        state = {
+            name: value for name, value in vars(self).items() if name not in ("_corpus", "counter", "counted_folder")
+        }
         return state | {"_index": None, "_recipe": None, "_options": replace(self._options, vocab=None)}
 
     def _with_text(self, items: Any, columns: Sequence[Column]) -> Any:
@@ -201,7 +222,9 @@ class StoreText(Transform):
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
         frame, items.items = items.items, self._with_text(items.items, self._reading.columns)
-        if "preprocessor" in vars(self):  # as in fastai, a block that is used again keeps its vocabulary
+        if is_used_again := "preprocessor" in vars(
+            self
+        ):  # as in fastai, a block that is used again keeps its vocabulary
             self._recipe = self.preprocessor.recipe
             self._options = self._options.numbering_like(self.preprocessor)
         assert self._recipe
@@ -216,15 +239,20 @@ class StoreText(Transform):
                 self._source(None, some_items(items, np.arange(len(items))[training]))[0], self._recipe, self._options
             )
             self._options = self._options.numbering_like(counted.store.any_preprocessor())
+        if paths and self.counted_folder and not (self._options.vocab or self._recipe.has_own_vocab):
+            self._count_on(self.counted_folder(paths))
         built = build(self._corpus, self._recipe, self._options)
         self._index, self.preprocessor = _Index(built, paths), built.store.any_preprocessor()
         if self._text_col and is_frame(frame):
             self._finish_frame(items, built)
-        if (stand_in := self._stand_in) is not None:
-            notice(
-                f"fastai's classifier takes the id {PAD_ID} for padding, so this tokenizer's {self.vocab[PAD_ID]!r} "
-                f"is read as {self.vocab[stand_in]!r}."
-            )
+        if self.is_padded and not is_used_again:
+            self.stand_in = stand_in_for_padding(built.store)
+
+    def _count_on(self, files: list[Path]) -> None:
+        if files:
+            assert self._corpus and self._recipe
+            counted = build(Files(self._corpus.name, self._reading, files), self._recipe, self._options).store
+            self._options = self._options.numbering_like(counted.any_preprocessor())
 
     def _finish_frame(self, texts: Any, built: Built) -> None:
         "Give the DataFrame what fastai's has: the texts' lengths, and their tokens if `get_x` works on those."
@@ -257,9 +285,10 @@ class StoreText(Transform):
             return None
         return Counter(chain.from_iterable(self._tokens(text for _, text, _ in self._corpus)))
 
-    @property
-    def _stand_in(self) -> int | None:
-        return stand_in_for_padding(self.preprocessor) if self.is_padded else None
+    @cached_property
+    def stand_in(self) -> int | None:
+        # `setup` chooses one. This is for the pickles of release 0.3 and earlier.
+        return end_token_for_padding(self.preprocessor) if self.is_padded else None
 
     def _source(self, frame: Any, texts: Any) -> tuple[Source, list[str]]:
         if self._text_col and is_frame(frame):
@@ -298,7 +327,7 @@ class StoreText(Transform):
             store, kept = found
         else:
             store, kept = self._in_memory(self._looked_up_or_encoded(values, found)), np.ones(len(values), bool)
-        if (stand_in := self._stand_in) is not None and any(PAD_ID in ids for ids in store):
+        if (stand_in := self.stand_in) is not None and any(PAD_ID in ids for ids in store):
             store = self._in_memory(np.where(ids == PAD_ID, stand_in, ids) for ids in store)
         return store, kept
 
@@ -328,6 +357,8 @@ class StoreText(Transform):
         return as_text_tensor(ids[::-1].copy() if self.backwards else ids)
 
     def decode(self, ids: Any, **kwargs: Any) -> Any:
+        if self.stand_in not in (None, end_token_for_padding(self.preprocessor)):
+            ids = [PAD_ID if i == self.stand_in else i for i in map(int, ids)]
         return TitledStr(printable(self.preprocessor.decode(ids), keep="\n\t"))  # fastai may print it
 
     @property

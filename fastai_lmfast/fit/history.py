@@ -6,27 +6,52 @@
 __all__ = []
 
 # %% ../../nbs/fit/history.ipynb #9aba34e2
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from fastai_lmfast.checkpoint.run import Signature
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import CheckpointError
+from fastai_lmfast.fit.start import start_difference
 
 # %% ../../nbs/fit/history.ipynb #8ead218e
-_START, _LR_SCHEDULE = "start", "learning rates (lr)"
+_START, _LR_SCHEDULE, PROBE = "start", "learning rates (lr)", "probe"
 UNTRAINED = "none"
+
+
+def probe_difference(then: Mapping[str, Any] | None, now: Mapping[str, Any] | None) -> str | None:
+    "How what two fits do to one batch differs, in words, if it does and that can be told."
+    if not (then and now) or then["processes"] != now["processes"]:
+        return None
+    if then["batch"] != now["batch"] and then["device"] == now["device"]:
+        return "the batches that reach the model (a collate_fn, a transform, a callback or isolate_articles)"
+    if then["device"] != now["device"]:  # each draws other random numbers
+        return None
+    tolerance, causes = 0.05 if then["is rounded"] or now["is rounded"] else 1e-3, "the model, the loss or a callback"
+    if not math.isclose(then["loss"], now["loss"], rel_tol=tolerance / 10, abs_tol=1e-6):
+        return f"the loss of one batch ({causes}) {then['loss']:.6g} -> {now['loss']:.6g}"
+    old, new = np.array(then["gradient"]), np.array(now["gradient"])
+    # A gradient that should be zero is all rounding, so a part of the whole is allowed too.
+    allowed = tolerance * (old[:, :1] + 0.01 * np.linalg.norm(old[:, 0])) * [1, 4] + 1e-12
+    if old.shape != new.shape or (abs(old - new) > allowed).any():
+        return f"the gradient of one batch ({causes})"
+    return None
 
 
 def differences(recorded: Mapping[str, Any], fit: Mapping[str, Any]) -> list[str]:
     "How `fit` differs from `recorded`, in words. What an older record doesn't hold isn't compared."
     recorded = {"negatives": None, **recorded}  # a run that doesn't say had none
-    changed = [name for name in fit if name in recorded and name != _START and recorded[name] != fit[name]]
+    changed = [name for name in fit if name in recorded and name not in (_START, PROBE) and recorded[name] != fit[name]]
     if "lr" in changed:
         changed = [name for name in changed if name != _LR_SCHEDULE]
+    if not changed:  # a setting says better what has changed
+        return list(filter(None, [probe_difference(recorded.get(PROBE), fit.get(PROBE))]))
     return [
         "the data (its text, tokens or split)" if name == "data" else f"{name} {recorded[name]} -> {fit[name]}"
         for name in changed
@@ -38,10 +63,25 @@ def _changes(recorded: Signature, fit: Signature) -> list[str]:
     if found := differences(recorded, fit):
         return found
     then, now = recorded.get(_START) or fit[_START], fit[_START]
-    # Other weights alone are no difference, because a script without a seed must resume.
-    if then["weights"] == now["weights"] or then["training"] == now["training"]:
+    if then["weights"] != now["weights"] and then["training"] != now["training"]:
+        return [f"training before it without this folder {then['training']} -> {now['training']}"]
+    if not (then.get("sketch") and now.get("sketch")):
         return []
-    return [f"training before it without this folder {then['training']} -> {now['training']}"]
+    if now["training"] != UNTRAINED:  # which magnifies rounding, and hides whether its own start was drawn
+        then, now = ({"sketch": start["sketch"] | {"tensors": {}}} for start in (then, now))
+    return list(filter(None, [start_difference(then["sketch"], now["sketch"])]))
+
+
+def _upgrade_step(recorded: Signature, fit: Signature) -> str:
+    "What a script needs for a run of release 0.3 or earlier, which has no probe, to find its data."
+    order = "data order (shuffle, backwards, seed)"
+    if PROBE in recorded or all(recorded.get(name) == fit.get(name) for name in ("data", order, "data fraction")):
+        return ""
+    seed = recorded[order][-1] if isinstance(recorded.get(order), list) else 0
+    return (
+        f". If the script is unchanged: the release that stored this run ignored set_seed, so give seed={seed} to the "
+        "loaders and any DataFraction. CHANGELOG.md has the steps for a joined store and for a folder's vocabulary"
+    )
 
 # %% ../../nbs/fit/history.ipynb #bf86f9b4
 Place = Enum("Place", "AGAIN PAST INSTEAD NEXT")
@@ -67,19 +107,23 @@ class History:
     fits: list[Signature] = field(default_factory=list)
     ending: Literal["finished", "cancelled", "interrupted"] = "finished"  # of the last
     has_saved: bool = False
+    lacks_weights: bool = False  # it skipped its last fit, whose checkpoint is gone
     _given_up: list[Signature] = field(default_factory=list)  # interrupted, and then replaced
     _passed: list[int] = field(default_factory=list)  # the stages passed over since the interruption
 
-    def decide(self, signature: Signature, weights: str, training: str, record: Mapping[str, Any]) -> Decision:
-        "What to do about a fit, given the Learner's `weights`, its other `training`, and the folder's `record`."
+    def decide(
+        self, signature: Signature, weights: str, training: str, record: Mapping[str, Any], sketch: Any = None
+    ) -> Decision:
+        "What to do about a fit, given the Learner's `weights`, their `sketch`, its other `training`, and the `record`."
+        start = {"weights": weights, "sketch": sketch}
         if self.has_saved and not record:  # the user has removed the folder, so a new run starts here
-            return Decision("train", [{**signature, _START: {"weights": weights, "training": "an earlier run"}}])
+            return Decision("train", [{**signature, _START: start | {"training": "an earlier run"}}])
         place, stage = self._place(signature, training)
         if place is Place.PAST:
             return Decision("pass", self.fits[: stage + 1])
         if place is not Place.NEXT and training == UNTRAINED and _START in self.fits[-1]:
             training = self.fits[-1][_START]["training"]  # it inherits the replaced fit's record of earlier training
-        fit, earlier = {**signature, _START: {"weights": weights, "training": training}}, self.fits[:stage]
+        fit, earlier = {**signature, _START: start | {"training": training}}, self.fits[:stage]
         match self._found(record, stage, fit, place):
             case Found.NOTHING | Found.GIVEN_UP:
                 return Decision("train", [*earlier, fit])
@@ -89,6 +133,7 @@ class History:
                 raise self._refusal("Another run has replaced this Learner's in the folder", record)
             case _:
                 how = "; ".join(_changes(record["fits"][stage], fit)) or "the Learner that trained it"
+                how += _upgrade_step(record["fits"][stage], fit)
                 raise self._refusal(f"Fit {stage + 1} differs from the recorded one: {how}", record)
 
     def _place(self, signature: Signature, training: str) -> tuple[Place, int]:

@@ -22,7 +22,7 @@ from fastai_lmfast.common.arguments import for_python
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
-from fastai_lmfast.errors import SourceError, import_extra
+from fastai_lmfast.errors import SourceError, import_extra, without_credentials
 from fastai_lmfast.read.columns import choose_columns, join_rows, record_rows
 from fastai_lmfast.read.cutting import CUTTERS, between_markers, lines_of
 from fastai_lmfast.read.decoding import CHUNK_BYTES, chunks_of, text_of
@@ -189,7 +189,7 @@ class Files(Source):
 def open_files(given: Sequence[StrPath], reading: Reading) -> Files:
     "The source for some paths, globs or URLs."
     files = [file for name in given for file in text_files(name, reading.wants_table)]
-    name = os.fspath(given[0]) + (f" and {counted(len(given) - 1, 'other')}" if given[1:] else "")
+    name = without_credentials(os.fspath(given[0])) + (f" and {counted(len(given) - 1, 'other')}" if given[1:] else "")
     is_table = reading.wants_table and not any(ending(file.name) in TABLES for file in files)
     source = Files(name, reading, files, "table" if is_table else "text")
     if not source.has_text_files:

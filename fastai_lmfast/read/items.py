@@ -16,7 +16,8 @@ from typing import Any
 
 import xxhash
 
-from fastai_lmfast.common.report import counted, warn
+from fastai_lmfast.common.report import counted
+from fastai_lmfast.errors import without_credentials
 from fastai_lmfast.read.columns import Cells, choose_columns, is_conversation, join_rows, record_rows
 from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.notes import Records
@@ -70,9 +71,8 @@ class Items(Source):
         self._spool: Path | None = None
 
     def label(self) -> str:
-        first = next((text for _, text in self.records() if text.strip()), "")
         whose = " of a DataFrame" if is_frame(self._items) else ""
-        return f"{counted(self._total, self._unit)}{whose}: {first[:40]!r}"
+        return f"{counted(self._total, self._unit)}{whose}"
 
     def _rows(self) -> Cells:
         items, wanted = self._items, self.reading.columns
@@ -134,8 +134,8 @@ def open_source(source: Any, reading: Reading) -> Source:
             "[Path(p) for p in source]; to take the strings themselves as texts, pass iter(source)."
         )
     if first and all(map(_is_address, source)):
-        warn(
-            f"Each string in source is taken as a text, such as {first[0]!r}. To read files, give one glob, "
-            "or a list of Paths."
+        raise ValueError(
+            f"Every string in source is an address, such as {without_credentials(first[0])!r}. To read files, give one "
+            "glob, or a list of Paths; to take the strings themselves as texts, pass iter(source)."
         )
     return Items(source, reading)

@@ -23,7 +23,7 @@ from urllib.parse import unquote
 from fastai_lmfast.common.arguments import for_python, option
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted, warn
-from fastai_lmfast.errors import LMFastError, SourceError, import_extra
+from fastai_lmfast.errors import LMFastError, SourceError, import_extra, without_credentials
 from fastai_lmfast.read.decoding import PACKED_ENDINGS
 
 # %% ../../nbs/read/listing.ipynb #dc7feb9f
@@ -69,12 +69,14 @@ def _without_bookkeeping(folder: str, names: list[str]) -> list[str]:
 
 
 def _choose(folder: str, names: list[str], prefer_tables: bool | None) -> list[str]:
-    names = _without_bookkeeping(folder, names)
+    names, folder = _without_bookkeeping(folder, names), without_credentials(folder)
     endings = list(map(ending, names))
     has_texts, has_tables = ".txt" in endings, prefer_tables is not None and not TABLES.keys().isdisjoint(endings)
     wanted = TABLES if has_tables and (prefer_tables or not has_texts) else [".txt"]
     left = [name for name, end in zip(names, endings) if end not in wanted]
-    pattern = f"{glob.escape(folder.rstrip('/'))}/**/*{os.path.splitext(left[0])[1] if left else '.md'}"
+    pattern = (
+        f"{glob.escape(folder.rstrip('/'))}/**/*{os.path.splitext(without_credentials(left[0]))[1] if left else '.md'}"
+    )
     way_out = (
         f"To read other files, {'call from_files with' if prefer_tables is None else 'give'} a glob such as {pattern!r}"
     )
@@ -84,7 +86,8 @@ def _choose(folder: str, names: list[str], prefer_tables: bool | None) -> list[s
     if left:
         if has_tables and wanted is not TABLES:
             way_out += f"; {option('text_col')} reads the tables"
-        warn(f"Left out {counted(len(left), 'file')} of {folder}, first {os.path.basename(left[0])}. {way_out}.")
+        first = os.path.basename(without_credentials(left[0]))
+        warn(f"Left out {counted(len(left), 'file')} of {folder}, first {first}. {way_out}.")
     return [name for name, end in zip(names, endings) if end in wanted]
 
 
@@ -96,7 +99,7 @@ def files_in(folder: StrPath) -> list[str]:
 class File(NamedTuple):
     "A file to read."
 
-    name: str  # for messages, and for its ending
+    name: str  # for messages, and for its ending; it has no credentials
     path: str  # on its file system
     remote: Any = None  # fsspec's file system, unless the file is local
 
@@ -118,7 +121,16 @@ def reaching(url: str) -> Iterator[None]:
                 if isinstance(cause, import_module("asyncio").TimeoutError)
                 else repr(cause)
             )
-        raise SourceError(f"Can't read {url}: {words}. Check the address, and your access to it.") from e
+        error = SourceError(
+            f"Can't read {without_credentials(url)}: {without_credentials(words)}. "
+            "Check the address, and your access to it."
+        )
+        if without_credentials(url) == url:
+            raise error from e
+        try:
+            raise error from None
+        finally:
+            error.__context__ = None  # which quotes the URL, and which a crash reporter would read
 
 
 STALL_SECONDS = 300
@@ -153,7 +165,9 @@ def _matches(name: str, list_folder: Callable[[str, list[str]], list[str]]) -> l
         paths = list_folder(start, _visible_files(system.find(path, detail=True), start, is_local))
     else:
         paths = [path]
-    return [File(p, p) if is_local else File(system.unstrip_protocol(p), p, system) for p in paths]
+    if is_local:
+        return [File(p, p) for p in paths]
+    return [File(without_credentials(system.unstrip_protocol(p)), p, system) for p in paths]
 
 
 def list_files(given: StrPath, list_folder: Callable[[str, list[str]], list[str]]) -> list[File]:
@@ -166,7 +180,8 @@ def list_files(given: StrPath, list_folder: Callable[[str, list[str]], list[str]
     with reaching(name):
         files = _matches(name, list_folder)
     if not files:
-        raise SourceError(f"No file matches {name[:200]}.{for_python(' A str is a path; pass texts in a list.')}")
+        shown = without_credentials(name)[:200]
+        raise SourceError(f"No file matches {shown}.{for_python(' A str is a path; pass texts in a list.')}")
     return files
 
 
@@ -184,7 +199,7 @@ class Fetcher:
     "Gives a local path for any `File`."
 
     def __init__(self) -> None:
-        self._copies: dict[str, str] = {}
+        self._copies: dict[File, str] = {}
 
     @cached_property
     def _folder(self) -> str:
@@ -195,8 +210,8 @@ class Fetcher:
     def local_path(self, file: File) -> str:
         if file.remote is None:
             return file.path
-        if file.name not in self._copies:
-            with reaching(file.name):
+        if file not in self._copies:
+            with reaching(file.remote.unstrip_protocol(file.path)):
                 file.remote.get_file(file.path, copy := os.path.join(self._folder, str(len(self._copies))))
-            self._copies[file.name] = copy
-        return self._copies[file.name]
+            self._copies[file] = copy
+        return self._copies[file]

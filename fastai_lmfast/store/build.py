@@ -8,7 +8,6 @@ __all__ = ['build_store']
 # %% ../../nbs/store/build.ipynb #783c27fb
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +33,7 @@ from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.recipe import Recipe
 
 # %% ../../nbs/store/build.ipynb #8ab2cd6b
-READER_VERSION = 3  # part of every key: raise it when the same file comes to give other articles or tokens
+READER_VERSION = 4  # part of every key: raise it when the same file comes to give other articles or tokens
 
 
 class Built(NamedTuple):
@@ -61,6 +60,7 @@ def _already_built(cache: Cache, key: str, target: Path, in_cache: bool, source:
     if record and origins is not None:
         with suppress(StoreError):  # gone or damaged: build it again
             if (store := TokenStore.open(target)).identity == record.get("identity"):
+                store.verify()
                 source.notes = Notes(record["notes"])
                 return Built(store, origins)
     return None
@@ -69,16 +69,18 @@ def _already_built(cache: Cache, key: str, target: Path, in_cache: bool, source:
 MAX_SEARCHED = 2_000_000  # articles; the index of more would take much memory
 
 
-def _numbering(recipe: Recipe, vocab: Sequence[str]) -> str:
-    return digest_of([STORE.version, READER_VERSION, recipe.key(), list(vocab)])
+def _numbering(recipe_key: str, vocab: Sequence[str]) -> str:
+    return digest_of([STORE.version, READER_VERSION, recipe_key, list(vocab)])
 
 
-def _first_store_with(vocab: Sequence[str] | None, recipe: Recipe, cache: Cache) -> TokenStore | None:
+def _first_store_with(vocab: Sequence[str], recipe_key: str, cache: Cache) -> TokenStore | None:
     "The first store that had `vocab`. A classifier's texts are usually its language model's, and are there."
-    if vocab and recipe.is_saved_whole and (key := cache.record(_numbering(recipe, vocab)).get("store")):
+    if key := cache.record(_numbering(recipe_key, vocab)).get("store"):
         with suppress(StoreError):
             store = TokenStore.open(cache.stores / key)
-            return store if len(store) <= MAX_SEARCHED and store.vocab == list(vocab) else None
+            if len(store) <= MAX_SEARCHED and store.vocab == list(vocab):
+                store.verify()
+                return store
     return None
 
 # %% ../../nbs/store/build.ipynb #b648d858
@@ -109,26 +111,32 @@ def build(
     with ExitStack() as stack:
         if source.one_pass:
             source.spool(stack.enter_context(drafted(parent, StoreError)).scratch / "texts")
-        key = digest_of([STORE.version, READER_VERSION, recipe.key(), vars(options), _content_digest(source, cache)])
+        recipe_key = recipe.key()
+        key = digest_of([STORE.version, READER_VERSION, recipe_key, vars(options), _content_digest(source, cache)])
         target = given or parent / key
         stack.enter_context(cache.building(key))
-        built = _already_built(cache, key, target, not given, source)
+        built = _already_built(cache, key, target, not given, source) if recipe_key else None
         if not (built and recipe.is_saved_whole):
             trained = recipe.trained(lambda: [text for batch in text_batches(source, options) for text in batch.texts])
         if not built:
             with drafted(parent, StoreError) as draft:
-                earlier = _first_store_with(options.vocab, recipe, cache)
+                earlier = None
+                if recipe_key and options.vocab and recipe.is_saved_whole:
+                    earlier = _first_store_with(options.vocab, recipe_key, cache)
                 origins = write_store(source, trained, options, workers or Workers(), draft, earlier)
+                if not (recipe_key or given):  # named by its tokens, so that it replaces no store that has others
+                    target = parent / (key := STORE.open(draft.folder)[0]["checksum"])
                 if given:
                     publish_store(draft, target)
                 else:
                     draft.publish(target)
                     save_array(cache.build_file(key, "origins"), origins)
-            built, notes = Built(TokenStore.open(target), origins), deepcopy(source.notes)
-            cache.remember(key, {"identity": built.store.identity, "source": source.label(), "notes": notes.seen})
-            if not (given or earlier or recipe.has_own_vocab):
-                cache.remember(_numbering(recipe, built.store.vocab or []), {"store": key})
-            source.notes = notes  # finding its label may have read the source again
+            built = Built(TokenStore.open(target), origins)
+            cache.remember(
+                key, {"identity": built.store.identity, "source": source.label(), "notes": source.notes.seen}
+            )
+            if recipe_key and not (given or earlier or recipe.has_own_vocab):
+                cache.remember(_numbering(recipe_key, built.store.vocab or []), {"store": key})
     _warn_about(built.store, source, recipe)
     saved = built.store.any_preprocessor()
     built.store.arrays.preprocessor = Preprocessor(saved.vocab, recipe.joined_with(saved.recipe))

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/store/cache.ipynb #6e7b6afb
 import json
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -19,7 +20,8 @@ import xxhash
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import LockHeld, is_held_by_ancestor, locked, remove_folder, sweep, write_whole
 from fastai_lmfast.common.report import notice
-from fastai_lmfast.errors import StoreError
+from fastai_lmfast.errors import StoreError, without_credentials
+from fastai_lmfast.settings import default_cache_dir
 
 # %% ../../nbs/store/cache.ipynb #0a66c6cb
 def save_array(path: Path, array: Array) -> None:
@@ -49,6 +51,14 @@ class Cache:
     "The cache in `root`."
 
     root: Path
+
+    def __post_init__(self) -> None:
+        # Tokens decode to the text. A folder that the user has named may be meant for sharing, so it follows the umask.
+        if self.root == default_cache_dir():
+            with suppress(OSError):  # whoever writes there reports it
+                self.root.mkdir(parents=True, exist_ok=True)
+                if self.root.stat().st_mode & 0o077:
+                    self.root.chmod(0o700)
 
     @property
     def stores(self) -> Path:
@@ -93,7 +103,13 @@ class Cache:
 
     def name_of(self, store: Path) -> str:
         "What the owner of a cached store would know it by."
-        return str(self.record(store.name).get("source", "ids"))
+        record = self.record(store.name)
+        recorded = str(record.get("source", "ids"))
+        # Release 0.3 recorded the start of the first text, and a URL with any credentials.
+        name = without_credentials(re.sub(r"""^([\d,]+ (?:item|row)s?(?: of a DataFrame)?): ['"].*""", r"\1", recorded))
+        if name != recorded:
+            self.remember(store.name, record | {"source": name})
+        return name
 
     def remove(self, store: Path) -> None:
         remove_folder(store, StoreError)

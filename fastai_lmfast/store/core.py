@@ -23,7 +23,7 @@ from fastai_lmfast.common.arrays import Array, digest_of, frozen
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.report import as_html, as_text, counted, warn
 from fastai_lmfast.errors import StoreError, check_share, check_switch
-from fastai_lmfast.settings import get_settings, resolve_seed
+from fastai_lmfast.settings import get_settings, resolve_seed, users_seed
 from fastai_lmfast.store.cache import Cache, load_array, save_array
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.store.joining import joined, mixture
@@ -31,6 +31,7 @@ from fastai_lmfast.store.ranking import exact, is_held_out, window
 from fastai_lmfast.store.token_files import imported
 from fastai_lmfast.store.writer import add_ids, new_store
 from fastai_lmfast.text.preprocessor import Preprocessor, preprocessor_for
+from fastai_lmfast.text.recipe import NO_RECIPE
 
 # %% ../../nbs/store/core.ipynb #28f1e924
 VALID_PCT = 0.2  # fastai's default
@@ -60,6 +61,18 @@ def random_order(n: int, seed: int) -> Array:
     import torch
 
     return torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu").numpy()
+
+
+def follows_set_seed(seed: int | None) -> bool:
+    "Whether a split that fastai has too is to come from torch's own generator, as fastai's does."
+    return seed is None and users_seed() is not None
+
+
+def split_order(n: int, seed: int | None) -> Array:
+    "The permutation that decides a random split of `n` items."
+    import torch
+
+    return torch.randperm(n, device="cpu").numpy() if follows_set_seed(seed) else random_order(n, resolve_seed(seed))
 
 
 def warn_of_repeats(store: "TokenStore") -> None:
@@ -167,7 +180,7 @@ class TokenStore:
         path: StrPath | None = None,
         *,
         n_tokens: int | None = None,  # In all; by default the most that repeats nothing
-        seed: int | None = None,  # Chooses the fractions; by default the settings' seed
+        seed: int | None = None,  # Chooses the fractions; by default that of `set_seed`, or the settings'
     ) -> Self:
         "Write a mixture of `stores`, with a fraction of a large one and repeats of a small one."
         stores = _check_joinable(stores)
@@ -274,15 +287,19 @@ class TokenStore:
 
     selected = select  # its other released name
 
+    def splits_stably(self, stable: bool | None) -> bool:
+        # A mixture may repeat articles, and a joined store tends to grow. Neither may move a text into validation.
+        return bool(self.arrays.manifest.get("joined")) if stable is None else check_switch("stable", stable)
+
     def split(
         self,
         valid_pct: float = VALID_PCT,  # The share of the articles for validation
-        seed: int | None = None,  # By default the settings' seed
-        stable: bool = False,  # Decide each article's side by its content, so that it stays there as the corpus grows
+        seed: int | None = None,  # By default that of `set_seed`, or the settings'
+        stable: bool | None = None,  # Decide each article's side by its content; by default if the store was joined
     ) -> tuple[Self, Self]:
-        "Training and validation views; by default those that fastai's `RandomSplitter` would choose."
+        "Training and validation views: those that fastai's `RandomSplitter` would choose, or stable ones."
         share, seed = check_share("valid_pct", valid_pct, zero=True), resolve_seed(seed)
-        if check_switch("stable", stable):
+        if self.splits_stably(stable):
             return self.stable_side(share, seed, False), self.stable_side(share, seed, True)
         cut, order = int(share * len(self)), random_order(len(self), seed)
         if 0 < cut < len(self):
@@ -296,7 +313,7 @@ class TokenStore:
 
     def save(self, path: StrPath) -> Self:
         "Write these articles as a store of their own, with the same vocabulary and keys, and open it."
-        return self.concat([self], as_path(path))
+        return type(self)(joined([self], as_path(path), "saved", self.splits_stably(None)))
 
     def verify(self) -> None:
         "Read every byte of the store on disk, and raise a `StoreError` if one has changed."
@@ -356,14 +373,21 @@ def check_store(name: str, store: object) -> TokenStore:
     return store
 
 
+def check_has_valid(valid_pct: float, n_valid: int, n_train: int) -> None:
+    if valid_pct and n_train and not n_valid:
+        raise ValueError(
+            f"{option('valid_pct', valid_pct)} of {counted(n_train, 'text')} leaves none for validation. Raise it, "
+            f"give more texts, or train without validation with {option('valid_pct', 0)}."
+        )
+
+
 def train_and_valid(
-    train: TokenStore, valid: TokenStore | None, valid_pct: float, seed: int | None, stable: bool
+    train: TokenStore, valid: TokenStore | None, valid_pct: float, seed: int | None, stable: bool | None
 ) -> tuple[TokenStore, TokenStore]:
     "The two stores for a `from_store`, checked to go together."
     if valid is None:
         train, valid = check_store("train", train).split(valid_pct, seed, stable)
-        if valid_pct and not len(valid):
-            warn(f"valid_pct={valid_pct} of {counted(len(train), 'article')} leaves none for validation.")
+        check_has_valid(valid_pct, len(valid), len(train))
     if check_store("train", train).vocab != check_store("valid", valid).vocab:
         raise ValueError("train and valid have different vocabularies. Build valid with vocab=train.vocab.")
     n_ids = max(train.arrays.n_ids, valid.arrays.n_ids)  # these differ for bare ids; a model needs a row for each
@@ -384,9 +408,10 @@ def _check_joinable(stores: Iterable[TokenStore]) -> list[TokenStore]:
                 f"stores[{i}] and stores[0] have different vocabularies. Build it with vocab=stores[0].vocab, "
                 "or with the same tok."
             )
-    if len({digest_of(store.preprocessor.recipe.spec) for store in stores if store.preprocessor}) > 1:
-        warn(
-            "The stores have one vocabulary, but not one tokenizer and rules. "
-            "The new store encodes text as the first does."
+    recipes = [store.preprocessor.recipe for store in stores if store.preprocessor]
+    if len({digest_of(recipe.spec) for recipe in recipes if recipe != NO_RECIPE}) > 1:
+        raise ValueError(
+            "The stores have one vocabulary, but not one tokenizer and rules, so new text could be encoded like only "
+            "one of them. Build them with the same tok and rules."
         )
     return stores

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.common.arrays import Array, digest_of
 from fastai_lmfast.common.blobs import FileBlob
 from fastai_lmfast.common.manifest import MANIFEST, Format
 from fastai_lmfast.errors import StoreError
@@ -35,6 +35,11 @@ def ids_key(ids: Any) -> int:
     for start in range(0, len(ids), CHUNK):
         state.update(np.ascontiguousarray(ids[start : start + CHUNK], "<i8").data)
     return state.intdigest()
+
+
+def identity_in(manifest: Mapping[str, Any]) -> str:
+    "What tells a store's content from any other's. Runs know their data by it, so `joined` is no part of it."
+    return digest_of({name: value for name, value in manifest.items() if name not in ("checksum", "joined")})
 
 
 def is_store(name: str) -> bool:
@@ -72,7 +77,7 @@ class Arrays:
         except (KeyError, TypeError, ValueError) as e:
             raise STORE.damaged(path, f"{MANIFEST} has a missing or wrong entry ({e})") from None
         preprocessor = read_preprocessor(STORE, path, manifest, blobs)
-        arrays = cls(tokens, offsets, keys, n_ids, manifest["checksum"], preprocessor, path, manifest)
+        arrays = cls(tokens, offsets, keys, n_ids, identity_in(manifest), preprocessor, path, manifest)
         arrays._check(OFFSETS, offsets)
         if offsets[0] != 0 or offsets[-1] != len(tokens) or (offsets[1:] < offsets[:-1]).any():
             raise STORE.damaged(path, f"{OFFSETS} does not rise from 0 to the number of tokens")

@@ -21,6 +21,7 @@ from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.format import CHUNK, Arrays
 from fastai_lmfast.store.ranking import exact
 from fastai_lmfast.store.writer import StoreWriter, groups_of, new_store
+from fastai_lmfast.text.recipe import NO_RECIPE
 
 # %% ../../nbs/store/joining.ipynb #5b1696f1
 if TYPE_CHECKING:
@@ -39,7 +40,7 @@ def _copy(writer: StoreWriter, part: "TokenStore") -> None:
         writer.add(np.concatenate(pieces) if pieces[1:] else pieces[0], lengths[group], keys[indices[group]])
 
 
-def joined(parts: Sequence["TokenStore"], path: StrPath | None, label: str) -> Arrays:
+def joined(parts: Sequence["TokenStore"], path: StrPath | None, label: str, is_joined: bool = True) -> Arrays:
     "A store of the articles of all `parts`, in order."
 
     def fill(writer: StoreWriter) -> None:
@@ -48,7 +49,9 @@ def joined(parts: Sequence["TokenStore"], path: StrPath | None, label: str) -> A
         for part in parts:
             _copy(writer, part)
 
-    return new_store(path, label, parts[0].preprocessor, fill, max(part.arrays.n_ids for part in parts))
+    can_encode = (part.preprocessor for part in parts if part.preprocessor and part.preprocessor.recipe != NO_RECIPE)
+    preprocessor, n_ids = next(can_encode, parts[0].preprocessor), max(part.arrays.n_ids for part in parts)
+    return new_store(path, label, preprocessor, fill, n_ids, is_joined)
 
 # %% ../../nbs/store/joining.ipynb #0e8ef649
 def _shares(weights: Iterable[float], n: int) -> list[Fraction]:

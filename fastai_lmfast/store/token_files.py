@@ -167,7 +167,10 @@ def _add_file(writer: StoreWriter, file: TokenFile, name: str, eos: int, vocab_s
     if file.ends is not None:
         ends = file.ends
     elif len(ends := _ends(file, eos)) == 1 and eos not in (file.ids[0], file.ids[-1]):
-        warn(f"{name} never has the id {eos}, so it is one article. Check eos= and dtype=.")
+        raise SourceError(
+            f"{name} never has the id {eos}, which should end each article. Check eos= and dtype=. "
+            "If it is one text, cut its ids into articles for TokenStore.from_ids."
+        )
     lengths = np.diff(ends, prepend=0)
     for group in groups_of(ends, 1 << 17):  # small enough to be checked, hashed and written from the processor's cache
         add_checked(

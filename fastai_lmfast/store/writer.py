@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/store/writer.ipynb #547255ef
+import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,11 +19,12 @@ import xxhash
 
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import Draft, StrPath, as_path, drafted
+from fastai_lmfast.common.manifest import MANIFEST
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.cache import Cache
-from fastai_lmfast.store.format import CHUNK, DTYPES, KEYS, OFFSETS, STORE, TOKENS, Arrays, ids_key
+from fastai_lmfast.store.format import CHUNK, DTYPES, KEYS, OFFSETS, STORE, TOKENS, Arrays, identity_in, ids_key
 from fastai_lmfast.text.preprocessor import Preprocessor, write_preprocessor
 
 # %% ../../nbs/store/writer.ipynb #ee158834
@@ -64,13 +66,16 @@ class StoreWriter(ExitStack):
         self._write(KEYS, keys, "<u8")
         self.n_articles, self.n_tokens = self.n_articles + len(lengths), self.n_tokens + len(ids)
 
-    def finish(self, preprocessor: Preprocessor | None, n_ids: int = 0) -> str:
+    def finish(self, preprocessor: Preprocessor | None, n_ids: int = 0, is_joined: bool = False) -> str:
         "Complete the folder, and return the store's identity."
         self.close()
         write_preprocessor(preprocessor, self._draft.folder)
         n_ids = len(preprocessor.vocab) if preprocessor else max(n_ids, self._n_ids)
         fields = {"n_articles": self.n_articles, "n_tokens": self.n_tokens, "dtype": self._dtype, "n_ids": n_ids}
-        return STORE.write(self._draft.folder, fields, {name: h.hexdigest() for name, h in self._hashes.items()})
+        if is_joined:
+            fields["joined"] = True
+        STORE.write(self._draft.folder, fields, {name: h.hexdigest() for name, h in self._hashes.items()})
+        return identity_in(json.loads((self._draft.folder / MANIFEST).read_bytes()))
 
 
 def publish_store(draft: Draft, target: Path) -> None:
@@ -85,6 +90,7 @@ def new_store(
     preprocessor: Preprocessor | None,
     fill: Callable[[StoreWriter], None],
     n_ids: int = 0,
+    is_joined: bool = False,
 ) -> Arrays:
     "The store that `fill` writes: in `path`, or else in the cache, where it is listed as `label`."
     target, cache = None if path is None else as_path(path), Cache(get_settings().cache_dir)
@@ -92,7 +98,7 @@ def new_store(
         STORE.check_replaceable(target)
     with drafted(target.parent if target else cache.stores, StoreError) as draft, StoreWriter(draft) as writer:
         fill(writer)
-        identity = writer.finish(preprocessor, n_ids)
+        identity = writer.finish(preprocessor, n_ids, is_joined)
         if target:
             publish_store(draft, target)
         else:

@@ -58,6 +58,10 @@ class Padding(NamedTuple):
     pad_first: bool = True
     seq_len: int = SEQ_LEN
 
+    def in_whole_chunks(self, width: int) -> int:
+        "The width at which every text also ends in the last chunk, so that no text's output depends on another's."
+        return -(-width // self.seq_len) * self.seq_len if self.pad_first else width
+
     def batch(self, store: TokenStore, which: Array, width: int, backwards: bool) -> Array:
         "The articles `which` of `store`, each padded to `width`."
         lengths = store.lengths[which]

@@ -43,6 +43,21 @@ def _names(code: CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 # %% ../../nbs/text/fingerprint.ipynb #f21c6775
+# Names by which code reads a file, the environment or the network. It may do so only for a rare word, or only once.
+_READS_OUTSIDE = re.compile(
+    r"open|read|readlines?|read_\w+|load|loadtxt|genfromtxt|fromfile|from_file|from_disk|environb?|getenvb?"
+    r"|exists|is_file|isfile|listdir|scandir|iterdir|r?glob|urlopen|requests|execute|stopwords"
+)
+
+
+def _is_data(o: Any) -> bool:
+    return isinstance(o, set | frozenset | list | tuple | dict | str)
+
+
+class ReadsOutside(Exception):
+    "The user's code may give another result though nothing in it has changed."
+
+
 def _function_parts(function: FunctionType) -> list[Any]:
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     parts = [function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), cells]
@@ -50,6 +65,8 @@ def _function_parts(function: FunctionType) -> list[Any]:
         return [*parts, package_version(function.__globals__["__name__"].partition(".")[0])]
     names = sorted(set(_names(function.__code__)))
     used = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
+    if any(_READS_OUTSIDE.fullmatch(name) and not _is_data(function.__globals__.get(name)) for name in names):
+        raise ReadsOutside
     modules = [*cells, *(value for _, value in used), *map(sys.modules.get, names)]
     for module in modules:  # `helpers.clean(text)`; the list grows as submodules turn up
         if isinstance(module, ModuleType) and not is_installed(module.__name__):

@@ -8,9 +8,10 @@ __all__ = []
 # %% ../../nbs/text/huggingface.ipynb #2eae301e
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
@@ -30,6 +31,19 @@ from fastai_lmfast.text.tokenized import Tokenized
 # %% ../../nbs/text/huggingface.ipynb #b9b8df3b
 _DOUBTFUL = re.compile("[^\0-\u052f\u2000-\u206f]'")  # Latin, Greek, Cyrillic and punctuation are old enough
 _TAIL = 4  # ids: an end token, and the line ends that a chat template puts after it
+
+
+@cache
+def _newly_normalised() -> re.Pattern[str]:
+    "The characters that Unicode has added since 3.2 and that a normaliser may move or change, or that Python lacks."
+    codes = [
+        code
+        for code in range(0x300, 0x20000)
+        if unicodedata.ucd_3_2_0.category(c := chr(code)) == "Cn"
+        and (unicodedata.category(c) in ("Mn", "Mc", "Cn") or unicodedata.decomposition(c))
+    ]
+    runs = np.split(codes, np.flatnonzero(np.diff(codes) > 1) + 1)
+    return re.compile("[" + "".join(f"{chr(run[0])}-{chr(run[-1])}" for run in runs) + "]")
 
 
 def _gigatoken_for(data: bytes) -> Any:
@@ -59,6 +73,10 @@ class HuggingFaceEngine(Engine):
         awkward = import_module("awkward")
         return awkward.to_numpy(awkward.flatten(ids)), awkward.to_numpy(awkward.num(ids))
 
+    def _is_doubtful(self, text: str) -> bool:
+        "Whether `text` depends on the version of Unicode, which the two libraries don't share."
+        return bool(_DOUBTFUL.search(text) or (self._tokenizer.normalizer and _newly_normalised().search(text)))
+
     def _encoded(self, texts: list[str]) -> tuple[Array, Array]:
         "The ids of `texts` end to end, without added tokens, and the length of each."
         if self._fast and not self._agree([text[:500] for text in texts[:: len(texts) // 4 + 1]]):
@@ -69,7 +87,7 @@ class HuggingFaceEngine(Engine):
         if not self._fast:
             return self._by_tokenizers(texts)
         ids, lengths = self._by_gigatoken(texts)
-        if not (doubtful := [i for i, text in enumerate(texts) if not text.isascii() and _DOUBTFUL.search(text)]):
+        if not (doubtful := [i for i, text in enumerate(texts) if not text.isascii() and self._is_doubtful(text)]):
             return ids, lengths
         articles = split_by(ids, lengths)
         for i in doubtful:

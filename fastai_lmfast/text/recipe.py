@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/text/recipe.ipynb #31e009e5
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,7 +16,7 @@ from typing_extensions import Self
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import LMFastError, fastai_major
-from fastai_lmfast.text.fingerprint import fingerprint
+from fastai_lmfast.text.fingerprint import ReadsOutside, fingerprint
 from fastai_lmfast.text.rules import DEFAULT_RULES, Rule, has_own, rule_names, ruled, rules_named
 from fastai_lmfast.text.tokenized import Tokenized, numbered_tokens, pack
 
@@ -139,13 +138,15 @@ class Recipe:
         "Whatever else decides the tokens and the vocabulary."
         return []
 
-    def key(self) -> str:
-        "A fingerprint of all that decides the tokens and the vocabulary."
+    def key(self) -> str | None:
+        "A fingerprint of all that decides the tokens and the vocabulary, or `None` if that can't be known."
         try:
             return fingerprint([digest_of(self.spec), dict(self.files), self.tok, self.rules, self._deciding()])
+        except ReadsOutside:
+            return None
         except Exception as e:
             warn(f"Can't tell whether tok and rules have changed ({e}), so the store is built afresh each time.")
-            return os.urandom(16).hex()
+            return None
 
 # %% ../../nbs/text/recipe.ipynb #a69ce0ff
 def check_fastai(needed: int) -> None:

@@ -29,8 +29,7 @@ from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.listing import files_in
-from fastai_lmfast.settings import resolve_seed
-from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
+from fastai_lmfast.store.core import VALID_PCT, TokenStore, check_store, train_and_valid
 from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ
 from fastai_lmfast.stream.feed import Collator
 from fastai_lmfast.stream.plan import BS
@@ -45,7 +44,7 @@ from fastai_lmfast.v1.options import (
     reading_for,
     text_lists,
 )
-from fastai_lmfast.v1.preloader import LanguageModelPreLoader, batch_loaders
+from fastai_lmfast.v1.preloader import LanguageModelPreLoader, batch_loaders, numpys_seed
 
 # %% ../../nbs/v1/databunch.ipynb #46c3210e
 class _FastLabelLists(LabelLists):
@@ -76,16 +75,14 @@ class FastLMDataBunch(TextLMDataBunch):
         bptt: int = BPTT,
         backwards: bool = False,
         *,
-        seed: int | None = None,  # Of the shuffle; by default the settings' seed
+        seed: int | None = None,  # Of the shuffle; by default numpy's state decides
         collate_workers: int | None = None,  # Threads for `collate_fn`; by default the settings' `n_workers`
         **dl_kwargs: Any,
     ) -> Self:
         "A bunch from labelled lists or stores."
         collator = Collator(None if collate_fn is data_collate else collate_fn, collate_workers, num_workers)
         val_bs = bs if val_bs is None else val_bs
-        loaders = batch_loaders(
-            [train_ds, valid_ds, test_ds], bs, val_bs, bptt, backwards, resolve_seed(seed), collator
-        )
+        loaders = batch_loaders([train_ds, valid_ds, test_ds], bs, val_bs, bptt, backwards, numpys_seed(seed), collator)
         data = cls(*loaders, path=path, device=device, dl_tfms=dl_tfms, no_check=no_check)
         data.label_list = _FastLabelLists(path, data.train_ds, data.valid_ds)
         data.label_list.__class__ = _FastLabelLists  # fastai's constructor has made it a plain `LabelLists`
@@ -111,12 +108,14 @@ class FastLMDataBunch(TextLMDataBunch):
         valid: TokenStore | None = None,  # By default, split off from `train`
         *,
         valid_pct: float = VALID_PCT,
-        stable_split: bool = False,  # Split by content, so that a text keeps its side as the corpus grows
+        stable_split: bool | None = None,  # Split by content, so that a text keeps its side as the corpus grows
         path: StrPath = ".",
         **kwargs: Any,
     ) -> Self:
         "A bunch from stores or views, written under either fastai."
-        sides = train_and_valid(train, valid, valid_pct, kwargs.get("seed"), stable_split)
+        seed = kwargs.get("seed")  # a stable split must not move with numpy's state
+        seed = seed if check_store("train", train).splits_stably(stable_split) else numpys_seed(seed)
+        sides = train_and_valid(train, valid, valid_pct, seed, stable_split)
         return cls._of([label_list(store, path) for store in sides], path, kwargs)
 
     @classmethod
@@ -215,7 +214,7 @@ class FastLMDataBunch(TextLMDataBunch):
         text_cols: Any = 1,
         **kwargs: Any,
     ) -> Self:
-        "A bunch from the texts of a CSV file, split as fastai would after `np.random.seed(seed)`."
+        "A bunch from the texts of a CSV file, split as fastai would."
         reading = reading_for(kwargs, text_col=text_cols, header=header, delimiter=delimiter)
         files = [Path(path) / name for name in (csv_name, test) if name is not None]
         table, *tests = (Files(str(file), reading, [file], "csv") for file in files)

@@ -11,6 +11,7 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(1)
 
 # %% ../../nbs/v1/options.ipynb #a832506b
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -45,7 +46,7 @@ BUNCH_ARGUMENTS = TORCH_ARGUMENTS | {
     "num_workers": Arg(int, 0, "Run `collate_fn` in processes instead of threads"),
     "device": Arg(Any, None, "Where batches go"),
     "dl_tfms": Arg(Any, None, "fastai's transforms for a whole batch"),
-    "seed": Arg(int | None, None, "For a split and the shuffle; by default the settings' seed"),
+    "seed": Arg(int | None, None, "For a split and the shuffle; by default numpy's state decides"),
     **unlisted("no_check"),
 }
 # For a bunch from text. fastai 1 calls `tok` `tokenizer`.
@@ -73,11 +74,15 @@ def reading_for(arguments: Mapping[str, Any], **more: object) -> Reading:
 
 
 def csv_sides(table: Source, valid_pct: float, seed: int | None) -> list[Source]:
-    "The training and validation rows, as fastai 1 would choose them after `np.random.seed(seed)`."
-    n_texts = sum(1 for _ in table)
+    "The training and validation rows, as fastai 1 would choose them now, or after `np.random.seed(seed)`."
+    has_text = np.array([bool(text.strip()) for _, text in table.records()])
+    deque(table, maxlen=0)  # which takes the reader's notes
     table.warn()
-    is_valid, cut = np.zeros(n_texts, bool), int(check_share("valid_pct", valid_pct, zero=True) * n_texts) + 1
-    is_valid[np.random.RandomState(resolve_seed(seed) % 2**32).permutation(n_texts)[:cut]] = True
+    n = len(has_text)
+    is_valid, cut = np.zeros(n, bool), int(check_share("valid_pct", valid_pct, zero=True) * n) + 1
+    generator = np.random if seed is None else np.random.RandomState(resolve_seed(seed) % 2**32)
+    is_valid[generator.permutation(n)[:cut]] = True
+    is_valid = is_valid[has_text]
     return [Subset(table, ~is_valid), Subset(table, is_valid)]
 
 

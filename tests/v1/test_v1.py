@@ -14,7 +14,6 @@ from helpers import (
     GOLDEN,
     TESTS,
     article_lengths,
-    assert_released_names_still_bind,
     assert_the_other_fastais_checkpoint_loads,
     counting_articles,
     counting_store,
@@ -292,8 +291,26 @@ def test_what_the_first_release_pickled_still_loads():
     assert lists(unpickled("loader-fastai1.pkl")) == expected["valid"]
 
 
-def test_every_released_name_argument_and_default_still_binds():
-    assert_released_names_still_bind("names-0.1-fastai1.json")
+def test_the_split_and_the_order_follow_numpys_seed_as_stocks_do():
+    import numpy as np
+    import pandas as pd
+    from fastai.text import TextLMDataBunch
+
+    pd.DataFrame({"label": 0, "text": [f"word{i} " * 2 + "and more" for i in range(40)]}).to_csv("t.csv", index=False)
+
+    def bunch(kind, seed):
+        np.random.seed(seed)
+        return kind.from_csv(".", "t.csv", bs=2, bptt=5, min_freq=1)
+
+    for seed in 1, 42:
+        ours, stock = (sorted(map(str, bunch(kind, seed).valid_ds.x)) for kind in (FastLMDataBunch, TextLMDataBunch))
+        assert ours == stock
+    orders = [
+        np.random.seed(s)
+        or lists(FastLMDataBunch.from_ids(".", None, [[i] * 9 for i in range(20)], [[1] * 20], bs=2).train_dl)
+        for s in (1, 1, 2)
+    ]
+    assert orders[0] == orders[1] != orders[2]
 
 
 def test_a_fraction_with_start_epoch_runs_the_rest_of_the_schedule():
