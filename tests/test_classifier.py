@@ -99,7 +99,7 @@ def test_imdb(data):
     assert_same(*both("from_folder", write_tree(df), valid="test", bs=16))
 
 
-def test_a_data_block_tokenises_just_its_items_and_from_dblock_is_fast():
+def test_a_data_block_counts_its_whole_folder_and_from_dblock_is_fast():
     path = write_tree(frame(80))
     Path(path, "unsup/0.txt").mk_write("zebra " * 2 + "and zebra")
     items = fa.partial(fa.get_text_files, folders=["train", "test"])
@@ -107,7 +107,7 @@ def test_a_data_block_tokenises_just_its_items_and_from_dblock_is_fast():
         block = fa.DataBlock(kind.from_folder(path, is_lm=True), get_items=items)
         dls = FastLMDataLoaders.from_dblock(block, path, bs=4)
         assert isinstance(dls.train, FastLMDataLoader)
-        assert ("zebra" in dls.vocab) == (kind is fa.TextBlock)
+        assert "zebra" in dls.vocab
         assert lm(dls).predict("The cat", 2, no_bar=True).startswith("The cat")
         block = fa.DataBlock((kind.from_folder(path), fa.CategoryBlock), get_items=items, get_y=fa.parent_label)
         dls = FastTextDataLoaders.from_dblock(block, path, bs=4)
@@ -198,7 +198,7 @@ def test_all_that_a_classifiers_user_does(form):
 
 def test_a_fraction_and_a_resumed_fit():
     def fit(*cbs):
-        learn = classifier(FastTextDataLoaders.from_df(frame(200), bs=4))
+        learn = classifier(FastTextDataLoaders.from_df(frame(200), bs=4, seed=0))
         learn.fit_one_cycle(2, cbs=[DataFraction(0.5), watch := Watch(), *cbs])
         return weights(learn), list(map(len, watch.trained))
 

@@ -51,7 +51,7 @@ def test_train_resume_generate_info_and_verify(lmfast):
 
 def test_build_info_verify_and_cache(lmfast):
     Path("t.csv").write_text("a,b\n" + "".join(f'"\x1b[2J {text}",x\n' for text in sentences(30)))
-    assert lmfast("build", "t.csv", "s", "--text-col", "a", "--min-freq", 1) == (out := lmfast("info", "s"))
+    assert lmfast("build", "t.csv", "--out", "s", "--text-col", "a", "--min-freq", 1) == (out := lmfast("info", "s"))
     assert all(word in out for word in ("articles        30", "lengths", "unknown tokens  0.00%", "xxbos \\x1b"))
     assert "OK" in lmfast("verify", "s")
     flip("s/tokens.bin", 0)
@@ -67,6 +67,7 @@ def test_build_info_verify_and_cache(lmfast):
     ("arguments", "message"),
     [
         (["build", "t.csv"], "Its columns are 'a', 'b'. Choose with --text-col."),
+        (["build", "t.txt", "typo"], "There is no file or folder typo."),
         (["build", "nowhere"], "There is no file or folder nowhere."),
         (["train", "t.txt"], "--articles paragraph"),
         (["train", GOLDEN / "store-1", "--sample", 0.5], "already a store, so --sample"),

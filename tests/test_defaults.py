@@ -261,7 +261,7 @@ def test_gpt2s_quotation_mark_is_not_its_end_token():
     dls = D.from_df(df, tok_tfm="distilbert/distilgpt2", bs=2)
     (x,) = dls.test_dl(['"']).one_batch()
     assert (len(set(x[0].tolist())), 1 in x) == (2, False)
-    assert dls.train_ds.decode((x[0],))[0] == '"<|endoftext|>'
+    assert dls.train_ds.tls[0].decode(x[0]) == '"<|endoftext|>'
 
 
 def test_only_its_owner_reads_the_default_cache(monkeypatch):

@@ -44,7 +44,7 @@ def others(bs):
     from test_huggingface import tiny, tiny_dls
 
     return {
-        "classifier": classifier(FastTextDataLoaders.from_df(frame(56), bs=bs)),
+        "classifier": classifier(FastTextDataLoaders.from_df(frame(56), bs=bs, seed=0)),
         "lstm": lm(FastLMDataLoaders.from_store(random_store(40), bs=bs, seq_len=20), drop_mult=1e-12),
         "llama": causal_lm_learner(tiny_dls(bs=bs), tiny("llama"), isolate_articles=True),
     }

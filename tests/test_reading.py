@@ -376,5 +376,5 @@ def test_files_that_only_look_like_something_else():
         read("t.json", '{"body": "the body", "comments": [{"body": "c"}]}')
     Path("a é.txt").write_text("spaced")
     assert list(read_articles(Path("a é.txt").resolve().as_uri())) == ["spaced"]
-    with pytest.warns(UserWarning, match="taken as a text"):
-        assert list(read_articles(["*.txt"])) == ["*.txt"]
+    with pytest.raises(ValueError, match=r"an address.*iter\(source\)"):
+        read_articles(["*.txt"])

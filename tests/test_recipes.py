@@ -284,13 +284,6 @@ def test_one_row_predicts_with_all_its_text_columns_and_a_file_is_one_text():
     assert [len(x) for x, _ in block.dataloaders("files", bs=1).train] == [1] * 5
 
 
-def test_a_second_set_seed_gets_one_notice(capsys):
-    for seed in 1, 2, 3:
-        fa.set_seed(seed)
-        D.from_df(frame(20), bs=2)
-    assert capsys.readouterr().out.count("seed=") == 1
-
-
 def test_errors_name_the_cause_and_their_advice_works():
     options = {"label_col": "tags", "label_delim": " ", "valid_col": "is_valid", "bs": 2}
     with pytest.raises(ValueError, match=r"'kite' of row 4.*MultiCategoryBlock\(vocab"):
@@ -355,9 +348,10 @@ def test_indices_and_empty_texts():
     ],
 )
 def test_other_labels_or_another_function_make_another_fit(options, change, name):
+    options = options | {"seed": 0}
     classifier(D.from_df(frame(20), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
     classifier(D.from_df(frame(20), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
-    options = options if change else {"before_batch": fa.partial(fa.pad_input_chunk, pad_first=False)}
+    options = options if change else {"before_batch": fa.partial(fa.pad_input_chunk, pad_first=False), "seed": 0}
     with pytest.raises(CheckpointError, match=f"differs.*({name}|labels)" if change else f"differs.*{name}"):
         classifier(D.from_df(frame(20).replace(change), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
 
@@ -383,12 +377,12 @@ def test_a_bare_tokenizer_counts_the_training_texts_and_keys_may_be_tuples():
     assert len(classifier(ours).predict("x y")[2]) == 2
 
 
-def test_a_stock_block_gets_whole_batches_and_a_random_getter_a_warning(capsys):
+def test_a_stock_block_gets_whole_batches_and_a_random_getter_of_tokens_draws_again(capsys):
     blocks = fa.TextBlock.from_df("text"), fa.CategoryBlock
     D.from_dblock(
         fa.DataBlock(blocks, get_x=fa.ColReader("text"), get_y=fa.ColReader("label")), frame(), bs=4
     ).one_batch()
     assert NOTICE not in capsys.readouterr().out
     block = fa.DataBlock(FastTextBlock.from_df("text", is_lm=True), get_x=lambda row: random.sample(list(row.text), 2))
-    with pytest.warns(UserWarning, match="draws random numbers"):
-        block.dataloaders(frame(), bs=2)
+    dls = block.dataloaders(frame(), bs=2, shuffle=False)
+    assert lists(dls.train) != lists(dls.train)

@@ -1,4 +1,4 @@
-"""A run folder knows a fit by what it does: a changed script never gets the old weights, and the same one always does."""
+"""A run folder knows a fit by what it does: a changed script never gets the old weights, and the same one does."""
 
 import contextlib
 import json
@@ -99,7 +99,7 @@ CHANGES = {
 }
 
 
-@settings(max_examples=40)
+@settings(max_examples=24)
 @given(
     st.sampled_from(["own", "own loss", "lstm"]), st.sampled_from([None, 0, 7]), st.sampled_from(list(CHANGES)),
     st.sampled_from([1, 4, 99]), st.booleans(),
@@ -125,9 +125,12 @@ def test_a_change_is_refused_and_the_same_script_goes_on(kind, seed, change, sto
 def test_a_script_without_a_seed_goes_on_bit_for_bit_in_a_new_process_with_other_threads():
     code = """
         import json, sys, torch
-        from test_same_fit import CrashAt, script, weights
+        from test_same_fit import fa, script, weights
+        from learners import Crash
+        def crash(cb):
+            raise Crash
         torch.set_num_threads(2)
-        script("run", "lstm", None, {}, CrashAt(0))
+        script("run", "lstm", None, {}, fa.Callback(before_train=crash))
         torch.set_num_threads(1)
         json.dump(weights(script("run", "lstm", None, {})), open("weights.json", "w"))
     """

@@ -14,6 +14,7 @@ require_fastai(2)
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from fastai.callback.data import WeightedDL

@@ -11,7 +11,6 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/data/learner.ipynb #992e8b53
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -43,21 +42,17 @@ def _part_for(learn: Any, method: str) -> Any:
 
 
 def _save(learn: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    part = _part_for(learn, method)
+    def note_vocab(module: Any, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
+        metadata["vocab"] = text_vocab(learn.dls)
 
-    def with_vocab(state_dict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        state = state_dict(*args, **kwargs)
-        vars(state).setdefault("_metadata", {}).setdefault("", {})["vocab"] = text_vocab(learn.dls)
-        return state
-
-    with Shadow(part, "state_dict", partial(with_vocab, part.state_dict)):
+    with _part_for(learn, method)._register_state_dict_hook(note_vocab):
         return getattr(type(learn), method)(learn, *args, **kwargs)
 
 
-def _matched(state: Any, vocab: list[str] | None, method: str) -> Any:
-    saved = getattr(state, "_metadata", {}).get("", {}).get("vocab")
+def _match(learn: Any, method: str, state: Any, prefix: str, metadata: dict[str, Any], *others: Any) -> None:
+    saved, vocab = metadata.get("vocab"), text_vocab(learn.dls)
     if not (saved and vocab) or saved == vocab:
-        return state
+        return
     if method == "load":
         raise CheckpointError(
             "The model was saved with another vocabulary, so its words would get other words' embeddings. Make the "
@@ -66,17 +61,10 @@ def _matched(state: Any, vocab: list[str] | None, method: str) -> Any:
     notice("load_encoder: the encoder's vocabulary differs from the data's, so embeddings were matched by token.")
     for name in {"encoder.weight", "encoder_dp.emb.weight"} & set(state):
         state[name] = Vocabs(saved, vocab).matched(state[name])
-    return state
 
 
 def _load(learn: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    part = _part_for(learn, method)
-    load_state_dict = part.load_state_dict
-
-    def checked(state: Any, *args: Any, **kwargs: Any) -> Any:
-        return load_state_dict(_matched(state, text_vocab(learn.dls), method), *args, **kwargs)
-
-    with Shadow(part, "load_state_dict", checked):
+    with _part_for(learn, method)._register_load_state_dict_pre_hook(partial(_match, learn, method)):
         return getattr(type(learn), method)(learn, *args, **kwargs)
 
 # %% ../../nbs/data/learner.ipynb #643b4cdc

@@ -41,7 +41,7 @@ from fastai_lmfast.data.base import (
 )
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.options import FASTAI_ARGUMENTS, LM_LOADER_NAMES, check_for_validation
-from fastai_lmfast.data.transform import some_items, store_text_in, transformed, transforms_after
+from fastai_lmfast.data.transform import StoreText, some_items, store_text_in, transformed, transforms_after
 from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window

@@ -23,7 +23,7 @@ import pandas as pd
 import torch
 from fastai.data.core import TfmdDL
 from fastai.text.core import Tokenizer
-from fastai.text.data import Pad_Chunk
+from fastai.text.data import Pad_Chunk, TensorText
 from fastai.text.models.core import SentenceEncoder
 from fastai.torch_basics import explode_types
 from fastai.torch_core import display_df, get_empty_df

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from fastai.data.transforms import get_files
 from fastcore.foundation import L
 

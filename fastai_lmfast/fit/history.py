@@ -122,7 +122,8 @@ class History:
         if place is Place.PAST:
             return Decision("pass", self.fits[: stage + 1])
         if place is not Place.NEXT and training == UNTRAINED and _START in self.fits[-1]:
-            training = self.fits[-1][_START]["training"]  # it inherits the replaced fit's record of earlier training
+            replaced = self.fits[-1][_START]  # whose place it takes, and whose start the script still has
+            training, start["sketch"] = replaced["training"], replaced.get("sketch")
         fit, earlier = {**signature, _START: start | {"training": training}}, self.fits[:stage]
         match self._found(record, stage, fit, place):
             case Found.NOTHING | Found.GIVEN_UP:

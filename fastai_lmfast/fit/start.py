@@ -54,9 +54,11 @@ def _agree(then: list[float], now: list[float]) -> bool:
 
 def _is_drawn_again(then: list[float], now: list[float]) -> bool:
     (n, spread, largest, *few), (_, new_spread, new_largest, *new_few) = then, now
+    if not (spread and new_spread) or (n > 1 and not (np.ptp(few) and np.ptp(new_few))):
+        return False  # a constant isn't drawn
     if n < N_VALUES or np.isclose(few, new_few, rtol=1e-5, atol=0).mean() > 0.5:
-        return bool(spread and new_spread)  # too few to judge, or a loaded matrix with some new rows
-    if not (np.std(few) and np.std(new_few)) or np.corrcoef(few, new_few)[0, 1] > 0.9:
+        return True  # too few to judge, or a loaded matrix with some new rows
+    if np.corrcoef(few, new_few)[0, 1] > 0.9:
         return False
     # Each bound is one that chance passes less than once in a billion times.
     is_uniform = n >= 1000 and largest < 2 * spread

@@ -6,12 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/text/fingerprint.ipynb #28da3184
+import dis
 import re
 import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
+from itertools import takewhile
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -45,13 +47,28 @@ def _names(code: CodeType) -> Iterator[str]:
 # %% ../../nbs/text/fingerprint.ipynb #f21c6775
 # Names by which code reads a file, the environment or the network. It may do so only for a rare word, or only once.
 _READS_OUTSIDE = re.compile(
-    r"open|read|readlines?|read_\w+|load|loadtxt|genfromtxt|fromfile|from_file|from_disk|environb?|getenvb?"
+    r"read|readlines?|read_\w+|load|loadtxt|genfromtxt|fromfile|from_file|from_disk|environb?|getenvb?"
     r"|exists|is_file|isfile|listdir|scandir|iterdir|r?glob|urlopen|requests|execute|stopwords"
 )
 
 
-def _is_data(o: Any) -> bool:
-    return isinstance(o, set | frozenset | list | tuple | dict | str)
+def _opens_to_read(code: CodeType) -> bool:
+    "Whether `code` calls `open` with anything but a mode that only writes, as a log needs."
+    steps = list(dis.get_instructions(code))
+    for i, step in enumerate(steps):
+        if step.argval == "open" and step.opname != "LOAD_CONST":
+            arguments = takewhile(lambda later: not later.opname.startswith("CALL"), steps[i:])
+            if not any(o.opname == "LOAD_CONST" and o.argval in ("a", "w", "ab", "wb") for o in arguments):
+                return True
+    return any(_opens_to_read(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+
+
+def _reads_outside(function: FunctionType) -> bool:
+    def is_data(name: str) -> bool:  # such as a set called `stopwords`, which is fingerprinted
+        return isinstance(function.__globals__.get(name), set | frozenset | list | tuple | dict | str)
+
+    names = _names(function.__code__)
+    return _opens_to_read(function.__code__) or any(_READS_OUTSIDE.fullmatch(n) and not is_data(n) for n in names)
 
 
 class ReadsOutside(Exception):
@@ -65,7 +82,7 @@ def _function_parts(function: FunctionType) -> list[Any]:
         return [*parts, package_version(function.__globals__["__name__"].partition(".")[0])]
     names = sorted(set(_names(function.__code__)))
     used = [(name, function.__globals__[name]) for name in names if name in function.__globals__]
-    if any(_READS_OUTSIDE.fullmatch(name) and not _is_data(function.__globals__.get(name)) for name in names):
+    if _reads_outside(function):
         raise ReadsOutside
     modules = [*cells, *(value for _, value in used), *map(sys.modules.get, names)]
     for module in modules:  # `helpers.clean(text)`; the list grows as submodules turn up
