@@ -91,7 +91,7 @@ docs: .venv/.dev
 		pandas scipy matplotlib beautifulsoup4 pyyaml requests pillow packaging ipython pytest hypothesis psutil
 	$(V1)/pip install -q --no-deps fastai==1.0.61
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' > .venv-v1/keep.txt
-	$(V1)/pip install -q -c .venv-v1/keep.txt backports.zstd chardet cloudpickle 'fsspec>=2026.1' lazy_loader loky 'numba<0.69' \
+	$(V1)/pip install -q -c .venv-v1/keep.txt backports.zstd chardet cloudpickle 'fastcore<=2.3.24' 'fsspec>=2026.1' lazy_loader loky 'numba<0.69' \
 		platformdirs typing_extensions xxhash
 	$(V1)/pip install -q --no-deps -e .
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' | diff .venv-v1/keep.txt -

@@ -25,6 +25,6 @@ from .store.build import build_store as build_store
 from .store.core import TokenStore as TokenStore
 from .stream.preloader import LMPreLoader as LMPreLoader
 from .text.preprocessor import Preprocessor as Preprocessor
-from .text.sources import read_articles as read_articles
+from .read.articles import read_articles as read_articles
 
 __version__: str

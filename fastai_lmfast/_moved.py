@@ -12,7 +12,6 @@ from typing import Any
 MOVED = {
     "fastai_lmfast.data.block_loader": "fastai_lmfast.data.loader",
     "fastai_lmfast.data.whole": "fastai_lmfast.data.base",
-    "fastai_lmfast.parallel": "fastai_lmfast.common.parallel",
     "fastai_lmfast.read.csv_rows": "fastai_lmfast.read.delimited",
     "fastai_lmfast.store.schedule": "fastai_lmfast.fit.schedule",
     "fastai_lmfast.stream.cursor": "fastai_lmfast.stream.preloader",

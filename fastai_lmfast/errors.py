@@ -74,6 +74,10 @@ def check_share(name: str, value: Any, *, zero: bool = False) -> float:
     return share
 
 # %% ../nbs/errors.ipynb #90772182
+YES_OR_NO = dict.fromkeys(["1", "1.0", "true", "yes", "y", "on"], True)
+YES_OR_NO |= dict.fromkeys(["0", "0.0", "false", "no", "n", "off"], False)
+
+
 def check_switch(name: str, value: object) -> bool:
     "`value`, if it is true or false."
     if value not in (True, False):

@@ -6,7 +6,10 @@
 __all__ = ['build_store', 'TorchTrainer']
 
 # %% ../nbs/ray.ipynb #f37f6f87
+from fastai_lmfast.common.arguments import delegates
 from fastai_lmfast.errors import import_extra
+from fastai_lmfast.read.reading import reading_of
+from fastai_lmfast.store.options import build_options
 
 import_extra("ray.train.torch", "ray", "ray[train]")
 
@@ -25,14 +28,12 @@ import ray.train
 import ray.train.torch
 
 from fastai_lmfast.checkpoint.run import Run, relay
-from fastai_lmfast.common.arguments import takes
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.parallel import Job, Submit
 from fastai_lmfast.errors import LMFastError, check_int
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.build import build_with
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.options import BUILD_ARGUMENTS
 from fastai_lmfast.store.tokenize import Workers
 
 # %% ../nbs/ray.ipynb #fe1de30a
@@ -72,7 +73,7 @@ def _actors(job: Job, n_workers: int) -> Iterator[Submit]:
             ray.kill(actor)
 
 # %% ../nbs/ray.ipynb #c66223bd
-@takes(BUILD_ARGUMENTS)
+@delegates(reading_of, build_options)
 def build_store(
     source: Any,
     path: StrPath | None = None,

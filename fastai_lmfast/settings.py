@@ -17,7 +17,7 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
-from fastai_lmfast.errors import check_int
+from fastai_lmfast.errors import YES_OR_NO, check_int
 
 # %% ../nbs/settings.ipynb #04129de8
 def default_cache_dir() -> Path:
@@ -55,7 +55,6 @@ class Settings:
 
 # %% ../nbs/settings.ipynb #a1e78b2b
 _NAMES = [f.name for f in fields(Settings)]
-_FLAGS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 def _from_environment() -> Settings:
@@ -64,7 +63,9 @@ def _from_environment() -> Settings:
         variable = f"LMFAST_{name.upper()}"
         if text := os.environ.get(variable, "").strip():
             try:
-                value: Any = text if name == "cache_dir" else _FLAGS[text.lower()] if name == "progress" else int(text)
+                value: Any = (
+                    text if name == "cache_dir" else YES_OR_NO[text.lower()] if name == "progress" else int(text)
+                )
                 settings = replace(settings, **{name: value})
             except (KeyError, ValueError) as e:
                 hint = "use 1 or 0" if name == "progress" else e

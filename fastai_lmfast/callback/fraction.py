@@ -16,7 +16,7 @@ from itertools import accumulate
 from typing import Any
 
 from fastai_lmfast.callback.loop import FitCallback, control, real_loader
-from fastai_lmfast.data.control import Part
+from fastai_lmfast.data.base import Part
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window
 

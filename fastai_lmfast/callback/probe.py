@@ -25,6 +25,7 @@ import torch
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from torch import nn
+from torch.utils._pytree import tree_flatten
 
 from fastai_lmfast.callback.loop import control, precision_of
 from fastai_lmfast.callback.state import random_state, set_random_state
@@ -73,8 +74,8 @@ def _standing_in(model: nn.Module) -> Iterator[None]:
         for t, (data, gradient, is_trainable, hooks) in zip(tensors, before):
             t.data, t.requires_grad = data, is_trainable
             t.grad = gradient
-            for key in set(t._backward_hooks or {}) - set(hooks):
-                del t._backward_hooks[key]
+            for key in set(now := t._backward_hooks or {}) - set(hooks):
+                del now[key]
         for module, own in attributes.items():
             for name, o in own.items():  # the same dicts, since the handle of a hook refers to its own
                 if isinstance(o, dict) and isinstance(current := vars(module).get(name), dict):
@@ -142,16 +143,17 @@ def _twin_of(learn: Any) -> Any:
     return twin
 
 # %% ../../nbs/callback/probe.ipynb #397f5234
+def _tensors_in(batch: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_flatten(batch)[0] if isinstance(leaf, torch.Tensor)]
+
+
 def _digest(batch: Any) -> str:
     "Of a batch's whole numbers. The others may be rounded in another way, and show in the loss."
-    found: list[Any] = []
-    each_tensor(lambda t: found.append([list(t.shape), t.is_floating_point() or tensor_digest(t)]) or t, batch)
-    return digest_of(found)[:8]
+    return digest_of([[list(t.shape), t.is_floating_point() or tensor_digest(t)] for t in _tensors_in(batch)])[:8]
 
 
 def _first_rows(batch: Any, bs: int | None) -> Any:
-    lengths: set[int] = set()
-    each_tensor(lambda t: lengths.add(len(t) if t.ndim else 0) or t, batch)
+    lengths = {len(t) if t.ndim else 0 for t in _tensors_in(batch)}
     return each_tensor(lambda t: t[: max(2, len(t) // 4)].clone(), batch) if lengths == {bs} else batch
 
 
@@ -167,7 +169,8 @@ def _gradient(model: nn.Module) -> list[list[float]]:
 
 
 def _step(learn: Any, is_cut: bool) -> dict[str, Any]:
-    twin, seen = _twin_of(learn), {}
+    seen: dict[str, Any] = {}
+    twin = _twin_of(learn)
     batch = control(learn.dls.train).sample_batch()
 
     def note() -> None:

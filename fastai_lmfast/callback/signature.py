@@ -203,7 +203,7 @@ def _loaded_encoder(learn: Any) -> list[str]:
     heads = [m for m in model.modules() if type(m) is torch.nn.Linear and m.bias is not None]
     if len(encoders) != 1:
         return []
-    (prefix, encoder), n_writes = encoders[0], 0
+    (prefix, encoder), n_writes = encoders[0], 0.0
     if "lrs" in vars(learn.recorder):  # `lr_find` may have loaded the whole model; torch wrote the head once
         n_writes = max((head.bias._version - 1 for head in heads), default=math.inf)
     is_loaded = all(rnn.weight_hh_l0_raw._version > n_writes for rnn in encoder.rnns)

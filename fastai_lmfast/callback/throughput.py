@@ -12,18 +12,18 @@ require_fastai(2)
 
 # %% ../../nbs/callback/throughput.ipynb #33ecbf08
 from collections.abc import Iterator
+from contextlib import contextmanager
 from time import perf_counter
-from typing import Any
 
 from fastai.learner import Recorder
 from fastai.torch_core import item_find
 from fastcore.foundation import L
 
-from fastai_lmfast.callback.loop import FitCallback, StandIn
+from fastai_lmfast.callback.loop import FitCallback, LoopCallback
 from fastai_lmfast.fit.group import rank_and_world
 
 # %% ../../nbs/callback/throughput.ipynb #580037bf
-class Throughput(FitCallback):
+class Throughput(LoopCallback, FitCallback):
     "Add tokens a second, and the share of the time spent waiting for data, to the training table."
 
     order = Recorder.order + 1  # the Recorder has named its columns, and nothing has printed them
@@ -34,19 +34,18 @@ class Throughput(FitCallback):
             at = len(names) - self.recorder.add_time
             self.recorder.metric_names = L(*names[:at], "tokens_per_s", "data_wait", *names[at:])
 
-    def _timed(self, dl: Any) -> Iterator[Any]:
-        self._started = asked = perf_counter()
-        for batch in dl:
-            self._waited += perf_counter() - asked
-            self._n_tokens += item_find(batch).numel()
-            yield batch
-            asked = perf_counter()
-        self._waited += perf_counter() - asked
-
     def before_train(self) -> None:
         self._n_tokens, self._waited, self._started = 0, 0.0, perf_counter()
-        if self.in_real_fit:
-            StandIn(self.learn, self._timed)
+        self._asked = self._started
+
+    @contextmanager
+    def around_batch(self) -> Iterator[None]:
+        # The gaps between batches, with all their events, are the loader's time.
+        if self.in_real_fit and self.training:
+            self._waited += perf_counter() - self._asked
+            self._n_tokens += item_find(self.xb).numel()
+        yield
+        self._asked = perf_counter()
 
     def after_train(self) -> None:
         seconds = perf_counter() - self._started

@@ -11,11 +11,8 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../../nbs/cli/classify.ipynb #7057f2cc
-import ast
-import re
 from argparse import Namespace
 from collections import Counter
-from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -28,7 +25,6 @@ from fastai.metrics import accuracy, accuracy_multi
 from fastai.text.learner import text_classifier_learner
 from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_clas_config
 from fastai.torch_core import set_seed
-from fastcore.basics import chunked
 from torch import nn
 
 from fastai_lmfast.callback.lazy import LazyCheckpoint
@@ -37,81 +33,46 @@ from fastai_lmfast.cli.flags import columns_named
 from fastai_lmfast.cli.folders import first_fit, give_up, note_trained, run_folder, trained_keys
 from fastai_lmfast.cli.predict import chosen
 from fastai_lmfast.cli.train import Start, device_for, fitting, lstm_sizes, sides_of, train_language_model
-from fastai_lmfast.common.arguments import given_of
+from fastai_lmfast.common.arguments import arguments_for
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.report import as_text, counted, warn
 from fastai_lmfast.data.control import label_names
+from fastai_lmfast.data.labels import Labels, in_order
 from fastai_lmfast.data.text_loaders import FastTextDataLoaders, random_splitter
-from fastai_lmfast.data.transform import is_missing, store_text_in, text_keys
+from fastai_lmfast.data.transform import store_text_in, text_keys
 from fastai_lmfast.errors import SourceError, printable
 from fastai_lmfast.fit.history import PROBE
-from fastai_lmfast.read.columns import choose_columns
+from fastai_lmfast.read.articles import read_articles
 from fastai_lmfast.read.files import open_files
-from fastai_lmfast.read.reading import FILE_ARGUMENTS, READING_ARGUMENTS, Reading
-from fastai_lmfast.read.tables import rows_of
+from fastai_lmfast.read.notes import FILE_SHIFT
+from fastai_lmfast.read.reading import TABLE_ARGUMENTS, Reading, reading_of
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.build import build_store
 from fastai_lmfast.store.core import check_has_valid, random_order
-from fastai_lmfast.store.options import TOKEN_ARGUMENTS
+from fastai_lmfast.store.options import build_options, recipe_and_options
 from fastai_lmfast.stream.plan import BS
-from fastai_lmfast.text.sources import read_articles
 
 # %% ../../nbs/cli/classify.ipynb #1401e94e
-_YES_OR_NO = dict.fromkeys(["1", "true", "yes", "y"], True) | dict.fromkeys(["0", "false", "no", "n", "na", ""], False)
-
-
-def _as_list(cell: Any) -> Any:
-    "pandas writes a list of labels into a CSV file as Python would."
-    with suppress(ValueError, SyntaxError):
-        if isinstance(cell, str) and re.fullmatch(r"""\[(['"].*['"])?\]""", cell):
-            return ast.literal_eval(cell.replace("' '", "', '"))
-    return cell
-
-
-def _labels_in(cell: Any, delimiter: str | None) -> list[str]:
-    if isinstance(cell, list):
-        return [label for part in cell for label in _labels_in(part, None)]
-    text = "" if is_missing(cell) else str(cell)
-    labels = filter(None, map(str.strip, text.split(delimiter) if delimiter else [text]))
-    return [re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in labels]  # a gap turns a column's 1 into 1.0
-
-
-def _label_columns(others: pd.DataFrame, reading: Reading, args: Namespace, where: str) -> pd.DataFrame:
-    "The labels among a table's `others`. A position counts the text columns too, which these lack."
-    columns: list[Any] = list(others.columns)
-    wanted = columns_named(args.label_col) or []
-    if set(wanted) & set(reading.columns):
-        raise ValueError("--label-col and --text-col name the same column.")
-    if any(isinstance(column, int) for column in wanted):
-        if not (reading.columns and all(isinstance(column, int) for column in reading.columns)):
-            raise ValueError("Give --text-col and --label-col both by name, or both by position.")
-        for position in sorted(map(int, reading.columns)):
-            columns.insert(position, "")
-    return others[[columns[i] for i in choose_columns(columns, wanted, where, "label_col")]]
-
-
-def labelled_texts(names: list[str], reading: Reading, args: Namespace) -> tuple[pd.DataFrame, bool]:
-    "The `text` and the `labels` of each row of some sources, and whether a text may have any number of labels."
-    source = open_files(names, reading)
-    every = list(rows_of(source))
-    if not (rows := [row for row in every if row[0].strip()]):
+def labelled_texts(reading: Reading, args: Namespace) -> tuple[pd.DataFrame, bool]:
+    "The `text` and the `labels` of each row of the sources, and whether a text may have any number of labels."
+    source = open_files([*args.sources, *(args.valid or [])], reading)
+    every = list(source.rows())
+    source.warn()
+    if not (rows := [row for row in every if row.text.strip()]):
         raise SourceError(f"{source.name} holds no text. For a table, check its header and --text-col.")
     if len(rows) < len(every):
         warn(f"Skipped {counted(len(every) - len(rows), 'empty text')} in {source.name}.")
-    texts, others = [text for text, _ in rows], pd.DataFrame([cells for _, cells in rows], dtype=object)
-    if args.labels_from_folders:
-        if "file" not in others:
-            raise ValueError(f"--labels-from-folders is for text files, but {source.name} is a table. Use --label-col.")
-        folders = [[Path(file).absolute().parent.name] for file in others.file]
-        return pd.DataFrame({"text": texts, "labels": folders}), False
-    cells = _label_columns(others, reading, args, source.name).apply(lambda column: column.map(_as_list))
-    labels = [_labels_in(cell, args.label_delim) for cell in cells.values.ravel()]
-    by_row = list(chunked(labels, len(cells.columns)))
-    if len(cells.columns) > 1 and all("".join(cell).lower() in _YES_OR_NO for cell in labels):
-        by_row = [[[name] for name, cell in zip(cells, row) if _YES_OR_NO["".join(cell).lower()]] for row in by_row]
-    has_lists = any(isinstance(cell, list) for cell in cells.values.ravel())
-    frame = pd.DataFrame({"text": texts, "labels": [sorted(set(chain(*row))) for row in by_row]})
-    return frame, has_lists or len(cells.columns) > 1 or args.label_delim is not None
+    if not args.labels_from_folders:
+        labels = Labels.of(rows, columns_named(args.label_col), args.label_delim, source)
+    elif set(source.formats) == {"text"}:
+        labels = Labels([[Path(row.cells["file"]).absolute().parent.name] for row in rows], False, [])
+    else:
+        raise ValueError(f"--labels-from-folders is for text files, but {source.name} is a table. Use --label-col.")
+    frame = pd.DataFrame({"text": [row.text for row in rows], "labels": labels.of_texts})
+    if args.valid:
+        n_for_training = len(open_files(args.sources, reading).files)
+        frame["is_valid"] = [row.origin >> FILE_SHIFT >= n_for_training for row in rows]
+    return frame, labels.is_multi
 
 # %% ../../nbs/cli/classify.ipynb #39db4751
 def _with_split(frame: pd.DataFrame, is_multi: bool, start: Start, args: Namespace) -> pd.DataFrame:
@@ -155,16 +116,18 @@ def scores_in_words(said: Array, right: Array, labels: list[str]) -> str:
     return "\n".join([*lines, as_text(rows)])
 
 # %% ../../nbs/cli/classify.ipynb #3ee24c44
-def _train_classifier(frame: pd.DataFrame, is_multi: bool, args: Namespace, run: Path) -> Any:
+def _train_classifier(frame: pd.DataFrame, is_multi: bool, reading: Reading, args: Namespace, run: Path) -> Any:
     set_seed(get_settings().seed)
-    lm, labels = Checkpoint.open(run / "lm"), sorted(set(chain(*frame.labels)))
+    lm, labels = Checkpoint.open(run / "lm"), in_order(chain(*frame.labels))
+    if first_fit(run) and sorted(stored := Checkpoint.open(run).labels or []) == sorted(labels):
+        labels = stored  # release 0.3 sorted numbers as text
     preprocessor = lm.get_preprocessor()
     assert preprocessor
     rows = pd.DataFrame({"text": frame.text, 1: frame.labels if is_multi else frame.labels.str[0], 2: frame.is_valid})
     dls = FastTextDataLoaders.from_df(
         rows,
         valid_col=2,
-        y_block=(MultiCategoryBlock if is_multi else CategoryBlock)(vocab=labels),
+        y_block=MultiCategoryBlock(vocab=labels) if is_multi else CategoryBlock(vocab=labels, sort=False),
         text_vocab=preprocessor.vocab,
         tok_tfm=preprocessor.recipe,
         bs=max(2, min(args.bs, int((~frame.is_valid).sum()))),
@@ -172,7 +135,8 @@ def _train_classifier(frame: pd.DataFrame, is_multi: bool, args: Namespace, run:
         device=device_for(args),
     )
     if args.text_col and (text := store_text_in(dls.train_ds.tls[0])):
-        text.column_names[:] = args.text_col  # which the checkpoints record, and `lmfast predict` looks for
+        # The checkpoints record these, and `lmfast predict` reads a table by them.
+        text.column_names[:], text.marks_fields = args.text_col, reading.mark_fields
     config, metric = awd_lstm_clas_config | lstm_sizes(lm), accuracy_multi if is_multi else accuracy
     learn = text_classifier_learner(
         dls, AWD_LSTM, config=config, pretrained=False, metrics=metric, cbs=LazyCheckpoint(lm)
@@ -198,17 +162,15 @@ def train_both_stages(args: Namespace) -> None:
     if not args.sources or (args.label_col and args.labels_from_folders):
         raise ValueError("Give the labelled texts as a source, and one of --label-col and --labels-from-folders.")
     arguments = start.build_arguments(args)
-    reading = Reading.of(arguments).with_label_delim(args.label_delim)
-    frame, is_multi = labelled_texts(args.sources, reading, args)
-    texts = frame.text.tolist()
+    reading = Reading.of(arguments).for_tokenizer(knows_marks=not recipe_and_options(arguments)[0].has_own_vocab)
+    frame, is_multi = labelled_texts(reading.with_labels(args.label_delim) if args.label_col else reading, args)
+    texts = (frame.text[~frame.is_valid] if args.valid else frame.text).tolist()
     for name in args.unlabelled or []:  # plain text may come beside a labelled table
         has_tables = not open_files([name], Reading.of({})).has_text_files
-        texts += read_articles(name, **given_of(READING_ARGUMENTS if has_tables else FILE_ARGUMENTS, arguments))
-    if args.valid:
-        held = labelled_texts(args.valid, reading, args)[0]
-        frame = pd.concat([frame.assign(is_valid=False), held.assign(is_valid=True)], ignore_index=True)
+        given = {key: o for key, o in arguments.items() if has_tables or key not in TABLE_ARGUMENTS}
+        texts += read_articles(name, **arguments_for(reading_of, given))
     frame = _with_split(frame, is_multi, start, args)
-    store = build_store(iter(texts), **given_of(TOKEN_ARGUMENTS, arguments))
+    store = build_store(iter(texts), **arguments_for(build_options, arguments))
     deciding = frame.labels.tolist(), frame.is_valid.tolist(), args.classifier_epochs, args.classifier_lr
     run = run_folder(store, None, args, deciding)
     print(f"The language model, on {counted(len(store), 'text')} with {store.n_tokens:,} tokens")
@@ -223,7 +185,7 @@ def train_both_stages(args: Namespace) -> None:
     train_language_model(train, valid, start, args, run / "lm")
     note_trained(run / "lm", Checkpoint.open(run / "lm"), text_keys(frame.text[~frame.is_valid]))
     print(f"\nThe classifier, on {counted(int((~frame.is_valid).sum()), 'text')}")
-    learn = _train_classifier(frame, is_multi, args, run)
+    learn = _train_classifier(frame, is_multi, reading, args, run)
     print(printable(f"\nSaved the model in {run}", keep="\n"))
     if frame.is_valid.any():
         labels, (chances, targets) = label_names(learn.dls) or [], learn.get_preds()

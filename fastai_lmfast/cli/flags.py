@@ -7,15 +7,16 @@ __all__ = []
 
 # %% ../../nbs/cli/flags.ipynb #ddfb1b9d
 import math
-from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable
+from inspect import signature
 from typing import Any, get_args
 
 import fastai_lmfast
-from fastai_lmfast.common.arguments import Group, as_flag, given_of
+from fastai_lmfast.common.arguments import as_flag
 from fastai_lmfast.read.columns import Column
-from fastai_lmfast.read.reading import READING_ARGUMENTS
-from fastai_lmfast.store.options import BUILD_ARGUMENTS
+from fastai_lmfast.read.reading import reading_of
+from fastai_lmfast.store.options import build_options
 
 # %% ../../nbs/cli/flags.ipynb #938707cf
 def _number(kind: type, above: float, at_most: float = math.inf) -> Callable[[str], Any]:
@@ -56,21 +57,25 @@ _PARSERS: dict[str, Callable[[str], Any]] = {"separator": _marker, "delimiter": 
 _PARSERS |= {"min_freq": _COUNT_OR_0, "max_vocab": _COUNT, "sample": _SHARE}
 
 
-def _argument_flags(parser: Any, group: Group) -> None:
-    "A flag for each argument of `group` that can be given on a command line."
-    for name, arg in group.items():
-        flag, help = as_flag(name, ...), arg.doc.replace("%", "%%")
+def _argument_flags(parser: Any, function: Callable[..., Any]) -> None:
+    "A flag for each optional parameter of `function` that can be given on a command line."
+    for name, parameter in signature(function).parameters.items():
+        if parameter.default is parameter.empty or name in ("rules", "vocab"):
+            continue
+        (kind, doc), flag = get_args(parameter.annotation), as_flag(name, ...)
+        kinds, help = (kind, *get_args(kind)), doc.replace("%", "%%")
         if name == "text_col":
             parser.add_argument(flag, action="append", metavar="X", help=f"{help}. Repeat it for several")
-        elif arg.kind is bool:
-            parser.add_argument(flag, action=BooleanOptionalAction, default=arg.default, help=help)
-        elif name not in ("rules", "vocab"):
-            number = next((kind for kind in (int, float) if kind in (arg.kind, *get_args(arg.kind))), str)
-            _flag(parser, flag, _PARSERS.get(name, number), arg.default, help)
+        elif bool in kinds:
+            parser.add_argument(flag, action=BooleanOptionalAction, default=parameter.default, help=help)
+        else:
+            number = next((kind for kind in (int, float) if kind in kinds), str)
+            _flag(parser, flag, _PARSERS.get(name, number), parameter.default, help)
 
 
 def _build_flags(parser: ArgumentParser) -> None:
-    _argument_flags(group := parser.add_argument_group("the build"), BUILD_ARGUMENTS)
+    _argument_flags(group := parser.add_argument_group("the build"), reading_of)
+    _argument_flags(group, build_options)
     _flag(group, "--n-workers", _COUNT_OR_0, None, "workers that tokenise (default: the usable cores)")
 
 
@@ -81,15 +86,12 @@ def columns_named(words: list[str] | None) -> list[Column] | None:
 
 def changed_build_arguments(args: Namespace) -> dict[str, Any]:
     "The arguments of `build_store` that the flags have changed."
-    given = given_of(BUILD_ARGUMENTS, {**vars(args), "text_col": columns_named(args.text_col)})
-    return {name: value for name, value in given.items() if value != BUILD_ARGUMENTS[name].default}
+    given = {**vars(args), "text_col": columns_named(args.text_col)}
+    parameters = [p for function in (reading_of, build_options) for p in signature(function).parameters.values()]
+    optional = [p for p in parameters if p.default is not p.empty and p.name in given]
+    return {p.name: given[p.name] for p in optional if given[p.name] != p.default}
 
 # %% ../../nbs/cli/flags.ipynb #92b60fe5
-class _Given(Action):
-    def __call__(self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None) -> None:
-        args.lr = args.model_lr = args.tuning_lr = value
-
-
 def _fit_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("the fit")
     _flag(group, "--model", str, None, "start from an earlier run, from wt103 (fastai's), or from a Hugging Face model")
@@ -97,11 +99,9 @@ def _fit_flags(parser: ArgumentParser) -> None:
     group.add_argument(
         "--lr",
         type=_POSITIVE,
-        action=_Given,
         metavar="N",
         help="the peak learning rate (default: 0.02; 0.004 for a trained AWD-LSTM; 0.0001 for a Hugging Face model)",
     )
-    parser.set_defaults(lr=0.02, model_lr=1e-4, tuning_lr=4e-3)
     _flag(group, "--bs", _COUNT, 16, "rows in a batch")
     _flag(group, "--seq-len", _COUNT, 48, "tokens in a row of a batch")
     group.add_argument(
@@ -175,7 +175,7 @@ def make_parser() -> ArgumentParser:
     predict.add_argument("sources", nargs="+", help="files, folders, globs or URLs")
     _flag(predict, "--out", str, None, "a .csv, .tsv or .jsonl file (default: CSV on standard output)")
     predict.add_argument("--gpu", action=BooleanOptionalAction, help="use a GPU (default: if there is one)")
-    _argument_flags(predict.add_argument_group("reading"), READING_ARGUMENTS)
+    _argument_flags(predict.add_argument_group("reading"), reading_of)
     build = command("build", "turn text into a token store")
     build.add_argument("sources", nargs="+", help="files, folders, globs or URLs")
     _flag(build, "--out", str, None, "the store's folder (default: in the cache)")

@@ -25,6 +25,7 @@ from fastai_lmfast.store.cache import load_array, save_array
 from fastai_lmfast.store.core import TokenStore
 
 # %% ../../nbs/cli/folders.ipynb #33fdf83d
+LR, TRANSFORMER_LR = 0.02, 1e-4  # the defaults, which have always been part of a folder's name
 _DECIDING = "epochs", "lr", "bs", "seq_len", "valid_pct", "fraction", "emb_sz", "n_hid", "n_layers"
 
 
@@ -32,10 +33,11 @@ def run_folder(store: TokenStore, valid: TokenStore | None, args: Namespace, *mo
     "Where the checkpoints go. `more` is whatever else decides the run."
     if args.out:
         return Path(args.out).expanduser()
-    deciding = [store.identity, get_settings().seed, *(getattr(args, name) for name in _DECIDING)]
+    flags = vars(args) | {"lr": args.lr or LR}
+    deciding = [store.identity, get_settings().seed, *(flags[name] for name in _DECIDING)]
     # Only where given, so that a run from before these flags keeps its folder.
     if args.model:
-        deciding.append([args.model, args.model_lr])
+        deciding.append([args.model, args.lr or TRANSFORMER_LR])
     if valid:
         deciding.append(valid.identity)
     if args.stable_split:

@@ -43,7 +43,6 @@ from fastai_lmfast.errors import CheckpointError, printable
 from fastai_lmfast.read.files import Files, open_files
 from fastai_lmfast.read.json_values import Number
 from fastai_lmfast.read.reading import Reading
-from fastai_lmfast.read.tables import rows_of
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.padded import Padding, sorted_order
@@ -174,19 +173,26 @@ def _checked_output(name: str, source: Files) -> Path:
 def write_predictions(args: Namespace) -> None:
     "Label the sources' rows, and write them."
     classifier = Classifier(Checkpoint.open(run_or_its_start(args.checkpoint)), device_for(args))
-    source = open_files(args.sources, reading := Reading.of(changed_build_arguments(args)))
+    source = open_files(
+        args.sources,
+        reading := Reading.of({"mark_fields": classifier.about.get("mark_fields")} | changed_build_arguments(args)),
+    )
     if not (reading.columns or source.has_text_files) and classifier.about.get("text_col", ["text"]) != ["text"]:
-        source = open_files(args.sources, replace(reading, columns=columns_named(classifier.about["text_col"]) or []))
+        source = open_files(
+            args.sources,
+            replace(reading, columns=columns_named(classifier.about["text_col"]) or []),
+        )
     out = _checked_output(args.out, source) if args.out else None
     ours = ["label", *(f"p_{o}" for o in classifier.labels)]
     theirs: dict[str, None] = {}
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as scratch:
         with redirect_stdout(sys.stderr), progress("labelling") as show:
-            for others, said in classifier.labelled(rows_of(source)):
+            for others, said in classifier.labelled((row.text, row.others) for row in source.rows()):
                 others = {_free(name, others | said) if name in said else name: _plain(o) for name, o in others.items()}
                 theirs |= dict.fromkeys(others)
                 scratch.write(json.dumps(others | said, ensure_ascii=False) + "\n")
                 show(source.share_read())
+        source.warn()
         scratch.seek(0)
         if out is None:
             return _write(sys.stdout, scratch, [*theirs, *ours], ",")

@@ -44,7 +44,7 @@ from fastai_lmfast.checkpoint.foreign.inert import as_list, load_inert
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
 from fastai_lmfast.checkpoint.run import Signature, language_model_in
 from fastai_lmfast.cli.flags import changed_build_arguments
-from fastai_lmfast.cli.folders import first_fit, is_given_up, note_trained, trained_keys
+from fastai_lmfast.cli.folders import LR, TRANSFORMER_LR, first_fit, is_given_up, note_trained, trained_keys
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.report import can_redraw
 from fastai_lmfast.data.loader import FastLMDataLoader
@@ -187,11 +187,11 @@ def sides_of(store: TokenStore, start: Start, args: Namespace) -> tuple[TokenSto
 def _learner(dls: FastLMDataLoaders, start: Start, args: Namespace) -> Any:
     if start.is_transformer:
         model = causal_model_in(start.checkpoint) if start.checkpoint else start.pretrained
-        return causal_lm_learner(dls, model, lr=args.model_lr)
+        return causal_lm_learner(dls, model, lr=args.lr or TRANSFORMER_LR)
     sizes = {"emb_sz": args.emb_sz, "n_hid": args.n_hid, "n_layers": args.n_layers}
     config = awd_lstm_lm_config | (lstm_sizes(start.checkpoint) if start.checkpoint else sizes)
     learn = language_model_learner(dls, AWD_LSTM, config, drop_mult=0.3, pretrained=False, metrics=TokenPerplexity())
-    learn.lr = args.tuning_lr if start.checkpoint else args.lr
+    learn.lr = args.lr or (4e-3 if start.checkpoint else LR)
     return learn.add_cb(LazyCheckpoint(start.checkpoint)) if start.checkpoint else learn
 
 # %% ../../nbs/cli/train.ipynb #53241ad1

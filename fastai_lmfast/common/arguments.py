@@ -9,97 +9,48 @@ __all__ = []
 import inspect
 import json
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import fields
 from functools import wraps
-from inspect import Parameter
-from typing import Annotated, Any, NamedTuple, ParamSpec, TypeVar, get_args, get_origin
+from typing import Any, ParamSpec, TypeVar
+
+import fastcore.meta
 
 # %% ../../nbs/common/arguments.ipynb #06c561a8
-class Arg(NamedTuple):
-    "What a group says of one argument."
-
-    kind: Any = Any
-    default: Any = None
-    doc: str = ""  # without one, the argument is accepted but not shown
-    same_as: str = ""  # the argument for which this is fastai's other name
-    overrides: bool = False  # if both names are given, this one wins; otherwise that is an error
-    refusal: str = ""  # why an argument of fastai's can't be taken
-
-
-Group = dict[str, Arg]
-
-
-def unlisted(names: str) -> Group:
-    "A group of fastai's arguments that are accepted, and left out of our signatures."
-    return dict.fromkeys(names.split(), Arg())
-
-
-def group_of(options: Any) -> Group:
-    "A group of those fields of the dataclass `options` whose types are `Annotated` with a meaning."
-    documented = [f for f in fields(options) if get_origin(f.type) is Annotated]
-    return {f.name: Arg(get_args(f.type)[0], f.default, get_args(f.type)[1]) for f in documented}
-
-
-def given_of(group: Group, arguments: Mapping[str, object]) -> dict[str, Any]:
-    "Those `arguments` that belong to `group`."
-    return {name: value for name, value in arguments.items() if name in group}
-
-
-def values_of(group: Group, arguments: Mapping[str, object]) -> dict[str, Any]:
-    "The value of each argument of `group`: the one in `arguments`, or else its default."
-    return {name: arguments.get(name, arg.default) for name, arg in group.items() if not (arg.same_as or arg.refusal)}
-
-# %% ../../nbs/common/arguments.ipynb #fd0b74bc
-def _check_names(given: Iterable[str], group: Group, shown: list[str]) -> None:
-    for name in given:
-        plain = name.removeprefix("val_") if "val_bs" in shown else name
-        if name not in group and plain not in group and plain not in shown:
-            raise TypeError(f"Unknown argument {name!r}. The arguments are {', '.join(shown)}.")
-        if refusal := group.get(name, Arg()).refusal:
-            raise TypeError(f"{name} {refusal}")
-
-
-def _rename(call: inspect.BoundArguments, rest: dict[str, Any], group: Group) -> None:
-    "Move each argument in `rest` that came under its other name."
-    for name, arg in group.items():
-        if arg.same_as and (value := rest.pop(name, None)) is not None:
-            home = call.arguments if arg.same_as in call.signature.parameters else rest
-            if home.get(arg.same_as) is not None and not arg.overrides:
-                raise TypeError(f"{name} and {arg.same_as} are the same argument; give one of them")
-            home[arg.same_as] = value
-
-# %% ../../nbs/common/arguments.ipynb #bdd44108
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-def takes(group: Group) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    "Decorate a function whose `**kwargs` are the arguments of `group`."
+def delegates(
+    *targets: Any,  # The functions that get the `**kwargs`
+    but: Collection[str] = (),  # Their parameters that can't be given here
+    also: Collection[str] = (),  # Names of fastai's that are accepted, and not shown
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    "Decorate a function whose `**kwargs` are the optional parameters of `targets`."
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
-        real = inspect.signature(function)
-        *own, rest = real.parameters.values()
-        shared = [
-            Parameter(name, Parameter.KEYWORD_ONLY, default=arg.default, annotation=Annotated[arg.kind, arg.doc])
-            for name, arg in group.items()
-            if arg.doc and name not in real.parameters
-        ]
-        shown = [parameter.name for parameter in own + shared if parameter.name not in ("self", "cls")]
+        for target in targets:
+            fastcore.meta.delegates(target, keep=target is not targets[-1], but=list(but))(function)
+        shown = [name for name in inspect.signature(function).parameters if name not in ("self", "cls", "kwargs")]
 
         @wraps(function)
         def checked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            _check_names((name for name in kwargs if name not in shown), group, shown)
-            call = real.bind(*args, **kwargs)
-            _rename(call, call.arguments.setdefault(rest.name, {}), group)
-            return function(*call.args, **call.kwargs)
+            for name in kwargs:
+                plain = name.removeprefix("val_") if "val_bs" in shown else name  # as in fastai
+                if name not in shown and plain not in shown and plain not in also:
+                    raise TypeError(f"Unknown argument {name!r}. The arguments are {', '.join(shown)}.")
+            return function(*args, **kwargs)
 
-        checked.__signature__ = real.replace(parameters=own + shared)  # type: ignore[attr-defined]
         return checked
 
     return decorate
+
+
+def arguments_for(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    "Those `arguments` that are optional parameters of `function`."
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: arguments[p.name] for p in parameters if p.name in arguments and p.default is not p.empty}
 
 # %% ../../nbs/common/arguments.ipynb #7d4b408b
 Spelling = Callable[[str, object], str]  # takes an option's name, and its value or `...`

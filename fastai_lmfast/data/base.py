@@ -15,12 +15,15 @@ import inspect
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import asdict
 from functools import partial
+from itertools import islice
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,11 +38,11 @@ from fastai_lmfast.common.arrays import Array, digest_of
 from fastai_lmfast.common.parallel import Job
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.data.learner import meet_learners
-from fastai_lmfast.fit.schedule import Schedule, Window
+from fastai_lmfast.fit.schedule import Schedule, Window, store_usage
 from fastai_lmfast.settings import Settings, get_settings, in_force, resolve_seed
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.feed import to_device
-from fastai_lmfast.stream.preloader import Cursor, HasCursor
+from fastai_lmfast.stream.preloader import Cursor, HasCursor, Position
 
 # %% ../../nbs/data/base.ipynb #9428c83c
 _from_numpy, _as_subclass = torch.from_numpy, getattr(torch, "as_subclass")  # noqa: B009 (where fastai keeps torch's own)
@@ -126,6 +129,19 @@ def draws_random_numbers(function: Callable[[], Any]) -> bool:
         return bool(random_states() != before or repr(first) != repr(function()))
 
 
+class Part(NamedTuple):
+    "A loader on a part of some data."
+
+    loader: Any
+    in_words: str  # how much it holds
+
+
+def read_past(batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
+    rest = (batch for batch in batches)
+    deque(islice(rest, done), maxlen=0)
+    return rest
+
+
 def blank(kind: type) -> Any:
     return object.__new__(kind)
 
@@ -148,8 +164,32 @@ class WholeBatchLoader(HasCursor, TfmdDL):
     def store(self) -> TokenStore:
         raise NotImplementedError
 
+    # What the callbacks ask of any loader. `StockControl` answers the same for fastai's, and says what each means.
+    shards_itself = True
+
     def data_identity(self) -> str:
         return self.store.identity
+
+    def order_identity(self) -> Any:
+        return [self.shuffle, self.backwards, self.seed]
+
+    def part(self, schedule: Schedule, at: Window) -> Part:
+        self.sync_order(part := self.on_window(schedule, at))
+        return Part(part, store_usage(part.store, self.store))
+
+    def sync_order(self, part: Any) -> None:
+        part.cursor = self.cursor
+
+    def next_order(self) -> dict[str, Any]:
+        return {"position": asdict(self.cursor.position)}
+
+    def set_next_order(self, order: Mapping[str, Any]) -> None:
+        self.cursor.position = Position(**order["position"])
+
+    def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
+        if not self.can_jump:
+            return read_past(batches, done)
+        return (batch for batch in (batches if self.cursor.skip(done, len(self)) else ()))
 
     def on_window(self, schedule: Schedule, at: Window) -> "WholeBatchLoader":
         raise NotImplementedError

@@ -12,7 +12,6 @@ require_fastai(2)
 
 # %% ../../nbs/data/block.ipynb #05032080
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,18 +24,17 @@ from fastai.text.data import Pad_Chunk
 from fastcore.basics import chunked
 from typing_extensions import Self
 
-from fastai_lmfast.common.arguments import takes
+from fastai_lmfast.common.arguments import delegates
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.data.base import WholeBatchLoader, tell_of_rows, transforms_in
 from fastai_lmfast.data.loader import BlockLMDataLoader
-from fastai_lmfast.data.options import BLOCK_ARGUMENTS
 from fastai_lmfast.data.sorted import FastSortedDL
 from fastai_lmfast.data.splits import other_texts
 from fastai_lmfast.data.transform import StoreText
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.read.columns import TextCol
-from fastai_lmfast.read.reading import Reading
-from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ, recipe_and_options
+from fastai_lmfast.read.reading import TABLE_ARGUMENTS, Reading, reading_of
+from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ, build_options, recipe_and_options
 from fastai_lmfast.stream.plan import SEQ_LEN
 
 # %% ../../nbs/data/block.ipynb #973d24a7
@@ -70,10 +68,14 @@ class MeetLoader(Transform):
                 loader.before_batch.add(Pad_Chunk(seq_len=self.seq_len))
 
 # %% ../../nbs/data/block.ipynb #62dc9e6d
+_NOT_FOR_A_BLOCK = *TABLE_ARGUMENTS, "sample"
+_FOR_STOCKS_FOLDER = "output_dir", "output_names", "skip_if_exists", "extensions", "folders", "n_workers", "sep"
+
+
 class FastTextBlock(TransformBlock):
     "A `TransformBlock` for texts, which tokenises through the cached store."
 
-    @takes(BLOCK_ARGUMENTS)
+    @delegates(reading_of, build_options, but=_NOT_FOR_A_BLOCK, also=_FOR_STOCKS_FOLDER)
     def __init__(
         self,
         tok_tfm: Any = None,  # A tokenizer, or fastai's `Tokenizer`; by default fastai's own
@@ -93,7 +95,8 @@ class FastTextBlock(TransformBlock):
         recipe, options = recipe_and_options(
             {**kwargs, "tok": tok, "vocab": vocab, "min_freq": min_freq, "max_vocab": max_vocab}
         )
-        reading = replace(Reading.of(kwargs, text_col=text_cols), mark_fields=mark_fields)
+        reading = Reading.of(kwargs, text_col=text_cols, mark_fields=mark_fields)
+        reading = reading.for_tokenizer(knows_marks=not recipe.has_own_vocab)
         if not is_lm and text_cols is None:
             if reading.separator or reading.articles not in ("auto", "file"):
                 raise ValueError(
@@ -114,7 +117,7 @@ class FastTextBlock(TransformBlock):
         )
 
     @classmethod
-    @takes(BLOCK_ARGUMENTS)
+    @delegates(reading_of, build_options, but=_NOT_FOR_A_BLOCK, also=_FOR_STOCKS_FOLDER)
     def from_df(
         cls,
         text_cols: TextCol,  # A column's name or position, or several
@@ -134,7 +137,7 @@ class FastTextBlock(TransformBlock):
         return cls(None, vocab, is_lm, seq_len, backwards, min_freq, max_vocab, **columns, **kwargs)
 
     @classmethod
-    @takes(BLOCK_ARGUMENTS)
+    @delegates(reading_of, build_options, but=_NOT_FOR_A_BLOCK, also=_FOR_STOCKS_FOLDER)
     def from_folder(
         cls,
         path: StrPath,  # As in fastai, the vocabulary is counted on all its text files

@@ -13,14 +13,12 @@ require_fastai(2)
 # %% ../../nbs/data/control.ipynb #a86ed044
 import inspect
 import random
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from copy import copy
-from dataclasses import asdict
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, pairwise
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,94 +30,16 @@ from fastai.text.models.core import SentenceEncoder
 from fastcore.foundation import L
 
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.data.base import WholeBatchLoader, seeded, transform_name
+from fastai_lmfast.data.base import Part, WholeBatchLoader, read_past, seeded, transform_name
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.learner import text_vocab
 from fastai_lmfast.data.sorted import FastSortedDL
 from fastai_lmfast.data.transform import StoreText, end_token_for_padding, some_items, store_text_in, transformed
 from fastai_lmfast.fit.group import rank_and_world
-from fastai_lmfast.fit.schedule import Schedule, Window, store_usage, usage
+from fastai_lmfast.fit.schedule import Schedule, Window, usage
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.stream.preloader import Position
 from fastai_lmfast.text.kinds import recipe_of
 from fastai_lmfast.text.preprocessor import Preprocessor
-
-# %% ../../nbs/data/control.ipynb #89b859c1
-class Part(NamedTuple):
-    "A loader on a part of some data."
-
-    loader: Any
-    in_words: str  # how much it holds
-
-
-class Control(Protocol):
-    "One loader, as the callbacks see it."
-
-    shards_itself: bool  # whether it gives each process its own rows without fastai's `DistributedDL`
-
-    def data_identity(self) -> str:
-        "A digest of what it holds."
-
-    def order_identity(self) -> Any:
-        "What decides its order in every epoch, as JSON."
-
-    def part(self, schedule: Schedule, at: Window) -> Part:
-        "A loader on a window of its data."
-
-    def sync_order(self, part: Any) -> None:
-        "Decide the next order of `part`, so that a checkpoint needs this loader's order alone."
-
-    def next_order(self) -> dict[str, Any]:
-        "What decides the order of its next epoch."
-
-    def set_next_order(self, order: Mapping[str, Any]) -> None:
-        "Put back what `next_order` gave."
-
-    def sample_batch(self) -> Any:
-        "A batch that is the same whatever has been read."
-
-    def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
-        "The next epoch without its first `done` batches. `batches` is this loader, in any wrappers."
-
-# %% ../../nbs/data/control.ipynb #849591a0
-def _read_past(batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
-    rest = (batch for batch in batches)
-    deque(islice(rest, done), maxlen=0)
-    return rest
-
-
-class _Ours:
-    shards_itself = True
-
-    def __init__(self, dl: WholeBatchLoader) -> None:
-        self._dl = dl
-
-    def data_identity(self) -> str:
-        return self._dl.data_identity()
-
-    def order_identity(self) -> Any:
-        return [self._dl.shuffle, self._dl.backwards, self._dl.seed]
-
-    def part(self, schedule: Schedule, at: Window) -> Part:
-        self.sync_order(part := self._dl.on_window(schedule, at))
-        return Part(part, store_usage(part.store, self._dl.store))
-
-    def sync_order(self, part: Any) -> None:
-        part.cursor = self._dl.cursor
-
-    def next_order(self) -> dict[str, Any]:
-        return {"position": asdict(self._dl.cursor.position)}
-
-    def set_next_order(self, order: Mapping[str, Any]) -> None:
-        self._dl.cursor.position = Position(**order["position"])
-
-    def sample_batch(self) -> Any:
-        return self._dl.sample_batch()
-
-    def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
-        if not self._dl.can_jump:
-            return _read_past(batches, done)
-        return (batch for batch in (batches if self._dl.cursor.skip(done, len(self._dl)) else ()))
 
 # %% ../../nbs/data/control.ipynb #86276e5c
 def _transforms(dataset: Any) -> list[Any]:
@@ -187,6 +107,8 @@ def about_classifier(dls: Any, model: Any) -> dict[str, Any] | None:
     about["backwards"] = _is_backwards(dls.train_ds)
     if (text := store_text_in(dls.train_ds.tls[0])) and text.stand_in is not None:
         about["stand_in"] = text.stand_in
+    if text and text.marks_fields is not None:
+        about["mark_fields"] = text.marks_fields
     if text and text.column_names:
         about["text_col"] = list(map(str, text.column_names))
     for encoder in (module for module in model.modules() if isinstance(module, SentenceEncoder)):
@@ -265,8 +187,10 @@ def shuffle_like(part: Any, dl: Any) -> None:
         part.items.idxs.sort()  # it shuffles in place, from wherever the last epoch left it
 
 # %% ../../nbs/data/control.ipynb #b9a1cef6
-class _Stock:
-    shards_itself = False
+class StockControl:
+    "One of fastai's loaders, as the callbacks see it."
+
+    shards_itself = False  # whether it gives each process its own rows without fastai's `DistributedDL`
 
     def __init__(self, dl: Any) -> None:
         self._dl = dl
@@ -275,6 +199,7 @@ class _Stock:
         return digest_of([len(self._dl.dataset), item_lengths(self._dl), text_vocab(self._dl)])  # the best to be had
 
     def order_identity(self) -> Any:
+        "What decides its order in every epoch, as JSON."
         return rank_and_world()[1]
 
     def part(self, schedule: Schedule, at: Window) -> Part:
@@ -289,10 +214,12 @@ class _Stock:
         return Part(part, used)
 
     def sync_order(self, part: Any) -> None:
+        "Decide the next order of `part`, so that a checkpoint needs this loader's order alone."
         if part is not self._dl:
             shuffle_like(part, self._dl)
 
     def next_order(self) -> dict[str, Any]:
+        "What decides the order of its next epoch."
         order = {"rng": self._dl.rng.getstate()} if hasattr(self._dl, "rng") else {}
         return order | ({"items": list(self._dl.items.idxs)} if isinstance(self._dl, LMDataLoader) else {})
 
@@ -306,9 +233,9 @@ class _Stock:
         return self._dl.new(shuffle=False).one_batch() if hasattr(self._dl, "new") else next(iter(self._dl))
 
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
-        return _read_past(batches, done)
+        "The next epoch without its first `done` batches. `batches` is this loader, in any wrappers."
+        return read_past(batches, done)
 
 
-def control_of(dl: Any) -> Control:
-    "The control of any loader."
-    return _Ours(dl) if isinstance(dl, WholeBatchLoader) else _Stock(dl)
+def control_of(dl: Any) -> WholeBatchLoader | StockControl:
+    return dl if isinstance(dl, WholeBatchLoader) else StockControl(dl)

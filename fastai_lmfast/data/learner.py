@@ -84,7 +84,8 @@ def _check_group(learn: Any) -> None:
             f"This is one of {world_size} processes, and its loader gives it only its share of the rows, but they "
             "don't share their gradients. Fit inside `with learn.distrib_ctx():`."
         )
-    own, everyones = [train.data_identity(), train.seed], [None] * world_size
+    own = [train.data_identity(), train.seed]
+    everyones = [own] * world_size
     torch.distributed.all_gather_object(everyones, own)
     if everyones != [own] * world_size:
         raise RuntimeError(

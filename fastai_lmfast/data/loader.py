@@ -26,7 +26,7 @@ from fastai.text.data import LMDataLoader
 from fastai.torch_basics import explode_types
 from fastcore.basics import noop
 
-from fastai_lmfast.common.arguments import takes
+from fastai_lmfast.common.arguments import delegates
 from fastai_lmfast.data.base import (
     WholeBatchLoader,
     as_input,
@@ -40,11 +40,12 @@ from fastai_lmfast.data.base import (
     transforms_in,
 )
 from fastai_lmfast.data.dataset import StoreDataset
-from fastai_lmfast.data.options import FASTAI_ARGUMENTS, LM_LOADER_NAMES, check_for_validation
+from fastai_lmfast.data.options import FASTAI_NAMES, LM_LOADER_NAMES, check_for_validation
 from fastai_lmfast.data.transform import StoreText, some_items, store_text_in, transformed, transforms_after
 from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window
+from fastai_lmfast.read.articles import read_articles
 from fastai_lmfast.read.columns import TextCol
 from fastai_lmfast.read.items import is_frame
 from fastai_lmfast.settings import resolve_seed
@@ -53,7 +54,6 @@ from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.feed import Collator, Converters
 from fastai_lmfast.stream.plan import BS, SEQ_LEN, article_order, check_rows
 from fastai_lmfast.stream.preloader import LMPreLoader, Position
-from fastai_lmfast.text.sources import read_articles
 
 # %% ../../nbs/data/loader.ipynb #ced75295
 class FastLMDataLoader(WholeBatchLoader):
@@ -66,7 +66,7 @@ class FastLMDataLoader(WholeBatchLoader):
     _n_inp: int | None = None
     _ordering: Mapping[str, Any] = MappingProxyType({})  # the user's `get_idxs` and `shuffle_fn`
 
-    @takes(FASTAI_ARGUMENTS)
+    @delegates(also=FASTAI_NAMES)
     def __init__(
         self,
         store: TokenStore | StoreDataset,
@@ -79,9 +79,9 @@ class FastLMDataLoader(WholeBatchLoader):
         positions: bool = False,  # Give `(x, positions, y)`, counted from 0 at each article's start and each row's
         collate_fn: Callable[[Any], Any] | None = None,  # Takes a batch, and returns the one that the model gets
         collate_workers: int | None = None,  # Threads for `collate_fn`; by default the settings' `n_workers`
-        **kwargs: Any,
+        **kwargs: Any,  # `TfmdDL`'s, such as `device` and `after_batch`; `num_workers` runs `collate_fn` in processes
     ) -> None:
-        bs, split_idx, draw = check_int("bs", bs, 1), None, None
+        bs, split_idx, draw = check_int("bs", kwargs.pop("batch_size", None) or bs, 1), None, None
         if isinstance(store, StoreDataset):  # may be empty, as in an export
             split_idx, draw, store = store.split_idx, store.draw, store.store
         else:

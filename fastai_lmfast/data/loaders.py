@@ -13,10 +13,11 @@ require_fastai(2)
 # %% ../../nbs/data/loaders.ipynb #a2f70497
 import csv
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from fastai.data.core import DataLoaders
@@ -25,15 +26,22 @@ from fastai.text.data import LMDataLoader
 from fastai.torch_core import default_device
 from typing_extensions import Self
 
-from fastai_lmfast.common.arguments import takes, values_of
+from fastai_lmfast.common.arguments import delegates
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.data.base import draws_random_numbers, tell_of_rows
 from fastai_lmfast.data.control import stores_of
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.loader import FastLMDataLoader
-from fastai_lmfast.data.options import LM_ARGUMENTS, PAIR_ARGUMENTS, after_build, for_validation, pair_arguments
+from fastai_lmfast.data.options import (
+    FASTAI_NAMES,
+    LM_LOADER_NAMES,
+    PAIR_NAMES,
+    for_validation,
+    loader_arguments,
+)
 from fastai_lmfast.data.splits import (
     articles_of_files,
+    first_rows,
     folder_and_file,
     folder_split,
     other_texts,
@@ -41,76 +49,113 @@ from fastai_lmfast.data.splits import (
     split_as_stock,
 )
 from fastai_lmfast.errors import check_int, check_share
-from fastai_lmfast.read.columns import TextCol, wanted_columns, warn_if_text_is_passed_over
+from fastai_lmfast.read.columns import TextCol, check_first_column, is_by_default, wanted_columns
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import is_frame, open_source
 from fastai_lmfast.read.listing import files_in
 from fastai_lmfast.read.notes import FILE_SHIFT
-from fastai_lmfast.read.reading import READING_ARGUMENTS, Reading
+from fastai_lmfast.read.reading import TABLE_ARGUMENTS, Reading, reading_of
 from fastai_lmfast.read.source import Source
-from fastai_lmfast.read.tables import table_columns
 from fastai_lmfast.store.build import Built, build, build_alike
 from fastai_lmfast.store.core import VALID_PCT, TokenStore, follows_set_seed, train_and_valid
-from fastai_lmfast.store.options import recipe_and_options
-from fastai_lmfast.stream.plan import check_rows
+from fastai_lmfast.store.options import BuildOptions, build_options, recipe_and_options
+from fastai_lmfast.stream.plan import BS, check_rows
+from fastai_lmfast.text.recipe import Recipe
 
 # %% ../../nbs/data/loaders.ipynb #deaac3b6
+@delegates(FastLMDataLoader, but=["seed"], also=FASTAI_NAMES | {"seed"})
 def lm_pair(
-    train: TokenStore, valid: TokenStore | None, valid_pct: float, seed: int | None, arguments: Mapping[str, Any]
+    train: TokenStore,
+    valid: TokenStore | None,
+    valid_pct: float,
+    seed: int | None,
+    *,
+    bs: Annotated[int, "Rows in a batch, for each process"] = BS,
+    val_bs: Annotated[int | None, "The same for validation; by default `bs`"] = None,
+    shuffle: Annotated[bool, "Put the training texts in a new order each epoch"] = True,
+    stable_split: Annotated[bool | None, "Split by content, so that a text keeps its side as the corpus grows"] = None,
+    device: Annotated[Any, "Where batches go; by default fastai's `default_device()`"] = None,
+    after_batch: Annotated[Any, "fastai's transforms for a whole batch, on the device"] = None,
+    num_workers: Annotated[int | None, "Processes for `collate_fn`, in place of threads"] = 0,
+    **kwargs: Any,
 ) -> list[FastLMDataLoader]:
-    "A training and a validation loader. `arguments` has the `PAIR_ARGUMENTS`, and may have others."
-    given = pair_arguments(arguments)
-    values = values_of(PAIR_ARGUMENTS, given)
-    train, valid = train_and_valid(train, valid, valid_pct, seed, values["stable_split"])
-    for_train = {name: o for name, o in given.items() if not name.startswith("val_") and name != "stable_split"}
-    # As in fastai, `drop_last` goes with `shuffle`, and makes `get_preds` not shuffle.
-    for_train = {"bs": values["bs"], "shuffle": values["shuffle"], "drop_last": values["shuffle"]} | for_train
-    for_train["device"] = default_device() if values["device"] is None else values["device"]
-    for_valid = {"shuffle": False, "drop_last": False} | for_validation(given)
-    check_rows(train.n_tokens, check_int("bs", values["bs"], 1), "The training set")
+    "A training and a validation loader."
+    train, valid = train_and_valid(train, valid, valid_pct, seed, stable_split)
+    check_rows(train.n_tokens, check_int("bs", bs, 1), "The training set")
     if len(valid):
-        check_rows(valid.n_tokens, values["val_bs"] or values["bs"], "The validation set", "val_bs")
-    loader = FastLMDataLoader(StoreDataset(train, split_idx=0), seed=seed, **for_train)
+        check_rows(valid.n_tokens, val_bs or bs, "The validation set", "val_bs")
+    # As in fastai, `drop_last` goes with `shuffle`, and makes `get_preds` not shuffle.
+    for_train = {"shuffle": shuffle, "drop_last": shuffle, "after_batch": after_batch, "num_workers": num_workers}
+    for_train |= {name: value for name, value in kwargs.items() if not name.startswith("val_")}
+    device = default_device() if device is None else device
+    loader = FastLMDataLoader(StoreDataset(train, split_idx=0), bs, seed=seed, device=device, **for_train)
+    for_valid = {"bs": val_bs, "shuffle": False, "drop_last": False} | for_validation(kwargs)
     return [loader, loader.new(StoreDataset(valid, split_idx=1), **for_valid)]
 
+
+def _pair_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return loader_arguments(arguments, LM_LOADER_NAMES - {"seed"} | {"stable_split"})
+
 # %% ../../nbs/data/loaders.ipynb #63ae85a0
-def lm_builder(arguments: Mapping[str, Any], valid_pct: float | None, seed: int | None) -> Callable[[Source], Built]:
-    "A function that builds a source as `arguments` say."
-    if not arguments.get("is_lm", True):
+class Plan(NamedTuple):
+    "A constructor's checked arguments."
+
+    recipe: Recipe
+    options: BuildOptions
+    valid_pct: float
+    seed: int | None
+    for_pair: dict[str, Any]
+
+    def build(self, source: Source) -> Built:
+        return build(source, self.recipe, self.options)
+
+    @property
+    def splits_as_stock(self) -> bool:
+        return follows_set_seed(self.seed) and not self.for_pair.get("stable_split") and self.options.sample == 1
+
+    def loaders(self, train: TokenStore, valid: TokenStore | None) -> list[FastLMDataLoader]:
+        return lm_pair(train, valid, self.valid_pct, self.seed, **self.for_pair)
+
+
+_TEXT_NAMES = PAIR_NAMES | {"is_lm", "label_col", "label_delim", "y_block", "tok_text_col"}  # stock ignores labels too
+
+
+@delegates(lm_pair, build_options, reading_of, also=_TEXT_NAMES)
+def plan(
+    valid_pct: float | None,
+    seed: int | None,
+    *,
+    text_vocab: Annotated[Iterable[str] | None, "fastai's name for `vocab`"] = None,
+    tok_tfm: Annotated[Any, "fastai's name for `tok`"] = None,
+    **kwargs: Any,
+) -> Plan:
+    if not kwargs.get("is_lm", True):
         raise ValueError(
             "is_lm=False asks for a classifier's data. Use FastTextDataLoaders, with text_vocab=dls.vocab."
         )
-    pair_arguments(after_build(arguments))
-    check_share("valid_pct", valid_pct or 0, zero=True)
-    recipe, options = recipe_and_options(arguments, seed)
-    return lambda source: build(source, recipe, options)
+    for other, name, value in ("text_vocab", "vocab", text_vocab), ("tok_tfm", "tok", tok_tfm):
+        if value is not None and kwargs.get(name) is not None:
+            raise TypeError(f"{other} and {name} are the same argument; give one of them")
+        kwargs[name] = kwargs.get(name) if value is None else value
+    sample = 1.0 if callable(kwargs.get("sample")) else kwargs.pop("sample", 1.0)  # a function is fastai's method
+    for_pair, share = _pair_arguments(kwargs), check_share("valid_pct", valid_pct or 0, zero=True)
+    return Plan(*recipe_and_options(kwargs | {"sample": sample}, seed), share, seed, for_pair)
 
 
-def _splits_as_stock(seed: int | None, arguments: Mapping[str, Any]) -> bool:
-    return follows_set_seed(seed) and not arguments.get("stable_split") and arguments.get("sample", 1) == 1
-
-
-def table_sides(
-    table: Any, reading: Reading, valid_col: Any, valid_pct: float, seed: int | None, arguments: Mapping[str, Any]
-) -> tuple[TokenStore, TokenStore | None]:
+def table_sides(table: Any, reading: Reading, valid_col: Any, how: Plan) -> tuple[TokenStore, TokenStore | None]:
     "The store of a DataFrame or of a table's file, divided by `valid_col` if that is given."
 
-    def opened(how: Reading) -> Source:
-        return Files(str(table), how, [table], "csv") if isinstance(table, Path) else open_source(table, how)
+    def opened(reading: Reading) -> Source:
+        return Files(str(table), reading, [table], "csv") if isinstance(table, Path) else open_source(table, reading)
 
-    builder = lm_builder(arguments, valid_pct, seed)
-    if reading.columns == [0]:
-        warn_if_text_is_passed_over(table_columns(table, reading), 0)
     if valid_col is None:
-        store, origins = builder(source := opened(reading))
-        if not _splits_as_stock(seed, arguments):
+        store, origins = how.build(source := opened(reading))
+        if not how.splits_as_stock:
             return store, None
-        if is_frame(table):
-            return split_as_stock(store, origins, len(table), valid_pct)
         rows = origins if "empty" not in source.notes.seen else np.array([origin for origin, _ in source.records()])
-        return split_as_stock(store, rows.searchsorted(origins), len(rows), valid_pct)
+        return split_as_stock(store, rows.searchsorted(origins), len(rows), how.valid_pct)
     marked = rows_marked_valid(opened(replace(reading, columns=wanted_columns(valid_col))))
-    store, origins = builder(opened(reading))
+    store, origins = how.build(opened(reading))
     is_valid = np.isin(origins, marked)
     return store.select(np.flatnonzero(~is_valid)), store.select(np.flatnonzero(is_valid))
 
@@ -139,9 +184,8 @@ def converted(dls: Any, arguments: Mapping[str, Any]) -> list[FastLMDataLoader]:
         f"val_{name}": getattr(valid, name) for name in ("bs", "seq_len", "after_batch") if name not in arguments
     }
     theirs |= {"backwards": backwards, "do_setup": "after_batch" in arguments}
-    pair = lm_pair(
-        stores[0], stores[1] if stores[1:] else stores[0][:0], 0, arguments.get("seed"), theirs | dict(arguments)
-    )
+    valid_store, given = stores[1] if stores[1:] else stores[0][:0], _pair_arguments(arguments)
+    pair = lm_pair(stores[0], valid_store, 0, arguments.get("seed"), **(theirs | given))
     return pair + [pair[1].new(store, bs=dl.bs) for store, dl in zip(stores[2:], loaders[2:])]
 
 # %% ../../nbs/data/loaders.ipynb #e1ecffaa
@@ -153,7 +197,7 @@ class FastLMDataLoaders(DataLoaders):
         return cls(*loaders, path=path, device=loaders[0].device)
 
     @classmethod
-    @takes(PAIR_ARGUMENTS)
+    @delegates(lm_pair, also=PAIR_NAMES)
     def from_store(
         cls,
         train: TokenStore,
@@ -165,10 +209,10 @@ class FastLMDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders on stores or views. The training one shuffles."
-        return cls._of(lm_pair(train, valid, valid_pct, seed, kwargs), path)
+        return cls._of(lm_pair(train, valid, valid_pct, seed, **_pair_arguments(kwargs)), path)
 
     @classmethod
-    @takes(LM_ARGUMENTS | READING_ARGUMENTS)
+    @delegates(plan, also=_TEXT_NAMES)
     def from_files(
         cls,
         train: Any,  # Any source that `build_store` takes
@@ -180,14 +224,13 @@ class FastLMDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders on one source, or on two."
-        builder, reading = lm_builder(kwargs, valid_pct, seed), Reading.of(kwargs)
+        how, reading = plan(valid_pct, seed, **kwargs), Reading.of(kwargs)
         sources = [open_source(source, reading) for source in (train, valid) if source is not None]
-        store = builder(sources[0]).store
-        other = None if valid is None else build_alike(sources[1], store, recipe_and_options(kwargs, seed)[1])
-        return cls._of(lm_pair(store, other, valid_pct, seed, after_build(kwargs)), path)
+        store = how.build(sources[0]).store
+        return cls._of(how.loaders(store, None if valid is None else build_alike(sources[1], store, how.options)), path)
 
     @classmethod
-    @takes(LM_ARGUMENTS)
+    @delegates(plan, but=TABLE_ARGUMENTS, also=_TEXT_NAMES)
     def from_folder(
         cls,
         path: StrPath,
@@ -200,26 +243,24 @@ class FastLMDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders on the `.txt` files below `path`, in sorted order."
-        path, builder, reading = Path(path).expanduser(), lm_builder(kwargs, valid_pct, seed), Reading.of(kwargs)
+        path, how, reading = Path(path).expanduser(), plan(valid_pct, seed, **kwargs), Reading.of(kwargs)
         if valid_pct is not None and not splitter:
-            store, origins = builder(Files(str(path), reading, files := files_in(path)))
-            halves: tuple[TokenStore, TokenStore | None] = store, None
-            if _splits_as_stock(seed, kwargs):
+            store, origins = how.build(Files(str(path), reading, files := files_in(path)))
+            if how.splits_as_stock:
                 numbers = {os.path.abspath(file): i for i, file in enumerate(get_text_files(path))}
                 items = [numbers.get(os.path.abspath(files[i]), -1) for i in (origins >> FILE_SHIFT).tolist()]
                 if -1 not in items and len(set(items)) == len(items):  # each article is a file that stock reads too
-                    halves = split_as_stock(store, np.array(items), len(numbers), valid_pct)
-            return cls._of(lm_pair(*halves, valid_pct, seed, after_build(kwargs)), path)
+                    return cls._of(how.loaders(*split_as_stock(store, np.array(items), len(numbers), valid_pct)), path)
+            return cls._of(how.loaders(store, None), path)
         files, sides = folder_split(path, train, valid, valid_pct is not None, splitter)
-        recipe, options = recipe_and_options(kwargs, seed)
-        if not (options.vocab or recipe.has_own_vocab) and (every := other_texts(path, files)):
-            options = options.numbering_like(builder(Files(str(path), reading, every)).store.any_preprocessor())
-        built = build(Files(str(path), reading, files), recipe, options)
-        halves = articles_of_files(built, sides[0]), articles_of_files(built, sides[1])
-        return cls._of(lm_pair(*halves, 0, seed, after_build(kwargs)), path)
+        if not (how.options.vocab or how.recipe.has_own_vocab) and (every := other_texts(path, files)):
+            counted = how.build(Files(str(path), reading, every)).store
+            how = how._replace(options=how.options.numbering_like(counted.any_preprocessor()))
+        built = how.build(Files(str(path), reading, files))
+        return cls._of(how.loaders(articles_of_files(built, sides[0]), articles_of_files(built, sides[1])), path)
 
     @classmethod
-    @takes(LM_ARGUMENTS)
+    @delegates(plan, but=TABLE_ARGUMENTS, also=_TEXT_NAMES)
     def from_df(
         cls,
         df: Any,
@@ -234,11 +275,13 @@ class FastLMDataLoaders(DataLoaders):
         "Loaders on the texts of a DataFrame."
         if not is_frame(df):
             raise TypeError(f"df must be a DataFrame, not {repr(df)[:60]}. For other texts, see from_files.")
-        sides = table_sides(df, Reading.of(kwargs, text_col=text_col), valid_col, valid_pct, seed, kwargs)
-        return cls._of(lm_pair(*sides, valid_pct, seed, after_build(kwargs)), path)
+        how, reading = plan(valid_pct, seed, **kwargs), Reading.of(kwargs, text_col=text_col)
+        if is_by_default(text_col):
+            check_first_column(first_rows(df), "the DataFrame")
+        return cls._of(how.loaders(*table_sides(df, reading, valid_col, how)), path)
 
     @classmethod
-    @takes(LM_ARGUMENTS)
+    @delegates(plan, but=TABLE_ARGUMENTS, also=_TEXT_NAMES)
     def from_csv(
         cls,
         path: StrPath,
@@ -256,11 +299,15 @@ class FastLMDataLoaders(DataLoaders):
         "Loaders on the texts of a CSV file, which is never held in memory."
         reading = Reading.of(kwargs, text_col=text_col, header=header, delimiter=delimiter, quoting=quoting)
         folder, file = folder_and_file(path, csv_fname)
-        sides = table_sides(file, reading, valid_col, valid_pct, seed, kwargs)
-        return cls._of(lm_pair(*sides, valid_pct, seed, after_build(kwargs)), folder)
+        how = plan(valid_pct, seed, **kwargs)
+        if is_by_default(text_col):
+            check_first_column(
+                [row.cells for row in islice(Files(str(file), reading, [file], "csv").rows(), 100)], file
+            )
+        return cls._of(how.loaders(*table_sides(file, reading, valid_col, how)), folder)
 
     @classmethod
-    @takes(PAIR_ARGUMENTS)
+    @delegates(lm_pair, also=PAIR_NAMES)
     def from_dls(
         cls,
         dls: Any,  # Any stock language-model `DataLoaders`

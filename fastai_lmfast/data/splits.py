@@ -22,7 +22,7 @@ from fastcore.foundation import L
 
 from fastai_lmfast.common.arrays import Array, ranges
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.errors import SourceError
+from fastai_lmfast.errors import YES_OR_NO, SourceError
 from fastai_lmfast.read.listing import files_in
 from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.source import Source
@@ -60,6 +60,10 @@ def check_folders(path: Path, names: Any) -> list[Path]:
     return folders
 
 
+def first_rows(df: Any) -> list[dict[Any, str]]:
+    return [dict(zip(df.columns, map(str, row))) for row in df.head(100).itertuples(index=False, name=None)]
+
+
 def folder_and_file(path: StrPath, name: StrPath) -> tuple[Path, Path]:
     "The folder and the file that `from_csv` is given. `path` may be the file itself."
     path = Path(path).expanduser()
@@ -83,14 +87,11 @@ def folder_split(
     return first + second, [range(len(first)), range(len(first), len(first) + len(second))]
 
 # %% ../../nbs/data/splits.ipynb #4df4ec79
-_FLAGS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
-
-
 def rows_marked_valid(column: Source) -> list[int]:
     "The origins of the cells of `column` that say yes."
     marked = []
     for origin, text, _ in column:
-        if (flag := _FLAGS.get(text.strip().lower())) is None:
+        if (flag := YES_OR_NO.get(text.strip().lower())) is None:
             raise SourceError(f"{column.place(origin)}: valid_col must be true or false, or 1 or 0, not {text[:40]!r}.")
         if flag:
             marked.append(origin)

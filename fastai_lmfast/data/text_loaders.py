@@ -12,12 +12,15 @@ require_fastai(2)
 
 # %% ../../nbs/data/text_loaders.ipynb #909ce2e9
 import csv
+import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock
 from fastai.data.core import DataLoaders
 from fastai.data.transforms import (
@@ -31,34 +34,40 @@ from fastai.data.transforms import (
 from fastai.text.data import LMDataLoader, SortedDL
 from fastcore.basics import instantiate
 from fastcore.foundation import L
-from fastcore.meta import delegates
 from typing_extensions import Self
 
-from fastai_lmfast.common.arguments import given_of, takes
+from fastai_lmfast.common.arguments import arguments_for, delegates
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.data.block import FastTextBlock
-from fastai_lmfast.data.loaders import FastLMDataLoaders
+from fastai_lmfast.data.labels import Labels
+from fastai_lmfast.data.loaders import FastLMDataLoaders, lm_pair
 from fastai_lmfast.data.options import (
-    BLOCK_LOADER_ARGUMENTS,
+    BLOCK_NAMES,
     LM_LOADER_NAMES,
-    PAIR_ARGUMENTS,
+    PAIR_NAMES,
     SORTED_LOADER_NAMES,
-    TEXT_ARGUMENTS,
     check_for_validation,
-    pair_arguments,
+    loader_arguments,
 )
 from fastai_lmfast.data.sorted import FastSortedDL
-from fastai_lmfast.data.splits import check_folders, folder_and_file, rows_marked_valid
+from fastai_lmfast.data.splits import check_folders, first_rows, folder_and_file, rows_marked_valid
 from fastai_lmfast.data.transform import file_texts, folder_name, is_missing, text_keys
 from fastai_lmfast.errors import SourceError, check_share
-from fastai_lmfast.read.columns import TextCol, choose_columns, wanted_columns, warn_if_text_is_passed_over
+from fastai_lmfast.read.columns import (
+    TextCol,
+    check_first_column,
+    choose_columns,
+    is_by_default,
+    wanted_columns,
+)
+from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import Items, is_frame
-from fastai_lmfast.read.reading import FILE_ARGUMENTS, Reading
-from fastai_lmfast.read.tables import read_frame
+from fastai_lmfast.read.notes import Notes
+from fastai_lmfast.read.reading import TABLE_ARGUMENTS, Reading, reading_of
 from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.store.core import VALID_PCT, check_has_valid, split_order
-from fastai_lmfast.store.options import COUNTING_ARGUMENTS, TOKENIZER_ARGUMENTS
+from fastai_lmfast.store.options import build_options
 from fastai_lmfast.store.ranking import is_held_out
 from fastai_lmfast.stream.plan import SEQ_LEN
 
@@ -82,18 +91,17 @@ def random_splitter(
     return split
 
 # %% ../../nbs/data/text_loaders.ipynb #101d86dd
-def text_block(arguments: Mapping[str, Any], **own: Any) -> FastTextBlock:
-    "The block for the `TEXT_ARGUMENTS` among `arguments`."
-    if "dl_type" not in arguments:
-        check_for_validation(arguments, LM_LOADER_NAMES if own["is_lm"] else SORTED_LOADER_NAMES)
-    pair_arguments(arguments, PAIR_ARGUMENTS | BLOCK_LOADER_ARGUMENTS)
-    return FastTextBlock(**given_of(FILE_ARGUMENTS | TOKENIZER_ARGUMENTS | COUNTING_ARGUMENTS, arguments), **own)
+_NOT_HERE = *TABLE_ARGUMENTS, "tok", "vocab", "sample"  # fastai has other names for the first three kinds
 
 
-def loader_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    "Those `arguments` that `DataBlock.dataloaders` takes. Its `after_batch` comes from the block's `batch_tfms`."
-    given = pair_arguments(arguments, PAIR_ARGUMENTS | BLOCK_LOADER_ARGUMENTS)
-    return {name: value for name, value in given.items() if name not in ("stable_split", "after_batch")}
+def block_and_loader_arguments(arguments: Mapping[str, Any], **own: Any) -> tuple[FastTextBlock, dict[str, Any]]:
+    "The text block, and the arguments for `DataBlock.dataloaders`. `after_batch` goes to the block's `batch_tfms`."
+    names = LM_LOADER_NAMES | BLOCK_NAMES
+    if not (own["is_lm"] or "dl_type" in arguments):
+        check_for_validation(arguments, SORTED_LOADER_NAMES)
+    given = loader_arguments(arguments, names)
+    given.pop("after_batch", None)
+    return FastTextBlock(**arguments_for(FastTextBlock, arguments), **own), given
 
 
 def folder_block(
@@ -161,6 +169,30 @@ def label_parts(df: Any, label_col: Any, label_delim: str | None, y_block: Any) 
     )
 
 
+def frame_of(source: Files, label_col: Any, label_delim: str | None) -> tuple[Any, Any]:
+    "A table's file as a DataFrame, and its `label_col` there. Without one, no column is read as labels."
+    if not (rows := [row for row in source.rows() if any(str(cell or "").strip() for cell in row.cells.values())]):
+        raise SourceError(f"{source.name} holds no rows.")
+    source.warn()
+    frame, as_csv = pd.DataFrame([row.cells for row in rows], dtype=object), io.StringIO()
+    # pandas would take the text `NA` for a missing value, so it is asked only for the types of the other columns.
+    others = [name for name in frame if name not in rows[0].text_names]
+    frame[others].assign(**{"": 0}).to_csv(as_csv, header=False, index=False)
+    typed = pd.read_csv(io.StringIO(as_csv.getvalue()), header=None)
+    frame = frame.assign(**{name: typed[i] for i, name in enumerate(others)})
+    if label_col is not None:
+        labels = Labels.of(rows, label_col, label_delim, source)
+        for name in labels.columns:
+            frame[name] = [int(name in own) for own in labels.of_texts] if labels.are_columns else None
+        if not labels.are_columns:
+            label_col = list(frame).index(labels.columns[0])
+            typed_labels = labels.of_texts if label_delim else labels.typed()  # as fastai splits a cell into strings
+            cells = typed_labels if labels.is_multi else [next(iter(own), None) for own in typed_labels]
+            frame[labels.columns[0]] = cells
+    has_names = source.reading.dialect.header is not None or source.formats[0] not in ("csv", "tsv")
+    return frame if has_names else frame.set_axis(range(frame.shape[1]), axis=1), label_col
+
+
 def row_texts(df: Any, text_col: TextCol) -> Iterator[str]:
     return (text for _, text in Items(df, Reading.of({"text_col": text_col})).records())
 
@@ -183,7 +215,7 @@ class FastTextDataLoaders(DataLoaders):
         return cls(*dls.loaders, path=dls.path, device=dls.device)
 
     @classmethod
-    @takes(TEXT_ARGUMENTS)
+    @delegates(lm_pair, build_options, reading_of, but=_NOT_HERE, also=PAIR_NAMES | BLOCK_NAMES)
     def from_folder(
         cls,
         path: StrPath,
@@ -202,7 +234,8 @@ class FastTextDataLoaders(DataLoaders):
     ) -> Self:
         "Loaders on the `.txt` files below `path`, each labelled by its folder."
         path = Path(path).expanduser()
-        text = text_block(kwargs, tok_tfm=tok_tfm, vocab=text_vocab, is_lm=is_lm, seq_len=seq_len, backwards=backwards)
+        own = {"tok_tfm": tok_tfm, "vocab": text_vocab, "is_lm": is_lm, "seq_len": seq_len, "backwards": backwards}
+        text, for_loaders = block_and_loader_arguments(kwargs, **own)
         if splitter is None and valid_pct is not None:
             texts_of = partial(file_texts, reading=Reading.of(kwargs)) if kwargs.get("stable_split") else None
             splitter = random_splitter(valid_pct, seed, texts_of)
@@ -210,10 +243,10 @@ class FastTextDataLoaders(DataLoaders):
             text.counting(path)
         blocks = [text] if is_lm else [text, CategoryBlock(vocab=vocab)]
         block = folder_block(path, train, valid, valid_pct is not None, splitter, blocks, kwargs.get("after_batch"))
-        return cls.from_dblock(block, path, path, seed=seed, **loader_arguments(kwargs))
+        return cls.from_dblock(block, path, path, seed=seed, **for_loaders)
 
     @classmethod
-    @takes(TEXT_ARGUMENTS)
+    @delegates(lm_pair, build_options, reading_of, but=_NOT_HERE, also=PAIR_NAMES | BLOCK_NAMES)
     def from_df(
         cls,
         df: Any,
@@ -237,8 +270,10 @@ class FastTextDataLoaders(DataLoaders):
         if not is_frame(df):
             raise TypeError(f"df must be a DataFrame, not {repr(df)[:60]}")
         own = {"tok_tfm": tok_tfm, "vocab": text_vocab, "is_lm": is_lm, "seq_len": seq_len, "backwards": backwards}
-        blocks, get_y = [text_block(kwargs, text_cols=text_col, tok_text_col=tok_text_col, **own)], None
-        warn_if_text_is_passed_over(list(df.columns), text_col)
+        text, for_loaders = block_and_loader_arguments(kwargs, text_cols=text_col, tok_text_col=tok_text_col, **own)
+        blocks, get_y = [text], None
+        if is_by_default(text_col):
+            check_first_column(first_rows(df), "the DataFrame")
         if not is_lm:
             df, get_y, y_block = label_parts(df, label_col, label_delim, y_block)
             blocks += L(y_block)
@@ -247,10 +282,10 @@ class FastTextDataLoaders(DataLoaders):
         block = DataBlock(
             blocks, get_x=ColReader(tok_text_col), get_y=get_y, splitter=splitter, batch_tfms=kwargs.get("after_batch")
         )
-        return cls.from_dblock(block, df, path, seed=seed, **loader_arguments(kwargs))
+        return cls.from_dblock(block, df, path, seed=seed, **for_loaders)
 
     @classmethod
-    @delegates(from_df.__func__)  # type: ignore[attr-defined, untyped-decorator]
+    @delegates(from_df.__func__, also=PAIR_NAMES | BLOCK_NAMES)  # type: ignore[attr-defined]
     def from_csv(
         cls,
         path: StrPath,
@@ -263,7 +298,13 @@ class FastTextDataLoaders(DataLoaders):
         "Loaders on the texts and labels of a CSV file."
         folder, file = folder_and_file(path, csv_fname)
         reading = Reading.of({"text_col": 0, **kwargs}, header=header, delimiter=delimiter, quoting=quoting)
-        reading = reading.with_label_delim(kwargs.get("label_delim"))
-        has_names = not kwargs.get("is_lm") and are_categories(kwargs.get("y_block"))
-        labels = wanted_columns(kwargs.get("label_col", 1), "label_col") if has_names else []
-        return cls.from_df(read_frame(file, reading, labels), folder, **kwargs)
+        label_col, label_delim = kwargs.get("label_col", 1), kwargs.get("label_delim")
+        reading = reading if kwargs.get("is_lm") else reading.with_labels(label_delim)
+        source = Files(str(file), reading, [file], "csv")
+        if is_by_default(kwargs.get("text_col", 0)):
+            check_first_column([row.cells for row in islice(source.rows(), 100)], file)
+            kwargs["text_col"], source.notes = [0], Notes()
+        if kwargs.get("is_lm") or not are_categories(kwargs.get("y_block")):
+            return cls.from_df(frame_of(source, None, None)[0], folder, **kwargs)
+        frame, kwargs["label_col"] = frame_of(source, label_col, kwargs.pop("label_delim", None))
+        return cls.from_df(frame, folder, **kwargs)

@@ -365,6 +365,10 @@ class StoreText(Transform):
     def vocab(self) -> list[str]:
         return self.preprocessor.vocab
 
+    @cached_property
+    def marks_fields(self) -> bool | None:
+        return self._reading.mark_fields
+
     @property
     def column_names(self) -> list[Any]:
         return self._text_names

@@ -65,7 +65,7 @@ def softmax_by_torch(logits: torch.Tensor, targets: Targets, scale: torch.Tensor
     of_target, of_all = values.gather(1, tokens), None if b is None else values.mean(1, keepdim=True)
     total = values.exp_().sum(1, keepdim=True)
     loss = torch.where(a > 0, a * (total.log() - of_target), 0).sum()
-    if b is not None:
+    if b is not None and of_all is not None:
         loss += (b * (total.log() - of_all)).sum()
     if scale is not None:
         by_logits = values.mul_((a if b is None else a + b) * scale / total).scatter_add_(1, tokens, -a * scale)

@@ -68,15 +68,25 @@ def choose_columns(columns: Sequence[Any], wanted: list[Column], where: object, 
     return positions
 
 
-def warn_if_text_is_passed_over(columns: Sequence[Any], text_col: object) -> None:
-    "fastai's default, `text_col=0`, takes the labels for the text if they come first."
-    names = list(map(loose, columns))
-    if isinstance(text_col, int) and text_col == 0 and "text" in names[1:]:
-        name = columns[names.index("text", 1)]
-        warn(
-            f"Read the first column, {columns[0]!r}, and passed over {name!r}. "
-            f"Choose by name, as in {option('text_col', name)}."
+def is_by_default(text_col: object) -> bool:
+    return isinstance(text_col, int) and text_col == 0
+
+
+def check_first_column(rows: Sequence[Mapping[Any, Any]], where: object) -> None:
+    "fastai's default, `text_col=0`, takes the labels or the ids for the text if they come first."
+    if not rows:
+        return
+    first, *others = rows[0]
+    sizes = {name: sum(len(str(row.get(name) or "")) for row in rows) for name in rows[0]}
+    n_words = {name: sum(len(str(row.get(name) or "").split()) for row in rows) / len(rows) for name in rows[0]}
+    longest = max(others, key=sizes.__getitem__, default=first)
+    if n_words[first] <= 2 and n_words[longest] >= 3 and sizes[longest] > 2 * sizes[first]:
+        raise SourceError(
+            f"The first column of {where}, {first!r}, is the text by default, but it holds labels or ids. "
+            f"Choose with {option('text_col', longest)}, or with {option('text_col', [0])} if that one is meant."
         )
+    if named := [name for name in others if loose(name) == "text"]:
+        warn(f"Read the first column, {first!r}, and passed over {named[0]!r}. Choose with {option('text_col')}.")
 
 # %% ../../nbs/read/columns.ipynb #62eab8e7
 def is_conversation(cell: Any) -> bool:
@@ -99,6 +109,7 @@ def record_rows(records: Iterable[tuple[int, Any]], wanted: list[Column], where:
     columns += [c for c in exact if c not in columns]
     keys = [columns[i] for i in choose_columns(columns, wanted, where)] if columns else []
     positions = [c for c in wanted if isinstance(c, int)]
+    usual = {key for _, record in head if isinstance(record, Mapping) and set(keys) & set(record) for key in record}
     for number, record in chain(head, records):
         if isinstance(record, list) and positions and not is_conversation(record):
             yield number, [record[i] if -len(record) <= i < len(record) else None for i in positions]
@@ -106,7 +117,20 @@ def record_rows(records: Iterable[tuple[int, Any]], wanted: list[Column], where:
             yield number, (record,)
         else:
             keys = keys or [list(record)[i] for i in choose_columns(list(record), wanted, where)]
-            yield number, [record[key] if key in record else _loosely(record, key) for key in keys]
+            cells = [record[key] if key in record else _loosely(record, key) for key in keys]
+            if cells[0] is None and not set(map(loose, keys)) & set(map(loose, record)):
+                _check_has_no_other_text(record, usual, f"{where}, line {number:,}", keys[0])
+            yield number, cells
+
+
+def _check_has_no_other_text(record: Mapping[Any, Any], usual: set[Any], place: str, key: Any) -> None:
+    if others := [
+        name for name, cell in record.items() if name not in usual and isinstance(cell, str) and cell.strip()
+    ]:
+        raise SourceError(
+            f"{place} has no {key!r}, but has {others[0]!r}. Give every record the same key, or read them apart "
+            f"with {option('text_col')}."
+        )
 
 
 def _loosely(record: Mapping[Any, Any], key: Any) -> Any:
@@ -132,16 +156,15 @@ def _cell_text(cell: Any, where: object, number: int) -> str:
     return "" if cell != cell else str(cell)
 
 
+def joined_text(cells: Sequence[Any], mark_fields: bool | None, where: object, number: int) -> str:
+    "The text of a row, empty if all its `cells` are. `where` ends in the word for a row."
+    if len(cells) == 1 and not mark_fields:
+        return cells[0] if type(cells[0]) is str else str(_cell_text(cells[0], where, number))
+    texts = [_cell_text(cell, where, number) for cell in cells]
+    if not any(map(str.strip, texts)):
+        return ""
+    return " ".join(texts if mark_fields is False else (f"xxfld {i} {text}" for i, text in enumerate(texts, 1)))
+
+
 def join_rows(rows: Cells, mark_fields: bool | None, where: object) -> Records:
-    "One text for each row, empty if all its cells are. `where` ends in the word for a row."
-    for number, cells in rows:
-        if len(cells) == 1 and not mark_fields:
-            cell = cells[0]
-            yield number, cell if type(cell) is str else str(_cell_text(cell, where, number))
-            continue
-        texts = [_cell_text(cell, where, number) for cell in cells]
-        if not any(map(str.strip, texts)):
-            yield number, ""
-            continue
-        marked = (f"xxfld {i} {text}" for i, text in enumerate(texts, 1))
-        yield number, " ".join(texts if mark_fields is False else marked)
+    return ((number, joined_text(cells, mark_fields, where, number)) for number, cells in rows)

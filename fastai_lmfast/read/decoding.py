@@ -100,8 +100,6 @@ def chunks_of(raw: IO[bytes], where: str) -> Iterator[bytes]:
     return chain([head], iter(partial(raw.read, CHUNK_BYTES), b""))
 
 # %% ../../nbs/read/decoding.ipynb #307ab965
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
-_ENCODINGS += ["cp1252", "cp1251", "gb18030", "cp932", "big5", "cp949"]
 _NO_FORMAT = None, "text/plain", "application/octet-stream"
 _BOMS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 
@@ -130,13 +128,22 @@ def _not_text(where: str, mime_type: str | None) -> SourceError:
     )
 
 
+def _guesses(sample: bytes) -> Any:
+    "What `sample` may be, the likeliest first."
+    chardet = import_module("chardet")
+    options = {"prefer_superset": True, "encoding_era": chardet.EncodingEra.MODERN_WEB, "compat_names": False}
+    return chardet.detect_all(sample, ignore_threshold=True, max_bytes=1 << 20, **options)
+
+
 def _encoding_of(sample: bytes, given: str | None, where: str, note: Note) -> str:
     is_utf8 = _is_mostly_utf8(sample)
     if is_utf8 and not given and not _is_binary(sample):  # as nearly always; asking would take longer than tokenising
         return "utf-8-sig"
     # Text may well start with "BM" or "MZ", which `chardet` takes for a picture's or a program's signature.
-    shown = sample if _is_binary(sample) or sample.startswith((*_BOMS, b"%PDF-")) else b"\n\n" + sample
-    found = import_module("chardet").detect(shown, include_encodings=_ENCODINGS, compat_names=False, max_bytes=1 << 20)
+    # And a few accents would drown in plain lines.
+    is_marked = _is_binary(sample) or sample.startswith((*_BOMS, b"%PDF-"))
+    shown = sample if is_marked else b"\n".join([b"\n", *(line for line in sample.splitlines() if not line.isascii())])
+    found, *others = _guesses(shown)
     encoding, is_known_format = found["encoding"], found["mime_type"] not in _NO_FORMAT
     if given and not sample.startswith(_BOMS) and not is_known_format:
         return given
@@ -150,8 +157,11 @@ def _encoding_of(sample: bytes, given: str | None, where: str, note: Note) -> st
         return str(encoding)
     if is_utf8 or encoding.startswith("utf-8"):
         return "utf-8-sig"
-    if not re.search(rb"[\x80-\xff]{3}", sample):  # accents among plain letters, however few there are to judge by
-        encoding = "cp1252"
+    western = next((other["confidence"] for other in others if other["encoding"] == "cp1252"), 0)
+    if not re.search(rb"[\x80-\xff]{4}", sample):  # accents among plain letters
+        encoding = "cp1252" if found["confidence"] - western < 0.015 else encoding  # too few to tell: the commonest
+    elif found["confidence"] < 0.1:
+        raise SourceError(f"{where} is not UTF-8, and its encoding can't be told. Name it with {option('encoding')}.")
     note(f"encoding {encoding}", 0)
     return str(encoding)
 

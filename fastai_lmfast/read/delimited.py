@@ -17,7 +17,7 @@ from typing import Annotated, Any, NamedTuple
 
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.read.columns import Cells, Column, choose_columns, loose
+from fastai_lmfast.read.columns import Column, loose
 from fastai_lmfast.read.decoding import MAX_ARTICLE, check_length
 from fastai_lmfast.read.notes import Note
 
@@ -31,6 +31,7 @@ class Dialect:
     quoting: Annotated[int | None, "3, which is csv.QUOTE_NONE, makes all quotation marks text"] = None
     quotechar: Annotated[str | None, "A table's quotation mark; by default the double one"] = None
     label_delim: str | None = None  # it stands inside cells, so it is never guessed to be the delimiter
+    has_labels: bool = False  # and so more than one column
 
     def __post_init__(self) -> None:
         if not (self.header in ("infer", None) or (isinstance(self.header, int) and self.header >= 0)):
@@ -205,8 +206,21 @@ def _find_layout(samples: dict[str, list[Row]], names: set[str]) -> tuple[str, i
     return best.delimiter if best.minus_width < -1 else _NO_DELIMITER, best.header_line, bool(named)
 
 
-def _body(rows: Iterator[Row], width: int, delimiter: str, where: object) -> Iterator[Row]:
+def _without_last_delimiters(header: list[str], sample: list[Row]) -> list[str]:
+    "`header`, without the columns that are only there because each line ends in the delimiter."
+    width = len(header)
+    while width > 1 and not header[width - 1].strip():
+        if 2 * sum(bool(_filled(cells[width - 1 : width])) for _, cells in sample) >= len(sample) - 1:
+            break
+        width -= 1
+    return header[:width]
+
+
+def _body(rows: Iterator[Row], header: list[str], delimiter: str, where: object) -> Iterator[Row]:
+    width = len(header)
     for number, cells in rows:
+        if width > 1 and cells[0].lstrip("\ufeff") == header[0] and cells[1:width] == header[1:]:
+            continue  # files that were joined end to end each brought their header
         if len(cells) != width:
             if _filled(cells[width:]):
                 raise SourceError(
@@ -214,7 +228,7 @@ def _body(rows: Iterator[Row], width: int, delimiter: str, where: object) -> Ite
                     f"around text that holds {delimiter!r}, "
                     f"or name the file's own with {option('quotechar')} or {option('delimiter')}."
                 )
-            cells += [""] * (width - len(cells))
+            cells = cells[:width] + [""] * (width - len(cells))
         yield number, cells
 
 # %% ../../nbs/read/delimited.ipynb #53295aac
@@ -244,17 +258,18 @@ def delimited_table(
             note("title", number)
     else:
         return [], rows
+    sample = samples.get(delimiter, [])
     if dialect.header is None:
-        rows, header = chain([(number, header)], rows), [str(i) for i in range(len(header))]
-    elif dialect.header == "infer" and not named and "text" not in map(loose, header):
+        needs_columns = dialect.delimiter or dialect.has_labels or any(column != 0 for column in wanted)
+        if len(header) > 1 and not needs_columns and all(_is_prose(cells) for _, cells in sample):
+            raise SourceError(
+                f"{where} has no header, and a space follows {delimiter!r} in every row, as it would in a text. "
+                f"If it parts cells, pass {option('delimiter', delimiter)}; if not, {option('delimiter', chr(9))}."
+            )
+        rows = chain([(number, header)], rows)
+        header = [_NO_DELIMITER] * len(header)  # which no row repeats
+        return [str(i) for i in range(len(header))], _body(rows, header, delimiter, where)
+    if dialect.header == "infer" and not named and "text" not in map(loose, header):
         note("header", number)
-    return header, _body(rows, len(header), delimiter, where)
-
-
-def delimited_rows(
-    lines: Iterable[str], is_tsv: bool, dialect: Dialect, wanted: list[Column], where: object, note: Note
-) -> Cells:
-    "The text cells of each row below the header."
-    header, rows = delimited_table(lines, is_tsv, dialect, wanted, where, note)
-    positions = choose_columns(header, wanted, where) if header else []
-    return ((number, [cells[i] for i in positions]) for number, cells in rows)
+    header = _without_last_delimiters(header, sample)
+    return header, _body(rows, header, delimiter, where)

@@ -12,9 +12,9 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, chain, tee
 from stat import S_ISREG
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import xxhash
 
@@ -23,57 +23,77 @@ from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import SourceError, import_extra, without_credentials
-from fastai_lmfast.read.columns import choose_columns, join_rows, record_rows
-from fastai_lmfast.read.cutting import CUTTERS, between_markers, lines_of
+from fastai_lmfast.read.columns import choose_columns, joined_text, loose, record_rows
+from fastai_lmfast.read.cutting import CUTTERS, between_markers, lines_of, split_at
 from fastai_lmfast.read.decoding import CHUNK_BYTES, chunks_of, text_of
-from fastai_lmfast.read.delimited import delimited_rows
+from fastai_lmfast.read.delimited import delimited_table
 from fastai_lmfast.read.json_values import json_records
 from fastai_lmfast.read.listing import TABLES, Fetcher, File, ending, text_files
 from fastai_lmfast.read.notes import END_OF_TEXT, FILE_SHIFT, WHOLE_FILE, Note, Records
 from fastai_lmfast.read.reading import Reading
-from fastai_lmfast.read.source import Source
+from fastai_lmfast.read.source import Source, without_half_pairs
 
 # %% ../../nbs/read/files.ipynb #d172ea7c
-def _text(raw: IO[bytes], how: Reading, where: str, note: Note) -> Records:
+# Each row's number and text cells. If the whole row is wanted: all its cells by name, and the names of the text's.
+Rows = Iterator[tuple[int, Sequence[Any], dict[str, Any], Sequence[str]]]
+
+
+def _text(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool) -> Rows:
     chunks = text_of(raw, how.encoding or ("utf-8" if how.separator == "\0" else None), how.errors, where, note)
-    records = between_markers(how.separator, chunks, where) if how.separator else CUTTERS[how.articles](chunks, where)
+    if how.separator:
+        records = between_markers(how.separator, chunks, where)
+    elif whole and how.articles == "line":
+        records = split_at("\n", chunks, where)
+    else:
+        records = CUTTERS[how.articles](chunks, where)
     for line, text in records:
         if line == WHOLE_FILE and how.articles == "auto" and END_OF_TEXT in text:
             note("marker", line)
-        yield line, f"xxfld 1 {text}" if how.mark_fields and text.strip() else text
+        yield line, [text], {"file": where, "line": str(line)} if line else {"file": where}, ()
 
 
-def _json(raw: IO[bytes], how: Reading, where: str, note: Note) -> Records:
+def _json(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool) -> Rows:
     records = json_records(text_of(raw, how.encoding, how.errors, where, note), how.field, how.columns, where)
-    return join_rows(record_rows(records, how.columns, where), how.mark_fields, f"{where}, line")
+    if not whole:
+        yield from ((number, texts, {}, ()) for number, texts in record_rows(records, how.columns, where))
+        return
+    (records, again), wanted = tee(records), {loose(column) for column in how.columns or ["text"]}
+    for (number, texts), (_, record) in zip(record_rows(records, how.columns, where), again):
+        items = enumerate(record) if isinstance(record, list) else record.items() if isinstance(record, dict) else []
+        cells = {str(name): cell for name, cell in items}
+        is_only_text = list(cells.values()) == list(texts)  # whatever its field is called
+        yield (
+            number,
+            texts,
+            cells,
+            [name for i, name in enumerate(cells) if is_only_text or {loose(name), str(i)} & wanted],
+        )
 
 
-def _delimited(raw: IO[bytes], how: Reading, where: str, note: Note, is_tsv: bool) -> Records:
+def _delimited(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool, is_tsv: bool) -> Rows:
     lines = lines_of(text_of(raw, how.encoding, how.errors, where, note), where)
-    return join_rows(
-        delimited_rows(lines, is_tsv, how.dialect, how.columns, where, note), how.mark_fields, f"{where}, line"
-    )
+    header, rows = delimited_table(lines, is_tsv, how.dialect, how.columns, where, note)
+    positions, expected = choose_columns(header, how.columns, where) if header else [], None
+    names = [name if header.index(name) == i else f"{name}.{i}" for i, name in enumerate(header)]
+    of_texts = [names[i] for i in positions]
+    for number, cells in rows:
+        if whole and len(header) == 1:  # with one column, a blank line is a blank text
+            yield from ((blank, [""], {names[0]: ""}, of_texts) for blank in range(expected or number, number))
+            expected = number + 1 + cells[0].count("\n")
+        yield number, [cells[i] for i in positions], dict(zip(names, cells)) if whole else {}, of_texts
 
 
-def parquet_rows(raw: IO[bytes], how: Reading, where: str, with_others: bool) -> Iterator[tuple[Any, ...]]:
-    "First the names of the text columns and, if wanted, of the others after them. Then each row's cells."
+def _parquet(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool) -> Rows:
     parquet, arrow = import_extra("pyarrow.parquet", "parquet"), import_extra("pyarrow", "parquet")
     try:
         table = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
         columns = [c for c in table.schema_arrow.names if not c.startswith("__index_level_")]
         names = [columns[i] for i in choose_columns(columns, how.columns, where)]
-        if with_others:
-            names += [name for name in columns if name not in names]
-        yield tuple(names)
-        for batch in table.iter_batches(256, columns=list(set(names))):
-            yield from zip(*(batch[name].to_pylist() for name in names))
+        batches = table.iter_batches(256, columns=columns if whole else list(set(names)))
+        for number, cells in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+            yield number, [cells[name] for name in names], cells, names
     except (arrow.ArrowException, OSError) as e:
         raise SourceError(f"Can't read {where} as Parquet: {e}") from None
-
-
-def _parquet(raw: IO[bytes], how: Reading, where: str, note: Note) -> Records:
-    rows = islice(enumerate(parquet_rows(raw, how, where, with_others=False)), 1, None)
-    return join_rows(rows, how.mark_fields, f"{where}, row")
 
 # %% ../../nbs/read/files.ipynb #d664b148
 def table_kind(raw: IO[bytes], how: Reading, where: str) -> str:
@@ -83,7 +103,7 @@ def table_kind(raw: IO[bytes], how: Reading, where: str) -> str:
     return "json" if how.field or re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', head) else "tsv"
 
 
-READERS: dict[str, Callable[[IO[bytes], Reading, str, Note], Records]] = {
+READERS: dict[str, Callable[[IO[bytes], Reading, str, Note, bool], Rows]] = {
     "text": _text,
     "json": _json,
     "csv": partial(_delimited, is_tsv=False),
@@ -112,6 +132,19 @@ def _status(path: str) -> tuple[int, ...]:
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
 
 # %% ../../nbs/read/files.ipynb #28fa21cf
+class Row(NamedTuple):
+    "A row of a table, or an article of a text file, whose cells are then its `file` and any `line`."
+
+    origin: int
+    text: str
+    cells: dict[str, Any]
+    text_names: Sequence[str]  # of the cells that the text was made of
+
+    @property
+    def others(self) -> dict[str, Any]:
+        return {name: cell for name, cell in self.cells.items() if name not in self.text_names}
+
+
 class Files(Source):
     "A list of files. One whose ending names no table is in the format `otherwise`."
 
@@ -140,20 +173,28 @@ class Files(Source):
     def _note(self, kind: str, line: int) -> None:
         self.notes.add(kind, (self._current[0] << FILE_SHIFT) + line)
 
-    def each_open(self) -> Iterator[tuple[IO[bytes], str, str]]:
-        "Each file while it is open, with its format and its name."
+    def _rows(self, whole: bool) -> Iterator[tuple[int, str, dict[str, Any], Sequence[str]]]:
+        how = self.reading
         for i, (file, kind) in enumerate(zip(self.files, self.formats)):
             with self.open(file) as raw:
-                self._current = i, raw
-                yield raw, table_kind(raw, self.reading, file.name) if kind == "table" else kind, file.name
+                self._current, base, number = (i, raw), i << FILE_SHIFT, None
+                kind = table_kind(raw, how, file.name) if kind == "table" else kind
+                where = f"{file.name}, {'row' if kind == 'parquet' else 'line'}"
+                for number, texts, cells, names in READERS[kind](raw, how, file.name, self._note, whole):
+                    yield base + number, joined_text(texts, how.mark_fields, where, number), cells, names
+                if number is None and not whole:
+                    yield base, "", {}, ()
 
     def records(self) -> Records:
-        for i, (raw, kind, name) in enumerate(self.each_open()):
-            base, number = i << FILE_SHIFT, None
-            for number, text in READERS[kind](raw, self.reading, name, self._note):
-                yield base + number, text
-            if number is None:
-                yield base, ""
+        return ((origin, text) for origin, text, _, _ in self._rows(whole=False))
+
+    def rows(self) -> Iterator[Row]:
+        "Each whole row, also if its text is blank."
+        for origin, text, cells, names in self._rows(whole=True):
+            if not text.isascii() and (whole := self.mended(text, origin)) != text:
+                text = whole
+                cells = {name: without_half_pairs(o) if isinstance(o, str) else o for name, o in cells.items()}
+            yield Row(origin, text, cells, names)
 
     def place(self, origin: int) -> str:
         i, number = divmod(origin, 1 << FILE_SHIFT)

@@ -17,7 +17,7 @@ from typing import Any
 import xxhash
 
 from fastai_lmfast.common.report import counted
-from fastai_lmfast.errors import without_credentials
+from fastai_lmfast.errors import SourceError, without_credentials
 from fastai_lmfast.read.columns import Cells, choose_columns, is_conversation, join_rows, record_rows
 from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.notes import Records
@@ -133,6 +133,13 @@ def open_source(source: Any, reading: Reading) -> Source:
             f"Every string in source names a file, such as {first[0]!r}. To read the files, pass "
             "[Path(p) for p in source]; to take the strings themselves as texts, pass iter(source)."
         )
+    if first and all(isinstance(item, str) and re.fullmatch(r".{1,999}\.\w{1,7}", item) for item in source):
+        is_file = list(map(os.path.isfile, source))
+        if any(is_file):
+            raise SourceError(
+                f"There is no file {list(source)[is_file.index(False)]!r}, though other strings in source name files. "
+                "To read files, pass a list of Paths; to take the strings themselves as texts, pass iter(source)."
+            )
     if first and all(map(_is_address, source)):
         raise ValueError(
             f"Every string in source is an address, such as {without_credentials(first[0])!r}. To read files, give one "

@@ -68,8 +68,13 @@ def _without_bookkeeping(folder: str, names: list[str]) -> list[str]:
     return names
 
 
+_ABOUT_THE_DATA = re.compile(r"(licen[cs]e|read_?me|notice|copying|citation|authors|changelog)([-_.].*)?\.txt", re.I)
+
+
 def _choose(folder: str, names: list[str], prefer_tables: bool | None) -> list[str]:
     names, folder = _without_bookkeeping(folder, names), without_credentials(folder)
+    if prefer_tables is not None and any(ending(name) in TABLES for name in names):
+        names = [name for name in names if not _ABOUT_THE_DATA.fullmatch(os.path.basename(name))]
     endings = list(map(ending, names))
     has_texts, has_tables = ".txt" in endings, prefer_tables is not None and not TABLES.keys().isdisjoint(endings)
     wanted = TABLES if has_tables and (prefer_tables or not has_texts) else [".txt"]

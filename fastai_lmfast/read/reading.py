@@ -8,9 +8,9 @@ __all__ = []
 # %% ../../nbs/read/reading.ipynb #2530d261
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Annotated
+from typing import Annotated, Any
 
-from fastai_lmfast.common.arguments import Arg, given_of, group_of, option, values_of
+from fastai_lmfast.common.arguments import arguments_for, delegates, option
 from fastai_lmfast.read.columns import Column, TextCol, wanted_columns
 from fastai_lmfast.read.cutting import CUTTERS
 from fastai_lmfast.read.delimited import Dialect
@@ -27,15 +27,15 @@ class Reading:
     errors: Annotated[str, 'What to do about a wrong byte: "replace" or "ignore" reads on'] = "strict"
     separator: Annotated[str | None, "Cut text files at this marker"] = None
     field: Annotated[str | None, "The list of records in a JSON object"] = None
-    mark_fields: bool | None = None  # None: when there are several columns
+    mark_fields: Annotated[
+        bool | None, "Put `xxfld` before each column; by default for fastai's tokenizer, if several"
+    ] = None
     is_one_text_a_file: bool = False  # whatever its ending, as a label for each file needs
 
     @classmethod
     def of(cls, arguments: Mapping[str, object], **more: object) -> "Reading":
         "From any function's keyword arguments, and `more` of them."
-        given = values_of(READING_ARGUMENTS, {**arguments, **more})
-        dialect = Dialect(**given_of(_DIALECT, given))
-        return cls(wanted_columns(given["text_col"]), dialect, **given_of(_OWN, given))
+        return reading_of(**arguments_for(reading_of, {**arguments, **more}))
 
     def __post_init__(self) -> None:
         if self.articles not in CUTTERS:
@@ -64,9 +64,15 @@ class Reading:
         "For the cache. It leaves out what has its default, so that a new option doesn't make every store stale."
         return repr({f.name: o for f in fields(self) if (o := getattr(self, f.name)) != f.default})
 
-    def with_label_delim(self, label_delim: str | None) -> "Reading":
-        "This reading, for a table that has `label_delim` between the labels in a cell."
-        return replace(self, dialect=replace(self.dialect, label_delim=label_delim))
+    def with_labels(self, label_delim: str | None) -> "Reading":
+        "This reading, for a table of labelled texts that has any `label_delim` between the labels in a cell."
+        return replace(self, dialect=replace(self.dialect, label_delim=label_delim, has_labels=True))
+
+    def for_tokenizer(self, knows_marks: bool) -> "Reading":
+        "This reading, without fastai's marks between columns for a tokenizer that would take them for text."
+        if knows_marks or self.mark_fields is not None or len(self.columns) < 2:
+            return self
+        return replace(self, mark_fields=False)
 
     def whole_files(self) -> "Reading":
         "This reading, for files that are one text each."
@@ -79,10 +85,16 @@ class Reading:
             raise ValueError(f"{given} cuts text files, but {where} each row or item is one article")
 
 # %% ../../nbs/read/reading.ipynb #9c2bdf74
-_OWN, _DIALECT = group_of(Reading), group_of(Dialect)
-FILE_ARGUMENTS = _OWN | {"quotechar": _DIALECT["quotechar"]}
-READING_ARGUMENTS = (
-    FILE_ARGUMENTS
-    | _DIALECT
-    | {"text_col": Arg(TextCol, None, 'The text column or columns; by default the only one, or the one called "text"')}
-)
+TABLE_ARGUMENTS = "text_col", "header", "delimiter", "quoting"
+
+
+@delegates(Reading, Dialect, but=["is_one_text_a_file", "label_delim", "has_labels"])
+def reading_of(
+    text_col: Annotated[
+        TextCol, 'The text column or columns; by default the only one, or the one called "text"'
+    ] = None,
+    **kwargs: Any,
+) -> Reading:
+    return Reading(
+        wanted_columns(text_col), Dialect(**arguments_for(Dialect, kwargs)), **arguments_for(Reading, kwargs)
+    )

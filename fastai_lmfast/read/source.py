@@ -20,6 +20,11 @@ from fastai_lmfast.read.notes import Notes, Records
 from fastai_lmfast.read.reading import Reading
 
 # %% ../../nbs/read/source.ipynb #10d0a9d0
+def without_half_pairs(text: str) -> str:
+    "`text` with U+FFFD for half of a surrogate pair, such as JSON has if it was cut in the middle of an emoji."
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 class Source:
     "Texts that can be read, placed and fingerprinted."
 
@@ -71,11 +76,15 @@ class Source:
                 check_length(len(text), partial(self.place, origin))
             try:
                 data = text.encode()
-            except UnicodeEncodeError:  # as in JSON that was cut in the middle of an emoji
-                self.notes.add("surrogate", origin)
-                text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-                data = text.encode()
+            except UnicodeEncodeError:
+                data = (text := self.mended(text, origin)).encode()
             yield origin, text, data
+
+    def mended(self, text: str, origin: int) -> str:
+        whole = without_half_pairs(text)
+        if whole != text:
+            self.notes.add("surrogate", origin)
+        return whole
 
     def warn(self) -> None:
         "Issue the notes of the last pass."

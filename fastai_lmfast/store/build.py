@@ -13,20 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastai_lmfast.common.arguments import option, takes
+from fastai_lmfast.common.arguments import delegates, option
 from fastai_lmfast.common.arrays import Array, digest_of
 from fastai_lmfast.common.files import StrPath, as_path, drafted
 from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.notes import Notes
-from fastai_lmfast.read.reading import Reading
+from fastai_lmfast.read.reading import Reading, reading_of
 from fastai_lmfast.read.source import Source
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.cache import Cache, load_array, save_array
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import STORE
-from fastai_lmfast.store.options import BUILD_ARGUMENTS, BuildOptions, recipe_and_options
+from fastai_lmfast.store.options import BuildOptions, build_options, recipe_and_options
 from fastai_lmfast.store.tokenize import Workers, text_batches, write_store
 from fastai_lmfast.store.writer import publish_store
 from fastai_lmfast.text.preprocessor import Preprocessor
@@ -84,7 +84,7 @@ def _first_store_with(vocab: Sequence[str], recipe_key: str, cache: Cache) -> To
     return None
 
 # %% ../../nbs/store/build.ipynb #b648d858
-def _warn_about(store: TokenStore, source: Source, recipe: Recipe) -> None:
+def _warn_about(store: TokenStore, source: Source) -> None:
     source.warn()
     if len(store) < 10 and store.n_tokens >= 300 * len(store):
         cut = f"Cut it with {option('articles', 'paragraph')} or {option('articles', 'line')}"
@@ -93,11 +93,6 @@ def _warn_about(store: TokenStore, source: Source, recipe: Recipe) -> None:
             "splitting move whole articles, so they can do little here. "
             f"{cut if source.has_text_files else 'Cut the texts into shorter ones'}."
         )
-    if len(source.reading.columns) > 1 and source.reading.mark_fields is not False and recipe.eos_id is not None:
-        warn(
-            "The columns are joined with fastai's marks, as in 'xxfld 1 Why? xxfld 2 Because.', which this tokenizer "
-            "takes for text. To join them otherwise, make one column first, as in df.q + '\\n' + df.a."
-        )
 
 # %% ../../nbs/store/build.ipynb #e8136cd6
 def build(
@@ -105,6 +100,7 @@ def build(
 ) -> Built:
     "The store of `source`, built unless it has been."
     cache, given = Cache(get_settings().cache_dir), None if path is None else as_path(path)
+    source.reading = source.reading.for_tokenizer(knows_marks=not recipe.has_own_vocab)
     if given:
         STORE.check_replaceable(given)
     parent = given.parent if given else cache.stores
@@ -137,7 +133,7 @@ def build(
             )
             if recipe_key and not (given or earlier or recipe.has_own_vocab):
                 cache.remember(_numbering(recipe_key, built.store.vocab or []), {"store": key})
-    _warn_about(built.store, source, recipe)
+    _warn_about(built.store, source)
     saved = built.store.any_preprocessor()
     built.store.arrays.preprocessor = Preprocessor(saved.vocab, recipe.joined_with(saved.recipe))
     return built
@@ -157,7 +153,7 @@ def build_alike(source: Source, like: TokenStore, options: BuildOptions) -> Toke
     return build(source, preprocessor.recipe, options.numbering_like(preprocessor)).store
 
 # %% ../../nbs/store/build.ipynb #655ef3e9
-@takes(BUILD_ARGUMENTS)
+@delegates(reading_of, build_options)
 def build_store(
     source: Any,  # A path, a glob, a URL, a list of `Path`s, a DataFrame, or an iterable of texts
     path: StrPath | None = None,  # The store's folder; by default it goes in the cache

@@ -26,7 +26,7 @@ from fastai_lmfast.errors import StoreError, check_share, check_switch
 from fastai_lmfast.settings import get_settings, resolve_seed, users_seed
 from fastai_lmfast.store.cache import Cache, load_array, save_array
 from fastai_lmfast.store.format import Arrays
-from fastai_lmfast.store.joining import joined, mixture
+from fastai_lmfast.store.joining import joined, times_in_mixture
 from fastai_lmfast.store.ranking import exact, is_held_out, window
 from fastai_lmfast.store.token_files import imported
 from fastai_lmfast.store.writer import add_ids, new_store
@@ -170,7 +170,9 @@ class TokenStore:
     def concat(cls, stores: Iterable["TokenStore"], path: StrPath | None = None) -> Self:
         "Write the articles of `stores`, which have one vocabulary, as one store."
         parts = _check_joinable(stores)
-        return cls(joined(parts, path, f"joined from {counted(len(parts), 'store')}"))
+        return cls(
+            joined([(part.arrays, part.indices) for part in parts], path, f"joined from {counted(len(parts), 'store')}")
+        )
 
     @classmethod
     def mix(
@@ -183,21 +185,30 @@ class TokenStore:
         seed: int | None = None,  # Chooses the fractions; by default that of `set_seed`, or the settings'
     ) -> Self:
         "Write a mixture of `stores`, with a fraction of a large one and repeats of a small one."
-        stores = _check_joinable(stores)
-        parts = mixture(stores, weights, n_tokens, resolve_seed(seed))
+        stores, parts = _check_joinable(stores), []
+        for store, times in zip(stores, times_in_mixture([store.n_tokens for store in stores], weights, n_tokens)):
+            n_copies, rest = divmod(times, 1)
+            parts += [(store.arrays, store.indices)] * n_copies
+            if rest:
+                parts.append(
+                    (
+                        store.arrays,
+                        store.stretch(Fraction(0), rest, resolve_seed(seed), get_settings().cache_dir).indices,
+                    )
+                )
         return cls(joined(parts, path, f"mixed from {counted(len(stores), 'store')}"))
 
     def __len__(self) -> int:
         return len(self.arrays.offsets) - 1 if self.chosen is None else len(self.chosen)
 
-    def article(self, i: int) -> Array:
+    def _article(self, i: int) -> Array:
         if not -len(self) <= (i := operator.index(i)) < len(self):
             raise IndexError(f"There is no article {i} in a store of {len(self):,}")
         number = i % len(self) if self.chosen is None else self.chosen[i]
         return self.arrays.tokens[self.arrays.offsets[number] : self.arrays.offsets[number + 1]]
 
     def __iter__(self) -> Iterator[Array]:
-        return map(self.article, range(len(self)))
+        return map(self._article, range(len(self)))
 
     @property
     def path(self) -> Path | None:
@@ -247,7 +258,7 @@ class TokenStore:
     @overload
     def __getitem__(self, i: slice) -> Self: ...
     def __getitem__(self, i: int | slice) -> Array | Self:
-        return self.select(range(len(self))[i]) if isinstance(i, slice) else self.article(i)
+        return self.select(range(len(self))[i]) if isinstance(i, slice) else self._article(i)
 
     def _view(self, positions: Array, step: _Step, name: object) -> Self:
         indices = positions if self.chosen is None else self.chosen[positions]
@@ -285,8 +296,6 @@ class TokenStore:
         steps = *self.steps, ("_with_ids", (n_ids,))
         return type(self)(replace(self.arrays, n_ids=n_ids), self.chosen, steps, self.identity)
 
-    selected = select  # its other released name
-
     def splits_stably(self, stable: bool | None) -> bool:
         # A mixture may repeat articles, and a joined store tends to grow. Neither may move a text into validation.
         return bool(self.arrays.manifest.get("joined")) if stable is None else check_switch("stable", stable)
@@ -313,7 +322,7 @@ class TokenStore:
 
     def save(self, path: StrPath) -> Self:
         "Write these articles as a store of their own, with the same vocabulary and keys, and open it."
-        return type(self)(joined([self], as_path(path), "saved", self.splits_stably(None)))
+        return type(self)(joined([(self.arrays, self.indices)], as_path(path), "saved", self.splits_stably(None)))
 
     def verify(self) -> None:
         "Read every byte of the store on disk, and raise a `StoreError` if one has changed."

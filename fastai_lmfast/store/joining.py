@@ -10,27 +10,23 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import check_int
-from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.format import CHUNK, Arrays
 from fastai_lmfast.store.ranking import exact
 from fastai_lmfast.store.writer import StoreWriter, groups_of, new_store
 from fastai_lmfast.text.recipe import NO_RECIPE
 
 # %% ../../nbs/store/joining.ipynb #5b1696f1
-if TYPE_CHECKING:
-    from fastai_lmfast.store.core import TokenStore
-
-# %% ../../nbs/store/joining.ipynb #892a600f
-def _copy(writer: StoreWriter, part: "TokenStore") -> None:
-    tokens, offsets, keys = part.arrays.tokens, part.arrays.offsets, part.arrays.keys
-    indices, lengths = part.indices, part.lengths
+def _copy(writer: StoreWriter, arrays: Arrays, indices: Array) -> None:
+    tokens, offsets, keys = arrays.tokens, arrays.offsets, arrays.keys
+    lengths = offsets[indices + 1] - offsets[indices]
     for group in groups_of((lengths + 1).cumsum(), CHUNK):
         starts, ends = offsets[indices[group]], offsets[indices[group] + 1]
         breaks = np.flatnonzero(starts[1:] != ends[:-1])
@@ -40,17 +36,18 @@ def _copy(writer: StoreWriter, part: "TokenStore") -> None:
         writer.add(np.concatenate(pieces) if pieces[1:] else pieces[0], lengths[group], keys[indices[group]])
 
 
-def joined(parts: Sequence["TokenStore"], path: StrPath | None, label: str, is_joined: bool = True) -> Arrays:
-    "A store of the articles of all `parts`, in order."
+def joined(parts: Sequence[tuple[Arrays, Array]], path: StrPath | None, label: str, is_joined: bool = True) -> Arrays:
+    "A store of `parts` in order, each of which is a store and the numbers of some of its articles."
+    sources = list({arrays.identity: arrays for arrays, _ in parts}.values())
 
     def fill(writer: StoreWriter) -> None:
-        for arrays in {part.arrays.identity: part.arrays for part in parts}.values():
+        for arrays in sources:
             arrays.verify()
         for part in parts:
-            _copy(writer, part)
+            _copy(writer, *part)
 
-    can_encode = (part.preprocessor for part in parts if part.preprocessor and part.preprocessor.recipe != NO_RECIPE)
-    preprocessor, n_ids = next(can_encode, parts[0].preprocessor), max(part.arrays.n_ids for part in parts)
+    can_encode = (o.preprocessor for o in sources if o.preprocessor and o.preprocessor.recipe != NO_RECIPE)
+    preprocessor, n_ids = next(can_encode, sources[0].preprocessor), max(arrays.n_ids for arrays in sources)
     return new_store(path, label, preprocessor, fill, n_ids, is_joined)
 
 # %% ../../nbs/store/joining.ipynb #0e8ef649
@@ -67,22 +64,11 @@ def _shares(weights: Iterable[float], n: int) -> list[Fraction]:
     return [weight / sum(exactly) for weight in exactly]
 
 
-def mixture(
-    stores: list["TokenStore"], weights: Iterable[float], n_tokens: int | None, seed: int
-) -> list["TokenStore"]:
-    "The parts that give each of `stores` its share of `n_tokens`."
-    wanted = [(store, share) for store, share in zip(stores, _shares(weights, len(stores))) if share]
-    if any(not store.n_tokens for store, _ in wanted):
+def times_in_mixture(sizes: list[int], weights: Iterable[float], n_tokens: int | None) -> list[Fraction]:
+    "How many times over to take stores of these `sizes`, to give each its share of `n_tokens`."
+    shares = _shares(weights, len(sizes))
+    if any(share and not size for size, share in zip(sizes, shares)):
         raise ValueError("A store without tokens can't have a share. Give it the weight 0, or leave it out.")
-    total = (
-        min(store.n_tokens / share for store, share in wanted)
-        if n_tokens is None
-        else check_int("n_tokens", n_tokens, 1)
-    )
-    parts = []
-    for store, share in wanted:
-        n_copies, rest = divmod(share * total / store.n_tokens, 1)
-        parts += [store] * n_copies
-        if rest:
-            parts.append(store.stretch(Fraction(0), rest, seed, get_settings().cache_dir))
-    return parts
+    most = min(size / share for size, share in zip(sizes, shares) if share)
+    total = most if n_tokens is None else check_int("n_tokens", n_tokens, 1)
+    return [share and share * total / size for size, share in zip(sizes, shares)]

@@ -8,11 +8,10 @@ __all__ = []
 # %% ../../nbs/store/options.ipynb #d032a946
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
-from fastai_lmfast.common.arguments import Arg, values_of
+from fastai_lmfast.common.arguments import arguments_for
 from fastai_lmfast.errors import check_int, check_share
-from fastai_lmfast.read.reading import READING_ARGUMENTS
 from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.text.kinds import recipe_of
 from fastai_lmfast.text.preprocessor import Preprocessor, check_vocab
@@ -21,28 +20,6 @@ from fastai_lmfast.text.rules import Rule
 
 # %% ../../nbs/store/options.ipynb #7ea7fee2
 MIN_FREQ, MAX_VOCAB = 3, 60000  # fastai 2's defaults
-
-TOKENIZER_ARGUMENTS = {
-    "rules": Arg(
-        Sequence[Rule] | None, None, "Functions from text to text; by default fastai's, or none with Hugging Face"
-    ),
-    "lang": Arg(str, "en", "spaCy's code for the language"),
-    "tok": Arg(Any, None, "A fastai or Hugging Face tokenizer, or the name or folder of one; by default fastai's"),
-}
-COUNTING_ARGUMENTS = {
-    "min_freq": Arg(int, MIN_FREQ, "Rarer tokens are unknown"),
-    "max_vocab": Arg(int, MAX_VOCAB, "The most tokens in the vocabulary"),
-}
-# All that decides a store besides its text.
-TOKEN_ARGUMENTS = (
-    TOKENIZER_ARGUMENTS
-    | COUNTING_ARGUMENTS
-    | {
-        "vocab": Arg(Iterable[str] | None, None, "Use this vocabulary instead of making one"),
-        "sample": Arg(float, 1.0, "Keep about this share of the articles, chosen by the seed"),
-    }
-)
-BUILD_ARGUMENTS = READING_ARGUMENTS | TOKEN_ARGUMENTS
 
 # %% ../../nbs/store/options.ipynb #14374867
 @dataclass(frozen=True)
@@ -60,12 +37,21 @@ class BuildOptions:
         return self if preprocessor.recipe.has_own_vocab else replace(self, vocab=preprocessor.vocab)
 
 
-def recipe_and_options(arguments: Mapping[str, object], seed: int | None = None) -> tuple[Recipe, BuildOptions]:
-    "The checked `TOKEN_ARGUMENTS` among any function's keyword arguments."
-    given = values_of(TOKEN_ARGUMENTS, arguments)
-    sample, recipe = check_share("sample", given["sample"]), recipe_of(given["tok"], given["rules"], given["lang"])
-    min_freq, max_vocab = check_int("min_freq", given["min_freq"]), check_int("max_vocab", given["max_vocab"], 1)
-    vocab = None if given["vocab"] is None else check_vocab(given["vocab"])
+def build_options(
+    seed: int | None,
+    *,
+    rules: Annotated[Sequence[Rule] | None, "Functions from text to text; by default fastai's"] = None,
+    lang: Annotated[str, "spaCy's code for the language"] = "en",
+    tok: Annotated[Any, "A fastai or Hugging Face tokenizer, or the name or folder of one; by default fastai's"] = None,
+    min_freq: Annotated[int, "Rarer tokens are unknown"] = MIN_FREQ,
+    max_vocab: Annotated[int, "The most tokens in the vocabulary"] = MAX_VOCAB,
+    vocab: Annotated[Iterable[str] | None, "Use this vocabulary instead of making one"] = None,
+    sample: Annotated[float, "Keep about this share of the articles, chosen by the seed"] = 1.0,
+) -> tuple[Recipe, BuildOptions]:
+    "All that decides a store besides its text, checked."
+    sample, recipe = check_share("sample", sample), recipe_of(tok, rules, lang)
+    min_freq, max_vocab = check_int("min_freq", min_freq), check_int("max_vocab", max_vocab, 1)
+    vocab = None if vocab is None else check_vocab(vocab)
     if vocab and (own := recipe.own_vocab()):
         if vocab != own:
             raise ValueError("vocab can't be given with a Hugging Face tokenizer, which has its own")
@@ -73,3 +59,8 @@ def recipe_and_options(arguments: Mapping[str, object], seed: int | None = None)
     if vocab:
         min_freq = max_vocab = 0
     return recipe, BuildOptions(vocab, min_freq, max_vocab, sample, resolve_seed(seed) if sample < 1 else 0)
+
+
+def recipe_and_options(arguments: Mapping[str, object], seed: int | None = None) -> tuple[Recipe, BuildOptions]:
+    "`build_options`, from any function's keyword arguments."
+    return build_options(seed, **arguments_for(build_options, arguments))

@@ -23,12 +23,13 @@ from fastai.text.transform import Vocab
 from fastai.torch_core import data_collate
 from typing_extensions import Self
 
-from fastai_lmfast.common.arguments import given_of, spelt, takes
+from fastai_lmfast.common.arguments import arguments_for, delegates, spelt
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.listing import files_in
+from fastai_lmfast.read.reading import TABLE_ARGUMENTS, reading_of
 from fastai_lmfast.store.core import VALID_PCT, TokenStore, check_store, train_and_valid
 from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ
 from fastai_lmfast.stream.feed import Collator
@@ -36,9 +37,6 @@ from fastai_lmfast.stream.plan import BS
 from fastai_lmfast.v1.lists import label_list
 from fastai_lmfast.v1.options import (
     BPTT,
-    BUNCH_ARGUMENTS,
-    TEXT_ARGUMENTS,
-    TORCH_ARGUMENTS,
     csv_sides,
     in_fastai1,
     reading_for,
@@ -54,11 +52,15 @@ class _FastLabelLists(LabelLists):
         return FastLMDataBunch.create(self.train, self.valid, self.test, path or self.path, **kwargs)
 
 # %% ../../nbs/v1/databunch.ipynb #afef16b7
+_FOR_TORCH = "pin_memory", "drop_last", "timeout"  # fastai 1 hands these to torch's `DataLoader`; batches are whole
+_FOR_LABELS = "label_cols", "label_delim", "chunksize"  # a language model has no use for these
+
+
 class FastLMDataBunch(TextLMDataBunch):
     "A `TextLMDataBunch` whose batches come from a token store."
 
     @classmethod
-    @takes(TORCH_ARGUMENTS)
+    @delegates(also=_FOR_TORCH)
     def create(
         cls,
         train_ds: Any,  # A `LabelList` or a `TokenStore`
@@ -77,7 +79,7 @@ class FastLMDataBunch(TextLMDataBunch):
         *,
         seed: int | None = None,  # Of the shuffle; by default numpy's state decides
         collate_workers: int | None = None,  # Threads for `collate_fn`; by default the settings' `n_workers`
-        **dl_kwargs: Any,
+        **kwargs: Any,
     ) -> Self:
         "A bunch from labelled lists or stores."
         collator = Collator(None if collate_fn is data_collate else collate_fn, collate_workers, num_workers)
@@ -89,6 +91,15 @@ class FastLMDataBunch(TextLMDataBunch):
         data.label_list.test = data.test_ds
         return data
 
+    _like_create = delegates(create.__func__, but=["test_ds", "path"], also=_FOR_TORCH)  # type: ignore[attr-defined]
+    _from_text = delegates(
+        create.__func__,  # type: ignore[attr-defined]
+        text_lists,
+        reading_of,
+        but=["test_ds", "path", *TABLE_ARGUMENTS],
+        also=_FOR_TORCH + _FOR_LABELS,
+    )
+
     def one_batch(self, ds_type: Any = DatasetType.Train, *args: Any, **kwargs: Any) -> Any:
         "This epoch's first batch. Looking changes nothing."
         pre = self.dl(ds_type).dataset
@@ -98,10 +109,19 @@ class FastLMDataBunch(TextLMDataBunch):
     @classmethod
     def _of(cls, lists: Sequence[Any], path: StrPath, arguments: Mapping[str, Any]) -> Self:
         train, valid, test = [*lists, None][:3]
-        return cls.create(train, valid, test, path, **given_of(BUNCH_ARGUMENTS, arguments))
+        return cls.create(train, valid, test, path, **arguments_for(cls.create, arguments))
 
     @classmethod
-    @takes(BUNCH_ARGUMENTS)
+    def _of_texts(
+        cls, path: StrPath, sources: list[Any], tokenizer: Any, vocab: Any, arguments: dict[str, Any]
+    ) -> Self:
+        own = arguments_for(text_lists, arguments)
+        return cls._of(
+            text_lists(path, sources[0], sources[1:], tokenizer, vocab, arguments.get("seed"), **own), path, arguments
+        )
+
+    @classmethod
+    @_like_create
     def from_store(
         cls,
         train: TokenStore,
@@ -119,7 +139,7 @@ class FastLMDataBunch(TextLMDataBunch):
         return cls._of([label_list(store, path) for store in sides], path, kwargs)
 
     @classmethod
-    @takes(BUNCH_ARGUMENTS)
+    @_like_create
     def from_databunch(cls, data: Any, *, path: StrPath | None = None, **kwargs: Any) -> Self:
         "The same texts, split and batch shape as a stock bunch, such as one from the data block API."
         if not isinstance(data, TextLMDataBunch):
@@ -131,7 +151,7 @@ class FastLMDataBunch(TextLMDataBunch):
         return cls._of([data.train_ds, data.valid_ds, data.test_ds], path or data.path, {**own, **kwargs})
 
     @classmethod
-    @takes(BUNCH_ARGUMENTS)
+    @_like_create
     def from_ids(
         cls,
         path: StrPath,
@@ -153,7 +173,7 @@ class FastLMDataBunch(TextLMDataBunch):
         return cls._of(lists, path, kwargs)
 
     @classmethod
-    @takes(BUNCH_ARGUMENTS)
+    @_like_create
     def from_tokens(
         cls,
         path: StrPath,
@@ -179,7 +199,7 @@ class FastLMDataBunch(TextLMDataBunch):
 
     @classmethod
     @spelt(in_fastai1)
-    @takes(TEXT_ARGUMENTS)
+    @_from_text
     def from_df(
         cls,
         path: StrPath,
@@ -195,11 +215,11 @@ class FastLMDataBunch(TextLMDataBunch):
         "A bunch from the texts of DataFrames."
         reading = reading_for(kwargs, text_col=text_cols)
         others = [open_source(df, reading) if df is not None and len(df) else None for df in (valid_df, test_df)]
-        return cls._of(text_lists(path, open_source(train_df, reading), others, tokenizer, vocab, kwargs), path, kwargs)
+        return cls._of_texts(path, [open_source(train_df, reading), *others], tokenizer, vocab, kwargs)
 
     @classmethod
     @spelt(in_fastai1)
-    @takes(TEXT_ARGUMENTS)
+    @_from_text
     def from_csv(
         cls,
         path: StrPath,
@@ -219,10 +239,10 @@ class FastLMDataBunch(TextLMDataBunch):
         files = [Path(path) / name for name in (csv_name, test) if name is not None]
         table, *tests = (Files(str(file), reading, [file], "csv") for file in files)
         train, valid = csv_sides(table, valid_pct, kwargs.get("seed"))
-        return cls._of(text_lists(path, train, [valid, *tests], tokenizer, vocab, kwargs), path, kwargs)
+        return cls._of_texts(path, [train, valid, *tests], tokenizer, vocab, kwargs)
 
     @classmethod
-    @takes(TEXT_ARGUMENTS)
+    @_from_text
     def from_folder(
         cls,
         path: StrPath,
@@ -239,5 +259,5 @@ class FastLMDataBunch(TextLMDataBunch):
         folders = [path / name for name in (train, valid, test) if name is not None]
         if missing := [folder for folder in folders if not folder.is_dir()]:
             raise SourceError(f"There is no folder {missing[0]}. Name the folders with train= and valid=.")
-        first, *others = (Files(str(folder), reading, files_in(folder)) for folder in folders)
-        return cls._of(text_lists(path, first, others, tokenizer, vocab, kwargs), path, kwargs)
+        sources = [Files(str(folder), reading, files_in(folder)) for folder in folders]
+        return cls._of_texts(path, sources, tokenizer, vocab, kwargs)

@@ -128,6 +128,8 @@ def classifier_in(root: Any) -> dict[str, Any]:
     encoder, backwards = found["SentenceEncoder"], found.get("StoreText", {}).get("backwards", False)
     settings = {"seq_len": encoder["bptt"], "max_len": encoder["max_len"], "pad_idx": encoder["pad_idx"]}
     settings["bs"] = attributes(attributes(attributes(root)["dls"])["loaders"][-1])["bs"]
+    if (marks := found.get("Reading", {}).get("mark_fields")) is not None:
+        settings["mark_fields"] = marks
     if (stand_in := found.get("StoreText", {}).get("stand_in")) is not None:
         settings["stand_in"] = stand_in
     return {"labels": labels, "multi": kind != "Categorize", "backwards": backwards, **settings}
