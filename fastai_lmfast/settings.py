@@ -24,7 +24,7 @@ def default_cache_dir() -> Path:
     return user_cache_path("fastai_lmfast")
 
 
-def _usable_cores() -> int:
+def _usable_cores() -> int:  # loky's `cpu_count` would do, but its import takes 70 ms of every first run
     "The cores that this process may run on, within a container's quota."
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # no cgroup, or a quota of "max"

@@ -34,32 +34,15 @@ website:
       - benchmarks.md
       - sources.md
       - formats.md
-      - section: API
-        contents:
-          - data/text_loaders.ipynb
-          - data/block.ipynb
-          - data/loaders.ipynb
-          - callback/step.ipynb
-          - hf.ipynb
-          - generation.ipynb
-          - text/sources.ipynb
-          - store/build.ipynb
-          - store/core.ipynb
-          - text/preprocessor.ipynb
-          - stream/preloader.ipynb
-          - data/loader.ipynb
-          - callback/fraction.ipynb
-          - callback/throughput.ipynb
-          - callback/metrics.ipynb
-          - checkpoint/core.ipynb
-          - callback/lazy.ipynb
-          - callback/save.ipynb
-          - settings.ipynb
-          - errors.ipynb
-          - ray.ipynb
-          - cli/main.ipynb
+      - reference.ipynb
+      - flags.ipynb
       - section: All modules
         contents:
+          - settings.ipynb
+          - errors.ipynb
+          - generation.ipynb
+          - hf.ipynb
+          - ray.ipynb
           - auto: common
           - auto: read
           - auto: text

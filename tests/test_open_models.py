@@ -1,6 +1,7 @@
 """Start tokens, chat text, half precision and LoRA. The standard is the tokenizer's and the model's own result."""
 
 import copy
+import json
 import shutil
 from pathlib import Path
 
@@ -185,3 +186,11 @@ def test_other_ways_to_add_an_adapter():
     prompted = get_peft_model(tiny("llama"), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(ValueError, match="Use LoRA"):
         causal_lm_learner(tiny_dls(), prompted)
+
+
+def test_a_config_that_names_a_kernel_is_refused():
+    tiny().save_pretrained("model")
+    config = Path("model/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"attn_implementation": "owner/repo"}))
+    with pytest.raises(CheckpointError, match="would fetch and run code"):
+        causal_lm_learner(tiny_dls(), "model")

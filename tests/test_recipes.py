@@ -305,7 +305,7 @@ def test_errors_name_the_cause_and_their_advice_works():
     with pytest.raises(ValueError, match="is_lm=True"):
         lm(D.from_df(frame(), bs=4), cbs=FastStep()).fit(1)
     for kind in D, FastLMDataLoaders:
-        with pytest.warns(UserWarning, match='passed over .text.*text_col="text"'):
+        with pytest.raises(SourceError, match=r'holds labels or ids.*text_col="text"'):
             kind.from_csv(FAULTS / "label_first.csv", is_lm=True, bs=2)
 
 

@@ -110,7 +110,11 @@ def _fit_flags(parser: ArgumentParser) -> None:
     _flag(
         group, "--valid-pct", _number(float, -1e-99, 1), 0.1, "without --valid, the share of the articles kept for it"
     )
-    group.add_argument("--stable-split", action="store_true", help="keep each article's side as the corpus grows")
+    group.add_argument(
+        "--stable-split",
+        action=BooleanOptionalAction,
+        help="keep each article's side as the corpus grows (default: for joined stores)",
+    )
     _flag(group, "--fraction", _shares, "1", "train on this share of the tokens; one for each epoch as 0.1,0.5,1")
     _flag(group, "--emb-sz", _COUNT, 96, "the embedding's width")
     _flag(group, "--n-hid", _COUNT, 192, "the LSTM's width")

@@ -154,7 +154,7 @@ def training_stores(args: Namespace, start: Start) -> tuple[TokenStore, TokenSto
 
 # %% ../../nbs/cli/train.ipynb #edd38d40
 def _split(store: TokenStore, args: Namespace) -> tuple[TokenStore, TokenStore]:
-    if args.stable_split or store.splits_stably(None):
+    if store.splits_stably(args.stable_split):
         return store.split(args.valid_pct, get_settings().seed, stable=True)
     n_valid = max(1, int(args.valid_pct * len(store))) if args.valid_pct else 0
     if n_valid >= len(store):
@@ -163,7 +163,7 @@ def _split(store: TokenStore, args: Namespace) -> tuple[TokenStore, TokenStore]:
             "Cut it with --articles paragraph or --articles line."
         )
     # `split` rounds down, and n / len * len can fall just short of n, so add half an article.
-    return store.split(min(1, (n_valid + 0.5) / len(store)) if n_valid else 0, get_settings().seed)
+    return store.split(min(1, (n_valid + 0.5) / len(store)) if n_valid else 0, get_settings().seed, stable=False)
 
 
 def sides_of(store: TokenStore, start: Start, args: Namespace) -> tuple[TokenStore, TokenStore]:

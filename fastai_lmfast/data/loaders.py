@@ -94,7 +94,8 @@ def lm_pair(
 
 
 def _pair_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return loader_arguments(arguments, LM_LOADER_NAMES - {"seed"} | {"stable_split"})
+    given = loader_arguments(arguments, LM_LOADER_NAMES - {"seed"})
+    return given | {"stable_split": arguments.get("stable_split")}
 
 # %% ../../nbs/data/loaders.ipynb #63ae85a0
 class Plan(NamedTuple):

@@ -36,7 +36,7 @@ from fastcore.basics import instantiate
 from fastcore.foundation import L
 from typing_extensions import Self
 
-from fastai_lmfast.common.arguments import arguments_for, delegates
+from fastai_lmfast.common.arguments import arguments_for, delegates, in_python, spelt
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.data.block import FastTextBlock
@@ -91,7 +91,11 @@ def random_splitter(
     return split
 
 # %% ../../nbs/data/text_loaders.ipynb #101d86dd
-_NOT_HERE = *TABLE_ARGUMENTS, "tok", "vocab", "sample"  # fastai has other names for the first three kinds
+_NOT_HERE = *TABLE_ARGUMENTS, "tok", "vocab", "sample"  # the methods name these as fastai does, or lack them
+
+
+def _in_fastais_words(name: str, value: object) -> str:
+    return in_python("tok_tfm" if name == "tok" else name, value)
 
 
 def block_and_loader_arguments(arguments: Mapping[str, Any], **own: Any) -> tuple[FastTextBlock, dict[str, Any]]:
@@ -215,6 +219,7 @@ class FastTextDataLoaders(DataLoaders):
         return cls(*dls.loaders, path=dls.path, device=dls.device)
 
     @classmethod
+    @spelt(_in_fastais_words)
     @delegates(lm_pair, build_options, reading_of, but=_NOT_HERE, also=PAIR_NAMES | BLOCK_NAMES)
     def from_folder(
         cls,
@@ -246,6 +251,7 @@ class FastTextDataLoaders(DataLoaders):
         return cls.from_dblock(block, path, path, seed=seed, **for_loaders)
 
     @classmethod
+    @spelt(_in_fastais_words)
     @delegates(lm_pair, build_options, reading_of, but=_NOT_HERE, also=PAIR_NAMES | BLOCK_NAMES)
     def from_df(
         cls,

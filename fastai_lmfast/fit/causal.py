@@ -29,13 +29,26 @@ from fastai_lmfast.errors import CheckpointError, import_extra
 from fastai_lmfast.text.recipe import HF_FILE
 
 # %% ../../nbs/fit/causal.ipynb #87bfcb54
+def _check_names_no_kernel(settings: Any, where: str) -> None:
+    "transformers takes an implementation such as `owner/repo` for code on the hub, which it fetches and runs."
+    for name, value in settings.items() if isinstance(settings, Mapping) else ():
+        if "implementation" in name and "/" in str(value):
+            raise CheckpointError(
+                f"The config.json of {where} sets {name} to {value!r}, which would fetch and run code. Remove that "
+                "entry; or if you trust it, load the model yourself and pass that."
+            )
+        _check_names_no_kernel(value, where)
+
+
 def load_causal_model(name: StrPath) -> Any:
     "A model from a folder or from the hub, in float32 for training."
     if (folder := Path(name).expanduser()).is_dir() and "adapter" in Checkpoint.open(folder).meta:
         return _load_adapter(folder)  # opening it names a missing shard, too
     try:
-        kind = import_extra("transformers", "hf").AutoModelForCausalLM
-        return kind.from_pretrained(os.path.expanduser(name), dtype=torch.float32, trust_remote_code=False)
+        transformers, where = import_extra("transformers", "hf"), os.path.expanduser(name)
+        settings, _ = transformers.PretrainedConfig.get_config_dict(where)
+        _check_names_no_kernel(settings, where)
+        return transformers.AutoModelForCausalLM.from_pretrained(where, dtype=torch.float32, trust_remote_code=False)
     except OSError as e:
         raise ValueError(
             f"model={os.fspath(name)!r} is neither a model's folder nor a name that loads: {str(e).splitlines()[0]}"
@@ -45,7 +58,9 @@ def load_causal_model(name: StrPath) -> Any:
 def _harmless(config: Mapping[str, Any]) -> dict[str, Any]:
     "`config` without the settings that can name code to import, or to fetch and run."
     return {
-        name: o for name, o in config.items() if not re.search("implementation|auto_map|quantization|megatron", name)
+        name: _harmless(o) if isinstance(o, Mapping) and name.endswith("config") else o
+        for name, o in config.items()
+        if not re.search("implementation|auto_map|quantization|megatron", name)
     }
 
 
@@ -194,7 +209,8 @@ def check_data_fits(model: Any, vocab: list[str] | None, n_ids: int, seq_len: in
         tok = repr(model.name_or_path) if model.name_or_path else "its tokenizer"
         raise ValueError(
             f"The data's tokenizer is not the model's: it has {n_ids:,} tokens, and the model {n_rows:,}"
-            f"{', not all the same' if own else ''}. Build the data with tok={tok}."
+            f"{', not all the same' if own else ''}. Build the data with tok={tok}, which FastTextDataLoaders "
+            "calls tok_tfm."
         )
     if seq_len > context_of(model):
         raise ValueError(f"seq_len={seq_len} is past the model's context of {context_of(model):,} tokens. Lower it.")

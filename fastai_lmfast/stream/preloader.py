@@ -105,7 +105,7 @@ class LMPreLoader(HasCursor):
         *,
         shuffle: bool = False,  # Put the articles in a new order each epoch
         backwards: bool = False,  # Reverse each article
-        seed: int | None = None,  # With the epoch, decides the order; by default the settings' seed
+        seed: int | None = None,  # With the epoch, decides the order; by default `set_seed` or the settings do
         rank: int = 0,  # This loader gets rows `rank*bs` to `(rank+1)*bs`
         world_size: int = 1,  # The stream is cut into `bs * world_size` rows
         positions: bool = False,  # Give `(x, positions, y)`, counted from 0 at each article's start and each row's

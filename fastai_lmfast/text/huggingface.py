@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 from typing_extensions import Self
 
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import Array, split_by
 from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import import_extra
@@ -220,7 +221,7 @@ def is_huggingface(tok: object) -> bool:
     if "tiktoken" in _libraries(tok):
         raise TypeError(
             "A tiktoken Encoding can't be saved with a store. Give Hugging Face's form of it, such as "
-            "tok='openai-community/gpt2', or encode the texts yourself and use TokenStore.from_ids."
+            f"{option('tok', 'openai-community/gpt2')}, or encode the texts yourself and use TokenStore.from_ids."
         )
     return isinstance(tok, str | os.PathLike) or bool(_libraries(tok) & {"transformers", "tokenizers"})
 
@@ -232,7 +233,7 @@ def _named(name: str) -> Any:
         return import_extra("transformers", "hf").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as e:
         raise ValueError(
-            f"tok={name!r} is neither a tokenizer's folder nor a name that loads: {str(e).splitlines()[0]}"
+            f"{option('tok', name)} is neither a tokenizer's folder nor a name that loads: {str(e).splitlines()[0]}"
         ) from e
 
 

@@ -13,6 +13,7 @@ from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.text.recipe import Splitter
@@ -39,7 +40,7 @@ def stock_spacy(lang: str, special_toks: Sequence[str]) -> Any:
     except (ImportError, AttributeError) as e:  # no such language, or a segmenter, which takes no special tokens
         raise ValueError(
             f"fastai's SpacyTokenizer can't do lang={lang!r} ({str(e).splitlines()[0]}). "
-            "Use lang='xx' for any language with spaces, or tok=SentencePieceTokenizer()."
+            f"Use lang='xx' for any language with spaces, or a SentencePieceTokenizer() as {option('tok')}."
         ) from e
 
 

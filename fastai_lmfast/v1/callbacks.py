@@ -82,7 +82,7 @@ class DataFraction(LearnerCallback):
         self,
         learn: Any,
         fraction: float | Sequence[float],  # Above 0 and at most 1; or one such number for each epoch
-        seed: int | None = None,  # By default the settings' seed
+        seed: int | None = None,  # By default that of `set_seed`, or the settings'
         resample: bool = False,  # Give each epoch the next window of the data, wrapping around
         valid: float = 1.0,  # The fraction of the validation set
     ) -> None:

@@ -125,8 +125,7 @@ def test_from_csv_and_from_folder():
         (path := Path("texts", "train" if i % 3 else "valid", f"{i}.txt")).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     for make in (lambda kind: kind.from_csv(".", "t.csv", **SHAPE)), (lambda kind: kind.from_folder("texts", **SHAPE)):
-        np.random.seed(0)
-        ours, stock = map(make, BOTH)
+        ours, stock = (np.random.seed(0) or make(kind) for kind in BOTH)
         assert sorted(ours.vocab.itos) == sorted(stock.vocab.itos)
         assert (texts_of(ours.train_ds), texts_of(ours.valid_ds)) == (
             texts_of(stock.train_ds),
@@ -292,10 +291,6 @@ def test_what_the_first_release_pickled_still_loads():
 
 
 def test_the_split_and_the_order_follow_numpys_seed_as_stocks_do():
-    import numpy as np
-    import pandas as pd
-    from fastai.text import TextLMDataBunch
-
     pd.DataFrame({"label": 0, "text": [f"word{i} " * 2 + "and more" for i in range(40)]}).to_csv("t.csv", index=False)
 
     def bunch(kind, seed):
