@@ -12,6 +12,7 @@ import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import is_dataclass
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -32,6 +33,8 @@ def delegates(
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         for target in targets:
             fastcore.meta.delegates(target, keep=target is not targets[-1], but=list(but))(function)
+        if any(map(is_dataclass, targets)):  # nbdev would look for the source of its `__init__`, and give up on all
+            vars(function).update(__delwrap__=None, __delwraps__=())
         shown = [name for name in inspect.signature(function).parameters if name not in ("self", "cls", "kwargs")]
 
         @wraps(function)

@@ -298,7 +298,7 @@ def test_the_split_and_the_order_follow_numpys_seed_as_stocks_do():
         return kind.from_csv(".", "t.csv", bs=2, bptt=5, min_freq=1)
 
     for seed in 1, 42:
-        ours, stock = (sorted(map(str, bunch(kind, seed).valid_ds.x)) for kind in (FastLMDataBunch, TextLMDataBunch))
+        ours, stock = (sorted(map(str, bunch(kind, seed).valid_ds.x)) for kind in BOTH)
         assert ours == stock
     orders = [
         np.random.seed(s)
