@@ -87,7 +87,7 @@ class FitSaver:
         self.scores: dict[str, Scores] = {}  # by the digest of the weights that got them
         self.has_saved = self.has_diverged = False
         self._about = about_model(unwrapped(learn.model))
-        self._classifier = about_classifier(learn.dls, learn.model)
+        self._classifier = about_classifier(learn.dls, learn.model, learn.loss_func)
 
     def _weights(self) -> dict[str, Any]:
         "What a checkpoint holds. The frozen model under an adapter is written once, beside the checkpoints."

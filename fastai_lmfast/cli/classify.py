@@ -69,6 +69,7 @@ def labelled_texts(reading: Reading, args: Namespace) -> tuple[pd.DataFrame, boo
     else:
         raise ValueError(f"--labels-from-folders is for text files, but {source.name} is a table. Use --label-col.")
     frame = pd.DataFrame({"text": [row.text for row in rows], "labels": labels.of_texts})
+    frame.attrs["text_names"] = list(rows[0].text_names)
     if args.valid:
         n_for_training = len(open_files(args.sources, reading).files)
         frame["is_valid"] = [row.origin >> FILE_SHIFT >= n_for_training for row in rows]
@@ -136,7 +137,8 @@ def _train_classifier(frame: pd.DataFrame, is_multi: bool, reading: Reading, arg
     )
     if args.text_col and (text := store_text_in(dls.train_ds.tls[0])):
         # The checkpoints record these, and `lmfast predict` reads a table by them.
-        text.column_names[:], text.marks_fields = args.text_col, reading.mark_fields
+        text.column_names[:], text.marks_fields = frame.attrs["text_names"], reading.mark_fields
+        text.has_header = reading.dialect.header is not None
     config, metric = awd_lstm_clas_config | lstm_sizes(lm), accuracy_multi if is_multi else accuracy
     learn = text_classifier_learner(
         dls, AWD_LSTM, config=config, pretrained=False, metrics=metric, cbs=LazyCheckpoint(lm)

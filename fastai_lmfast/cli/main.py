@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/cli/main.ipynb #4a238b2b
 import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -37,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _report("warning", message)
             warnings.simplefilter("ignore", FutureWarning)  # torch's, for programmers
             COMMANDS[args.command](args)
+            sys.stdout.flush()
+    except BrokenPipeError:  # whoever read the output has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it once more as it exits
     except (LMFastError, ValueError, ImportError, OSError) as e:
         _report("error", e)
         return 1

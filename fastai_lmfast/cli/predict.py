@@ -20,7 +20,6 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
-from dataclasses import replace
 from functools import partial
 from itertools import chain, compress
 from pathlib import Path
@@ -32,8 +31,9 @@ from fastai.text.models.awdlstm import AWD_LSTM
 from fastai.text.models.core import get_text_classifier
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.run import run_or_its_start
+from fastai_lmfast.checkpoint.sources import numbered
 from fastai_lmfast.cli.flags import changed_build_arguments, columns_named
+from fastai_lmfast.cli.folders import is_given_up
 from fastai_lmfast.cli.train import device_for, lstm_sizes
 from fastai_lmfast.common.arrays import Array, split_by
 from fastai_lmfast.common.files import as_path, replacing
@@ -47,14 +47,16 @@ from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.padded import Padding, sorted_order
 from fastai_lmfast.stream.plan import BS
+from fastai_lmfast.text.rules import OWN
 
 # %% ../../nbs/cli/predict.ipynb #47c205da
+N_CLASSIFIER_FITS = 3  # in a run of `lmfast train`
 ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 4096, 8_000_000
 
 
-def chosen(chances: Array, is_multi: bool) -> Array:
+def chosen(chances: Array, is_multi: bool, threshold: float = 0.5) -> Array:
     "For each row of probabilities, which labels it gives."
-    return cast(Array, chances > 0.5 if is_multi else np.arange(chances.shape[1]) == chances.argmax(1)[:, None])
+    return cast(Array, chances > threshold if is_multi else np.arange(chances.shape[1]) == chances.argmax(1)[:, None])
 
 
 def _classifier_model(checkpoint: Checkpoint, n_tokens: int) -> Any:
@@ -78,11 +80,19 @@ class Classifier:
         if not ("seq_len" in self.about and preprocessor):
             is_older = any(name.startswith("1.layers.") for name in checkpoint.weights)
             raise CheckpointError(
-                f"{checkpoint.path} holds a classifier without its labels. Run one more fit with SaveCheckpoint, "
-                "or give learn.export()'s file."
+                f"{checkpoint.path} holds a classifier without its labels, or a model of numbers. Give the file of "
+                "a classifier's learn.export(); for numbers, use load_learner(file).predict in Python."
                 if is_older
                 else f"{checkpoint.path} holds a language model, or another model that isn't an AWD-LSTM classifier. "
                 "Train one with --label-col or --labels-from-folders."
+            )
+        spec = preprocessor.recipe.spec
+        own = [name.removeprefix(OWN) for name in spec["rules"] if name.startswith(OWN)]
+        own += self.about.get("transforms", []) + ([spec.get("name")] if spec["kind"] == "own" else [])
+        if own:
+            raise CheckpointError(
+                f"{checkpoint.path} needs your own code ({own[0]}) to read a text, and no file that this command opens "
+                "runs code. Label the texts in Python, with load_learner on its learn.export()."
             )
         self.labels, self._preprocessor, self._device = list(map(str, self.about["labels"])), preprocessor, device
         self._model = _classifier_model(checkpoint, len(preprocessor.vocab)).to(device)
@@ -105,7 +115,11 @@ class Classifier:
         "The other cells of each row, and what is said of its text."
         for group in _groups(rows):
             chances = self([text for text, _ in group])
-            for (_, others), row, given in zip(group, chances.tolist(), chosen(chances, self.about["multi"])):
+            picks = chosen(chances, self.about["multi"], self.about.get("threshold", 0.5))
+            for (text, others), row, given in zip(group, chances.tolist(), picks):
+                if not text.strip():
+                    yield others, {"label": [] if self.about["multi"] else ""} | {f"p_{o}": None for o in self.labels}
+                    continue
                 labels = list(compress(self.labels, given))
                 said = {f"p_{label}": round(chance, 7) for label, chance in zip(self.labels, row)}
                 yield others, {"label": labels if self.about["multi"] else labels[0], **said}
@@ -170,18 +184,39 @@ def _checked_output(name: str, source: Files) -> Path:
     return out
 
 
+def _finished(name: str) -> Checkpoint:
+    "The checkpoint that `name` stands for. A run of `lmfast train` gives only its last."
+    run = Path(name).expanduser()
+    if (run / "lm").is_dir():
+        checkpoint = Checkpoint.open(run) if numbered(run) and not is_given_up(run) else None
+        if not (checkpoint and checkpoint.meta.get("finished") and checkpoint.meta.get("fit") == N_CLASSIFIER_FITS):
+            raise CheckpointError(
+                f"The run in {name} was stopped before its classifier was finished. To finish it, run its lmfast train "
+                "command again, without --no-resume; or name one of its numbered checkpoints."
+            )
+    return Checkpoint.open(run)
+
+
+def _source_for(classifier: Classifier, args: Namespace) -> Files:
+    "The sources, read as the classifier's own table was unless a flag says otherwise."
+    about, given = classifier.about, changed_build_arguments(args)
+    arguments = {"mark_fields": about.get("mark_fields")} | given
+    source = open_files(args.sources, Reading.of(arguments))
+    if not source.has_text_files and "text_col" not in given and about.get("text_col", ["text"]) != ["text"]:
+        arguments = {"header": about.get("header", "infer"), "text_col": columns_named(about["text_col"])} | arguments
+    elif (
+        source.has_text_files and args.sources == [source.files[0].name] and not {"articles", "separator"} & set(given)
+    ):
+        arguments["articles"] = "line"  # one file of new texts; a folder has a file for each
+    else:
+        return source
+    return open_files(args.sources, Reading.of(arguments))
+
+
 def write_predictions(args: Namespace) -> None:
     "Label the sources' rows, and write them."
-    classifier = Classifier(Checkpoint.open(run_or_its_start(args.checkpoint)), device_for(args))
-    source = open_files(
-        args.sources,
-        reading := Reading.of({"mark_fields": classifier.about.get("mark_fields")} | changed_build_arguments(args)),
-    )
-    if not (reading.columns or source.has_text_files) and classifier.about.get("text_col", ["text"]) != ["text"]:
-        source = open_files(
-            args.sources,
-            replace(reading, columns=columns_named(classifier.about["text_col"]) or []),
-        )
+    classifier = Classifier(_finished(args.checkpoint), device_for(args))
+    source = _source_for(classifier, args)
     out = _checked_output(args.out, source) if args.out else None
     ours = ["label", *(f"p_{o}" for o in classifier.labels)]
     theirs: dict[str, None] = {}
@@ -198,4 +233,9 @@ def write_predictions(args: Namespace) -> None:
             return _write(sys.stdout, scratch, [*theirs, *ours], ",")
         delimiter = _ENDINGS[out.suffix.lower()]
         with replacing(out) as aside, aside.open("w", encoding="utf-8", newline="") as file:
-            _write(file, scratch, [*theirs, *ours], delimiter)
+            if out.suffix.lower() == ".json":
+                file.writelines(
+                    chain("[", (f"{',' * bool(i)}\n{line.rstrip()}" for i, line in enumerate(scratch)), "\n]\n")
+                )
+            else:
+                _write(file, scratch, [*theirs, *ours], delimiter)

@@ -28,11 +28,12 @@ import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.progress import ProgressCallback
 from fastai.data.external import URLs
+from fastai.learner import Recorder
 from fastai.text.learner import LMLearner, language_model_learner
 from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_lm_config
 from fastai.torch_core import set_seed
-from fastprogress import fastprogress
 
 from fastai_lmfast.callback.fraction import DataFraction
 from fastai_lmfast.callback.lazy import LazyCheckpoint
@@ -243,10 +244,28 @@ def _add_step(learn: Any, args: Namespace, run: Path) -> None:
         learn.add_cb(MixedPrecision(precision))
 
 
+class _PlainTable(Callback):
+    "fastai's table without its bars, which leave carriage returns in a log even when they are hidden."
+
+    order, _only_train_loop = Recorder.order + 1, True
+
+    def before_fit(self) -> None:
+        if not self.learn.lock.locked():  # as it is for `get_preds`
+            self.learn.logger = self._print
+            self._print(self.recorder.metric_names)
+
+    def _print(self, row: Any) -> None:
+        cells = (f"{cell:.6f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print(
+            "  ".join(cell.ljust(max(len(name), 8)) for cell, name in zip(cells, self.recorder.metric_names)).rstrip()
+        )
+
+
 @contextmanager
 def fitting(learn: Any, args: Namespace, run: Path, lr_flag: str) -> Iterator[None]:
     "Give `learn` what the flags ask for, and word a block's errors for a terminal."
-    fastprogress.NO_BAR = not (get_settings().progress and can_redraw(sys.stdout))
+    if not (get_settings().progress and can_redraw(sys.stdout)):
+        learn.remove_cb(ProgressCallback).add_cb(_PlainTable())
     _add_step(learn, args, run)
     learn.add_cb(SaveCheckpoint(run, every=args.every, resume=not is_given_up(run)))
     try:

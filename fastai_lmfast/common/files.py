@@ -226,6 +226,9 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
+        aside.touch()
+        with suppress(FileNotFoundError):
+            shutil.copymode(path, aside)
         yield aside
         aside.replace(path)
     finally:

@@ -15,7 +15,7 @@ import inspect
 import random
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from copy import copy
-from itertools import accumulate, pairwise
+from itertools import accumulate, dropwhile, pairwise
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from fastai.text.models.core import SentenceEncoder
 from fastcore.foundation import L
 
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.data.base import Part, WholeBatchLoader, read_past, seeded, transform_name
+from fastai_lmfast.data.base import Part, WholeBatchLoader, read_past, seeded, transform_name, transforms_in
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.learner import text_vocab
 from fastai_lmfast.data.sorted import FastSortedDL
@@ -95,7 +95,7 @@ def other_blocks_identity(dl: Any) -> str:
     return digest_of(_plain(cells))
 
 
-def about_classifier(dls: Any, model: Any) -> dict[str, Any] | None:
+def about_classifier(dls: Any, model: Any, loss_func: Any) -> dict[str, Any] | None:
     "What a checkpoint needs, besides the weights and the preprocessor, to label a text."
     if (labels := label_names(dls)) is None:
         return None
@@ -107,6 +107,15 @@ def about_classifier(dls: Any, model: Any) -> dict[str, Any] | None:
     about["backwards"] = _is_backwards(dls.train_ds)
     if (text := store_text_in(dls.train_ds.tls[0])) and text.stand_in is not None:
         about["stand_in"] = text.stand_in
+    valid = dls.loaders[-1]
+    of_ids = list(dropwhile(lambda f: not isinstance(f, StoreText | Numericalize), _transforms(dls.train_ds)))[1:]
+    changing = [f for pipeline in (of_ids, valid.after_item, valid.after_batch) for f in transforms_in(pipeline)]
+    if own := [name for f in changing if f.split_idx != 0 and (name := transform_name(f)) != "reverse_text"]:
+        about["transforms"] = own
+    if isinstance(threshold := getattr(loss_func, "thresh", None), float):
+        about["threshold"] = threshold
+    if text and not text.has_header:
+        about["header"] = None
     if text and text.marks_fields is not None:
         about["mark_fields"] = text.marks_fields
     if text and text.column_names:

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../../nbs/checkpoint/foreign/exports.ipynb #8309f56e
 import re
 from dataclasses import replace
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,22 @@ def preprocessor_in(root: Any) -> Preprocessor | None:
     return None
 
 
+def _own_transforms(loader: dict[str, Any]) -> list[str]:
+    "The names of those transforms of a pickled loader that change a new text's ids."
+
+    def names(pipeline: Any) -> list[str]:
+        transforms = [f for f in as_list(attributes(pipeline).get("fs", [])) if attributes(f).get("split_idx") != 0]
+        return [
+            str(attributes(f).get("_name") or name_of(attributes(f).get("init_enc")) or name_of(f)) for f in transforms
+        ]
+
+    texts = as_list(attributes(loader["dataset"]).get("tls", []))[:1]
+    of_texts = [name for items in texts for name in names(attributes(items).get("tfms"))]
+    of_ids = list(dropwhile(lambda name: name not in ("StoreText", "Numericalize"), of_texts))[1:]
+    every = of_ids + names(loader.get("after_item")) + names(loader.get("after_batch"))
+    return [name for name in every if name not in ("MeetLoader", "ToTensor", "noop")]
+
+
 def classifier_in(root: Any) -> dict[str, Any]:
     "The labels of an exported fastai 2 classifier, and how it reads a text; empty for anything else."
     found = {stub.name: attributes(stub) for stub in stubs_in(root) if stub.module.startswith("fastai")}
@@ -132,6 +149,12 @@ def classifier_in(root: Any) -> dict[str, Any]:
         settings["mark_fields"] = marks
     if (stand_in := found.get("StoreText", {}).get("stand_in")) is not None:
         settings["stand_in"] = stand_in
+    own = _own_transforms(attributes(attributes(attributes(root)["dls"])["loaders"][-1]))
+    backwards = backwards != ("reverse_text" in own)
+    if own := [name for name in own if name != "reverse_text"]:
+        settings["transforms"] = own
+    if isinstance(threshold := attributes(attributes(root).get("loss_func")).get("thresh"), float):
+        settings["threshold"] = threshold
     return {"labels": labels, "multi": kind != "Categorize", "backwards": backwards, **settings}
 
 
