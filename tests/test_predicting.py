@@ -88,7 +88,7 @@ def test_a_model_that_needs_the_users_code_names_load_learner(options, lmfast):
 def test_a_threshold_and_a_backwards_model_give_what_predict_gives(kind, lmfast, capsys):
     df = frame(20).assign(label=["a b", "b"] * 10)
     dls = kind.from_df(df, label_delim=" ", y_block=fa.MultiCategoryBlock, backwards=True, bs=4, num_workers=0)
-    (learn := classifier(dls, loss_func=fa.BCEWithLogitsLossFlat(thresh=0.2))).fit(1, cbs=SaveCheckpoint("run"))
+    (learn := classifier(dls, loss_func=fa.BCEWithLogitsLossFlat(thresh=0.9))).fit(1, cbs=SaveCheckpoint("run"))
     learn.export()
     Path("new.txt").write_text(text := sentences(1, seed=4)[0])
     labels, _, chances = learn.predict(text)
@@ -96,4 +96,4 @@ def test_a_threshold_and_a_backwards_model_give_what_predict_gives(kind, lmfast,
     for model in "run", "export.pkl":
         (row,) = rows_in(lmfast("predict", model, "new.txt"))
         assert (row["label"], float(row["p_a"])) == (";".join(labels), pytest.approx(chances[0].item(), abs=1e-6))
-    assert min(chances) < 0.5
+    assert 0.5 < max(chances) < 0.9

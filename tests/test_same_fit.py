@@ -13,7 +13,7 @@ import torch
 from helpers import random_store, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from learners import TINY, Crash, CrashAt, Watch, frame, lm, weights
+from learners import TINY, Crash, CrashAt, Watch, classifier, frame, lm, weights
 from torch import nn
 
 from fastai_lmfast import (
@@ -155,6 +155,14 @@ def test_the_check_changes_nothing_and_leaves_no_hook():
 
     assert fit(SaveCheckpoint("run")) == fit()
     assert Checkpoint.open("run").record["fits"][0]["probe"]
+
+
+@pytest.mark.parametrize("kind", [fa.TextDataLoaders, FastTextDataLoaders])
+@pytest.mark.parametrize("is_lm", [False, True])
+def test_every_kind_of_loader_is_probed(kind, is_lm):
+    dls = kind.from_df(frame(20), is_lm=is_lm, bs=4, tok_tfm=fa.BaseTokenizer(), num_workers=0)
+    (lm if is_lm else classifier)(dls).fit(1, cbs=SaveCheckpoint("run"))
+    assert all(length > 0 for length, _ in Checkpoint.open("run").record["fits"][0]["probe"]["gradient"][:2])
 
 
 def test_code_with_an_unseeded_generator_of_its_own_still_resumes(capsys):

@@ -175,8 +175,9 @@ def _decide(learn: Any, run: Run, writer: RunWriter, fit: Signature, resume: boo
     "What `learn` is to do about `fit`, and the checkpoint to load for that."
     track, weights = track_of(learn, run.path), weights_digest(learn.model)
     folder, record = _newest_record(run) if resume else (None, {})
-    recorded = record.get("fits", [])[len(track.history.fits) - (track.history.ending != "finished") :][:1]
-    is_other = any(probe_difference(other.get(PROBE), fit[PROBE]) for other in recorded)
+    n_before = len(track.history.fits) if track.history.ending == "finished" else len(track.history.fits) - 1
+    recorded = record.get("fits", [])[n_before:]
+    is_other = recorded and probe_difference(recorded[0].get(PROBE), fit[PROBE])
     if is_other and rank_and_world()[1] == 1 and probe_difference(fit[PROBE], probe(learn)):
         fit = fit | {PROBE: None}  # the user's code has a generator of its own, so no two steps are alike
     sketch = None if track.history.lacks_weights else sketch_of_start(learn, run.path)

@@ -114,7 +114,7 @@ def _loss_and_gradients(
     by_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] or (is_padded and wanted[2]) else None
     by_bias = torch.zeros_like(bias, dtype=exact) if wanted[2] and bias is not None else None
     loss, size = a.new_zeros(()), _chunk_rows(n_tokens, hidden.device)
-    if hidden.is_cpu and dtype != exact:
+    if hidden.is_cpu and dtype == torch.bfloat16:
         size *= 2  # in the same memory; each chunk costs a pass over `by_weight`
     buffer = hidden.new_empty(min(size, len(hidden)), len(weight))  # new memory for each chunk costs a CPU a third more
     for start in range(0, len(hidden), size):
