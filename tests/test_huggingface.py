@@ -225,8 +225,8 @@ def test_a_tokenizers_own_options_and_other_ways_in(tok):
         assert other(text).input_ids != tok(text).input_ids
         store = TokenStore.open(build_store([text], tok=other).path)
         assert articles_of(store) == [[*other(text).input_ids, eos]] == [store.preprocessor.encode(text)]
-    with pytest.warns(UserWarning, match="xxfld 1.*make one column"):
-        build_store(pd.DataFrame({"q": ["Why?"], "a": ["Because."]}), text_col=["q", "a"], tok=tok)
+    store = build_store(pd.DataFrame({"q": ["Why?"], "a": ["Because."]}), text_col=["q", "a"], tok=tok)
+    assert store.preprocessor.decode(store[0][:-1]) == "Why? Because."
     assert TokenStore.from_ids([tok("Hi there").input_ids], vocab=tok).summary()["sample"] == "Hi there"
     with pytest.raises(TypeError, match="from_ids"):
         build_store([text], tok=type("Encoding", (), {"__module__": "tiktoken.core"})())
