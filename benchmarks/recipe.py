@@ -1,5 +1,6 @@
 """The book's IMDB recipe"""
 
+import gc
 import os
 import shutil
 import time
@@ -18,7 +19,7 @@ ULMFiT as fastai's book has it, from a folder of IMDB reviews to predictions, af
 and unfrozen, 100 words from it, a classifier on its encoder frozen and unfrozen, and labels for new texts. Each fit is
 one epoch with validation and the book's metrics, and nothing is pretrained. Exact is `FastTextDataLoaders`, `FastStep`
 and `generate`, with fastai's own updates. Tuned adds `negatives=2048`, and on a CPU that has the instructions
-`to_bf16()`. These are single runs, with one seed.
+`to_bf16()`. These are single runs, with one seed, and garbage is collected before each phase.
 """
 ON_A_CPU = """\
 This machine has no GPU, so the job is smaller: 300 reviews, and a small AWD-LSTM (96 wide embeddings, two layers of
@@ -39,6 +40,7 @@ def job(step, options):
 
     @contextmanager
     def phase(name):
+        gc.collect()  # or a pause of 0.3 s, which the phases before have earned, lands on whichever comes next
         start = time.perf_counter()
         yield
         if has_gpu:
