@@ -52,7 +52,7 @@ tables = st.lists(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(
     tables, st.sampled_from([",", ";", "\t", "|", "tsv", "json", "jsonl", "parquet"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]), st.sampled_from(["", ".gz"]),

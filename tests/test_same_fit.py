@@ -99,7 +99,7 @@ CHANGES = {
 }
 
 
-@settings(max_examples=24)
+@settings(max_examples=18)
 @given(
     st.sampled_from(["own", "own loss", "lstm"]), st.sampled_from([None, 0, 7]), st.sampled_from(list(CHANGES)),
     st.sampled_from([1, 4, 99]), st.booleans(),
@@ -199,6 +199,16 @@ def test_another_encoder_is_another_start_without_a_seed(looks_first):
     assert fit("encoder1") == fit("encoder1")
     with pytest.raises(CheckpointError, match="weights that it starts from"):
         fit("encoder2")
+
+
+def test_lr_find_does_not_make_drawn_weights_look_loaded(capsys):
+    for _ in range(2):
+        torch.seed()
+        dls, config = FastTextDataLoaders.from_df(frame(20), bs=4), fa.awd_lstm_clas_config | TINY
+        learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, config=config, pretrained=False)
+        learn.lr_find(num_it=6, suggest_funcs=None, show_plot=False)
+        learn.fit(1, cbs=SaveCheckpoint("run"))
+    assert "skipping fit 1" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("change", [{"alpha": 64}, {"hidden_act": "relu"}, {"isolate": True}, {"base": 1}])

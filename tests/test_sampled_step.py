@@ -219,7 +219,7 @@ def transformer(**kwargs):
 MAKERS = {
     "language model": lambda **kwargs: lm(loaders(20), **kwargs),
     "classifier": lambda **kwargs: classifier(
-        FastTextDataLoaders.from_df(frame(40), bs=16, seq_len=9), seq_len=9, **kwargs
+        FastTextDataLoaders.from_df(frame(40), bs=16, seq_len=9, seed=0), seq_len=9, **kwargs
     ),
     "transformer": transformer,
 }

@@ -200,12 +200,13 @@ def _loaded_encoder(learn: Any) -> list[str]:
     "The parameters of an AWD-LSTM, if they were loaded. Its raw weights count writes, and fastai makes none."
     model = unwrapped(learn.model)
     encoders = [(name, m) for name, m in model.named_modules() if type(m) is AWD_LSTM]
-    heads = [m for m in model.modules() if type(m) is torch.nn.Linear and m.bias is not None]
+    heads = [m for m in model.modules() if type(m) is torch.nn.Linear]
     if len(encoders) != 1:
         return []
     (prefix, encoder), n_writes = encoders[0], 0.0
     if "lrs" in vars(learn.recorder):  # `lr_find` may have loaded the whole model; torch wrote the head once
-        n_writes = max((head.bias._version - 1 for head in heads), default=math.inf)
+        untied = [head.weight if head.bias is None else head.bias for head in heads]
+        n_writes = max((p._version - 1 for p in untied), default=math.inf)
     is_loaded = all(rnn.weight_hh_l0_raw._version > n_writes for rnn in encoder.rnns)
     return [name for name, _ in encoder.named_parameters(prefix)] if is_loaded else []
 
