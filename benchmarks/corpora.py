@@ -43,6 +43,11 @@ def imdb():
     return pd.read_csv(path)
 
 
+def banking(part="train"):
+    "Banking77's questions, with their labels, in a fixed random order."
+    return pd.read_csv(real(f"banking77/{part}.csv")).set_axis(["text", "label"], axis=1).sample(frac=1, random_state=0)
+
+
 def imdb_tree(n=25_000, repeats=1):
     "The first `n` reviews as files in `train` and `test`, by label. Each is `repeats` times as long."
     if not (root := SCRATCH / f"imdb-{n}-{repeats}").exists():

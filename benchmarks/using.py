@@ -10,6 +10,7 @@ import fastai.text.all as fa
 import pandas as pd
 
 from benchmarks import corpora
+from benchmarks.labels import tf_idf_accuracy
 from benchmarks.measure import (
     SCRATCH,
     apart,
@@ -35,7 +36,7 @@ On both cores, after imports, in single runs. The words come from the default AW
 layers of 192).
 """
 COMMAND = """\
-`lmfast train` with its defaults, from nothing, beside scikit-learn's `TfidfVectorizer` and `LinearSVC` with theirs.
+`lmfast train --model scratch`, beside scikit-learn's `TfidfVectorizer` and `LinearSVC` with theirs.
 Both are scored on 1,000 texts that neither has seen, and the time is the whole command's. The docstrings are the first
 30 words of those in four installed packages, labelled by package. The classifier's default schedule was chosen on
 them, so that row flatters it.
@@ -58,15 +59,11 @@ def labelling(is_ours):
 
 
 def accuracies(df, run):
-    from sklearn.feature_extraction.text import TfidfVectorizer
-    from sklearn.pipeline import make_pipeline
-    from sklearn.svm import LinearSVC
-
     train, valid = df[:-1000], df[-1000:]
-    theirs = make_pipeline(TfidfVectorizer(), LinearSVC()).fit(train.text, train.label).score(valid.text, valid.label)
+    theirs = tf_idf_accuracy(train, valid)
     for name, part in ("train", train), ("valid", valid):
         part.to_csv(SCRATCH / f"{name}.csv", index=False)
-    flags = ["--valid", SCRATCH / "valid.csv", "--label-col", "label", "--out", run]
+    flags = ["--valid", SCRATCH / "valid.csv", "--label-col", "label", "--model", "scratch", "--out", run]
     start = time.perf_counter()
     out = subprocess.check_output(
         [Path(sys.executable).with_name("lmfast"), "train", SCRATCH / "train.csv", *flags], text=True

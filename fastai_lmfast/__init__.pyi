@@ -7,7 +7,10 @@ from .callback.save import SaveCheckpoint as SaveCheckpoint
 from .callback.step import FastStep as FastStep
 from .callback.throughput import Throughput as Throughput
 from .checkpoint.core import Checkpoint as Checkpoint
+from .classifying.classifier import Classifier as Classifier
+from .classifying.learner import sequence_classifier_learner as sequence_classifier_learner
 from .data.block import FastTextBlock as FastTextBlock
+from .data.chat import FastChatDataLoaders as FastChatDataLoaders
 from .data.loader import FastLMDataLoader as FastLMDataLoader
 from .data.loaders import FastLMDataLoaders as FastLMDataLoaders
 from .data.text_loaders import FastTextDataLoaders as FastTextDataLoaders

@@ -9,20 +9,23 @@ __all__ = ['generate']
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, cast
 
 import torch
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.foreign.pretrained import pretrained_preprocessor
 from fastai_lmfast.checkpoint.loading import plain_name, unwrapped
 from fastai_lmfast.checkpoint.run import language_model_in
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import CheckpointError, check_int, check_share
-from fastai_lmfast.fit.causal import causal_model_in, context_of, end_ids, evaluating, own_file
+from fastai_lmfast.fit.causal import causal_model_in, context_of, end_ids, preprocessor_with
+from fastai_lmfast.fit.pretrained import evaluating
+from fastai_lmfast.read.conversations import Unreadable, turn_in
 from fastai_lmfast.settings import resolve_seed
+from fastai_lmfast.text.chat import ChatTemplate
+from fastai_lmfast.text.huggingface import HuggingFaceRecipe
 from fastai_lmfast.text.preprocessor import Preprocessor
 
 # %% ../nbs/generation.ipynb #e3e5a1fd
@@ -89,7 +92,8 @@ def _stepper_of(model: Any) -> tuple[Stepper, list[int]]:
     return LSTMStepper({plain_name(name): t for name, t in model.state_dict().items()}, "The model"), []
 
 
-def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor]:
+def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor, bool]:
+    "A stepper, its end ids, its preprocessor, and whether it was trained on conversations."
     if hasattr(model, "dls") and hasattr(model, "model"):
         from fastai_lmfast.data.control import preprocessor_of
 
@@ -97,7 +101,8 @@ def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor]:
             raise ValueError("The Learner reads its texts backwards, so it can't continue a prompt")
         if not (preprocessor := preprocessor_of(model.dls.train_ds)):
             raise ValueError("The Learner's data has no vocabulary, so it can't turn a prompt into ids")
-        return *_stepper_of(unwrapped(model.model)), preprocessor
+        store = getattr(model.dls.train, "store", None)
+        return *_stepper_of(unwrapped(model.model)), preprocessor, store is not None and store.arrays.mask is not None
     if isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a Learner, a Checkpoint or a path; a {type(model).__name__} has no tokenizer")
     checkpoint = Checkpoint.open(language_model_in(model) if isinstance(model, str | os.PathLike) else model)
@@ -106,14 +111,26 @@ def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor]:
     preprocessor = checkpoint.get_preprocessor()
     if checkpoint.config or "adapter" in checkpoint.meta:
         causal = causal_model_in(checkpoint)
-        if not preprocessor and (file := own_file(causal)):  # an adapter's folder may have none
-            preprocessor = pretrained_preprocessor(file.parent)
+        preprocessor = preprocessor or preprocessor_with(checkpoint, causal)
         stepper, ends = _stepper_of(causal)
     else:
         stepper, ends = LSTMStepper(checkpoint.weights, checkpoint.path or "The checkpoint"), []
     if not preprocessor:
         raise CheckpointError(f"{checkpoint.path} has no vocabulary. Use a checkpoint of a run, or an export.pkl.")
-    return stepper, ends, preprocessor
+    return stepper, ends, preprocessor, checkpoint.record.get("chat", False)
+
+
+def _asking(messages: Any, preprocessor: Preprocessor) -> tuple[list[int], list[int]]:
+    "The ids after which a model answers `messages`, and those that end its turn."
+    if not isinstance(preprocessor.recipe, HuggingFaceRecipe):
+        raise TypeError("Only a transformers model answers messages. Give this one a str to continue.")
+    if not (isinstance(messages, list | tuple) and messages):
+        raise TypeError(f"prompt must be a str, or a list of messages, not {repr(messages)[:60]}")
+    template = ChatTemplate(preprocessor.recipe)
+    try:
+        return template.prompt(list(map(turn_in, messages))), template.end_of_turn()
+    except Unreadable as e:
+        raise ValueError(f"The messages can't be answered: {e}.") from None
 
 # %% ../nbs/generation.ipynb #3def5a85
 def _drawn(scores: torch.Tensor, temperature: float, top_p: float, generator: torch.Generator | None) -> int:
@@ -136,24 +153,31 @@ def _undo_marks(text: str) -> str:
 # %% ../nbs/generation.ipynb #42e66e3b
 def generate(
     model: Any,  # A Learner, a `Checkpoint` or a path, of an AWD-LSTM or a transformers model
-    prompt: str,
-    n_tokens: int = 60,  # The most to add; it stops early at the end of an article
+    prompt: str | Sequence[Mapping[str, Any]],  # A text, or messages with a `role` and a `content`
+    n_tokens: int = 60,  # The most to add; it stops early at the end of an article or of a turn
     *,
     temperature: float = 0.75,  # Lower is more predictable, and 0 takes the likeliest token each time
     top_p: float = 1.0,  # Draw only among the likeliest tokens that together have this probability
     seed: int | None = None,  # By default torch's global generator draws, so each call gives another text
 ) -> str:
-    "`prompt`, continued."
+    "`prompt`, continued. Messages get their answer alone, and so does a text from a model of conversations."
     if isinstance(temperature, bool) or not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
         raise ValueError(f"temperature must be a number of at least 0, not {temperature!r}")
     n_tokens, top_p = check_int("n_tokens", n_tokens), check_share("top_p", top_p)
     generator = None if seed is None else torch.Generator().manual_seed(resolve_seed(seed))
-    step, ends, preprocessor = _opened(model)
+    step, ends, preprocessor, is_chat = _opened(model)
+    if is_chat and isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if isinstance(prompt, str):
+        given = preprocessor.encode_prompt(prompt)
+    else:
+        given, end_of_turn = _asking(prompt, preprocessor)
+        ends += end_of_turn
     recipe, vocab = preprocessor.recipe, preprocessor.vocab
     special = {} if recipe.has_own_vocab else {i: token for i, token in enumerate(vocab) if token.startswith("xx")}
     unwanted = [i for i, token in special.items() if token in ("xxunk", "xxpad", "xxfake")]
     stops = {*ends, recipe.eos_id, *(i for i, token in special.items() if token in ("xxbos", "xxeos"))}
-    given = preprocessor.encode_prompt(prompt) or [recipe.eos_id or 0]
+    given = given or [recipe.eos_id or 0]
     new: list[int] = []
     with torch.no_grad():
         while len(new) < n_tokens:
@@ -164,7 +188,9 @@ def generate(
             if (token := _drawn(scores, temperature, top_p, generator)) in stops:
                 break
             new.append(token)
-    if recipe.has_own_vocab:  # decoded alone, the new tokens could lose the space in front of them
-        return prompt + preprocessor.decode(given + new)[len(preprocessor.decode(given)) :]
+    if recipe.has_own_vocab or not isinstance(prompt, str):
+        # Decoded alone, the new tokens could lose the space in front of them. The last may end inside a character.
+        added = preprocessor.decode(given + new)[len(preprocessor.decode(given)) :].rstrip("\ufffd")
+        return prompt + added if isinstance(prompt, str) else added.strip()
     words = _undo_marks(preprocessor.decode(new)) if recipe.spec["fastai"] else preprocessor.decode(new)
     return f"{prompt} {words}" if prompt[-1:].strip() and words else prompt + words

@@ -11,51 +11,76 @@ from fastai_lmfast.errors import require_fastai
 require_fastai(2)
 
 # %% ../nbs/hf.ipynb #6b047653
-import json
 import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 from fastai.data.core import DataLoaders
 from fastai.losses import CrossEntropyLossFlat
 from fastai.text.all import Learner
 from fastcore.meta import delegates
 
+from fastai_lmfast.callback.answers import MeanOverAnswers, ValidLoss
 from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.callback.metrics import TokenPerplexity
+from fastai_lmfast.callback.step import HAS_RUN_ON_A_GPU, FastStep
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.foreign.pretrained import settings_in
+from fastai_lmfast.checkpoint.foreign.pretrained import ADAPTER_FILE
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.files import StrPath, as_path
+from fastai_lmfast.common.report import notice
+from fastai_lmfast.data.chat import ChatLoader
 from fastai_lmfast.data.loader import FastLMDataLoader
-from fastai_lmfast.errors import CheckpointError, check_switch, import_extra
+from fastai_lmfast.errors import CheckpointError, check_switch
+from fastai_lmfast.fit.adapters import adapter_names, has_adapter, merged, save_adapter
 from fastai_lmfast.fit.causal import (
-    adapter_names,
     causal_groups,
-    check_data_fits,
+    causal_model_in,
     check_is_causal,
     check_isolates,
+    context_of,
+    end_ids,
     load_causal_model,
     logits_of,
     make_trainable_exact,
-    own_file,
+    preprocessor_with,
+    router_loss,
 )
 from fastai_lmfast.fit.group import from_first_process
+from fastai_lmfast.fit.pretrained import check_tokens_fit, own_file, writing_in
 from fastai_lmfast.fit.shadow import Shadow
 from fastai_lmfast.generation import generate
-from fastai_lmfast.text.huggingface import HuggingFaceRecipe
+from fastai_lmfast.text.chat import ChatTemplate
+from fastai_lmfast.text.huggingface import HuggingFaceRecipe, huggingface_recipe, named_tokenizer
 from fastai_lmfast.text.preprocessor import Preprocessor
 
 # %% ../nbs/hf.ipynb #92137320
 class CausalLM(LoopCallback):
     "Calls a transformers model as it expects, and hands its logits to the loss."
 
+    _positions: torch.Tensor | None = None  # of the current batch of conversations
+    _router_loss: torch.Tensor | None = None
+
     def __init__(self, isolate: bool) -> None:
         self.isolate = isolate
+
+    def do_train(self, body: Callable[[], None]) -> None:
+        if adapter_names(unwrapped(self.learn.model)) == []:
+            raise ValueError("The adapter is frozen, so nothing would train. Load it with is_trainable=True.")
+        body()
+
+    @contextmanager
+    def around_batch(self) -> Iterator[None]:
+        self._positions = getattr(self.learn.xb[0], "positions", None)  # before a callback makes another tensor of it
+        try:
+            yield
+        finally:
+            self._positions = self._router_loss = None
 
     def do_batch(self, body: Callable[[], None]) -> None:
         if isinstance(self.learn.model, torch.nn.DataParallel):
@@ -65,12 +90,24 @@ class CausalLM(LoopCallback):
         model = unwrapped(self.learn.model)
         forward = model.forward
 
+        def noting_router_loss(**named: Any) -> Any:
+            self._router_loss = router_loss(model, output := forward(**named))
+            return output
+
         def call(*batch: torch.Tensor, **named: Any) -> Any:
-            # fastai passes a batch by position. A call by name is someone else's, such as `generate` in a callback.
-            return forward(*batch, **named) if named else logits_of(forward, self.isolate, *batch)
+            if named:  # fastai passes a batch by position, so this is someone else's call, such as `generate`
+                return forward(*batch, **named)
+            if self._positions is not None:
+                batch = batch[0], self._positions[: len(batch[0])].to(batch[0].device)
+            return logits_of(noting_router_loss, self.isolate, *batch)
 
         with Shadow(model, "forward", call):
             body()
+
+    def after_loss(self) -> None:
+        if self.training and self._router_loss is not None:  # validation leaves it out, for the perplexity's sake
+            self.learn.loss_grad = self.learn.loss_grad + self._router_loss
+            self.learn.loss = self.learn.loss + self._router_loss.detach()
 
 
 def _only_trainable(splitter: Callable[[Any], Any], names: list[str], model: Any) -> list[list[Any]]:
@@ -80,57 +117,46 @@ def _only_trainable(splitter: Callable[[Any], Any], names: list[str], model: Any
     return [kept for group in groups if (kept := [p for p in group if id(p) in wanted])]
 
 
-def _base_weights(model: Any) -> dict[str, torch.Tensor]:
-    "The weights under a `PeftModel`'s adapter, by the names that they had before it."
-    return {
-        re.sub(r"\.(base_layer|original_module)\.", ".", name): t
-        for name, t in model.get_base_model().state_dict().items()
-        if not re.search(f"{model.base_model.prefix}|modules_to_save", name)
-    }
-
-
-def _is_as_loaded(base: Any, weights: Mapping[str, torch.Tensor]) -> bool:
-    "Whether the model that `base` is named after has these `weights`. It is read one tensor at a time."
-    if not (file := own_file(base, "config.json")):
-        return False
-    if getattr(base, "is_quantized", False):  # it can't have been trained
-        return True
-    stored = Checkpoint.open(file.parent).weights
-    own = {name.removeprefix(f"{base.base_model_prefix}."): t for name, t in weights.items()} | dict(weights)
-    return all(torch.equal(stored[name].to(own[name]), own[name]) for name in stored if name in own)
-
-
-def _name_base(model: Any, folder: Path) -> None:
-    "An adapter names the model under it. One that was made or changed in memory has no name, so it is saved here."
-    base, weights, name = model.get_base_model(), _base_weights(model), model.name_or_path
-    is_here = (folder / "base").is_dir()  # and then it is the one that is loaded
-    if not _is_as_loaded(base, weights) or (is_here and Path(name).resolve() != (folder / "base").resolve()):
-        base.save_pretrained(name := folder / "base", state_dict=weights)
-    for file in (folder / adapter / "adapter_config.json" for adapter in ("", *model.peft_config)):
-        if file.exists():
-            named = {"base_model_name_or_path": os.path.abspath(name) if os.path.isdir(name) else name}
-            file.write_text(json.dumps(settings_in(file.parent, file.name) | named, indent=2))
-
-
-def _tokenizer_to_save(model: Any, preprocessor: Preprocessor) -> Any:
-    transformers, recipe = import_extra("transformers", "hf"), preprocessor.recipe
-    if not isinstance(recipe, HuggingFaceRecipe):
+def _tokenizer_to_save(model: Any, preprocessor: Preprocessor | None) -> Any:
+    "A transformers tokenizer that gives the ids which the model was trained on."
+    if not (preprocessor and isinstance(recipe := preprocessor.recipe, HuggingFaceRecipe)):
         raise CheckpointError(
             "The data has no Hugging Face tokenizer, so no text could be given to the saved model. Build the data with "
             "tok=, or save the weights alone with learn.model.save_pretrained(path)."
         )
-    if hasattr(recipe.given, "save_pretrained"):
-        return recipe.given
-    if file := own_file(model):  # it has more, such as a chat template
-        own = transformers.AutoTokenizer.from_pretrained(file.parent, trust_remote_code=False)
+    if hasattr(recipe.given, "save_pretrained") and huggingface_recipe(recipe.given).files == recipe.files:
+        return recipe.given  # nobody has changed it since, and it knows its own class
+    if not recipe.settings and (file := own_file(model)):  # the model's own has more, such as a chat template
+        own = named_tokenizer(str(file.parent))
         if len(own) == len(preprocessor.vocab):
             return own
-    ends = {
-        f"{end}_token": preprocessor.vocab[recipe.spec[f"{end}_id"]]
-        for end in ("bos", "eos")
-        if f"{end}_id" in recipe.spec
-    }
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=recipe.tokenizer, **ends)
+    return recipe.for_transformers()
+
+
+def save_causal_model(model: Any, preprocessor: Preprocessor | None, folder: Path) -> None:
+    "Write `model`, or its adapter, with the tokenizer of `preprocessor`."
+    other, kind = ("config.json", "a whole model") if has_adapter(model) else (ADAPTER_FILE, "an adapter")
+    if (folder / other).exists():
+        raise CheckpointError(f"{folder} holds {kind}, which would be loaded instead. Choose another folder.")
+    tokenizer = _tokenizer_to_save(model, preprocessor)
+    if not (ends := {tokenizer.eos_token_id} - {None}) <= set(np.ravel(model.generation_config.eos_token_id)):
+        model.generation_config.eos_token_id = sorted({*ends, *end_ids(model)})
+    with writing_in(folder):
+        if has_adapter(model):
+            save_adapter(model, folder)
+        else:
+            model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+
+
+def export_causal_model(checkpoint: Checkpoint, folder: Path) -> None:
+    "Write the model of a run or of a folder whole, with any adapter merged into it."
+    if not (checkpoint.config or "adapter" in checkpoint.meta):
+        raise CheckpointError(
+            f"{checkpoint.path} holds neither a classifier nor a transformers model, so it has no export."
+        )
+    model = causal_model_in(checkpoint)
+    save_causal_model(merged(model) if has_adapter(model) else model, preprocessor_with(checkpoint, model), folder)
 
 # %% ../nbs/hf.ipynb #797fd6ab
 class CausalLMLearner(Learner):
@@ -138,44 +164,52 @@ class CausalLMLearner(Learner):
 
     def predict(
         self,
-        text: str,
+        text: str | Sequence[Mapping[str, Any]],
         n_tokens: int = 20,
         temperature: float = 1.0,  # Lower is more predictable, and 0 takes the likeliest token each time
         *,
         top_p: float = 1.0,  # Draw only among the likeliest tokens that together have this probability
     ) -> str:
-        "`text`, continued by `n_tokens` or up to the model's end token."
+        "`text`, continued by `n_tokens` or up to the model's end token; or the answer to a conversation."
         return generate(self, text, n_tokens, temperature=temperature, top_p=top_p)
 
     def save_pretrained(self, path: StrPath) -> None:
         "Write the model, or its adapter if it has one, and its tokenizer, for `from_pretrained`."
-        folder, model = as_path(path), unwrapped(self.model)
-
-        def write() -> None:
-            if getattr(model, "peft_config", None):
-                other, kind = "config.json", "a whole model"
-            else:
-                other, kind = "adapter_config.json", "an adapter"
-            if (folder / other).exists():
-                raise CheckpointError(f"{folder} holds {kind}, which would be loaded instead. Choose another folder.")
-            tokenizer = _tokenizer_to_save(model, self.dls.preprocessor)
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                for part in model, tokenizer:
-                    part.save_pretrained(folder)
-                if hasattr(model, "unload"):
-                    _name_base(model, folder)
-            except OSError as e:
-                raise CheckpointError(f"Can't write in {folder}: {e.strerror or e}. Choose another folder.") from e
-
-        from_first_process(write)
+        from_first_process(partial(save_causal_model, unwrapped(self.model), self.dls.preprocessor, as_path(path)))
 
     def show_batch(self, **kwargs: Any) -> Any:
         "`dls.show_batch`."
         return self.dls.show_batch(**kwargs)
 
-    def get_preds(self, *args: Any, concat_dim: int = 1, **kwargs: Any) -> Any:
-        return super().get_preds(*args, concat_dim=concat_dim, **kwargs)  # rows go on from batch to batch
+    def get_preds(self, *args: Any, concat_dim: int | None = None, **kwargs: Any) -> Any:
+        if concat_dim is None:  # a row of plain text goes on in the next batch
+            concat_dim = 0 if isinstance(self.dls.train, ChatLoader) else 1
+        return super().get_preds(*args, concat_dim=concat_dim, **kwargs)
+
+
+def _learn_answers(learn: Any) -> None:
+    learn.add_cb(MeanOverAnswers()).recorder.loss = ValidLoss()
+    if "fast_step" not in vars(learn) and (HAS_RUN_ON_A_GPU or learn.dls.device.type == "cpu"):
+        learn.add_cb(FastStep())  # which runs the head on the answers alone
+    # A base model with a new template doesn't know that the end of a turn is where to stop.
+    ends, config = ChatTemplate(learn.dls.preprocessor.recipe).end_of_turn(), learn.model.generation_config
+    if not set(ends) <= set(np.ravel(config.eos_token_id)):
+        config.eos_token_id = sorted({*ends, *end_ids(learn.model)})
+
+
+def _loaders_for(model: Any, dls: DataLoaders) -> tuple[DataLoaders, bool]:
+    "Loaders of conversations that suit `model`, and whether it keeps those in a row apart."
+    changes: dict[str, Any] = {}
+    if not dls.train.is_seq_len_given and dls.train.seq_len > context_of(model):
+        changes["seq_len"] = context_of(model)
+    try:
+        check_isolates(model)
+    except ValueError:
+        notice(f"{type(model).__name__} can't keep packed conversations apart as it is, so each gets its own row.")
+        changes["shares_rows"] = False
+    if changes:
+        dls = type(dls)(*(dl.new(**changes) for dl in dls.loaders), path=dls.path, device=dls.device)
+    return dls, dls.train.shares_rows
 
 # %% ../nbs/hf.ipynb #dc6cfa9a
 @delegates(Learner.__init__)  # type: ignore[untyped-decorator]
@@ -187,14 +221,17 @@ def causal_lm_learner(
     **kwargs: Any,
 ) -> CausalLMLearner:
     "A `Learner` with the loss, token perplexity, and groups of parameters for `freeze` and `fine_tune`."
-    if not (isinstance(dls, DataLoaders) and all(isinstance(dl, FastLMDataLoader) for dl in dls.loaders)):
+    if not (isinstance(dls, DataLoaders) and all(isinstance(dl, FastLMDataLoader | ChatLoader) for dl in dls.loaders)):
         raise TypeError(f"dls must be a language model's loaders, such as FastLMDataLoaders, not {repr(dls)[:60]}")
     model = load_causal_model(model) if isinstance(model, str | os.PathLike) else model
     if not hasattr(model, "can_generate") or model.get_output_embeddings() is None:
         raise TypeError(f"model must be a transformers model with a language-model head, not a {type(model).__name__}")
-    store = dls.train.store
-    check_data_fits(model, store.vocab, store.arrays.n_ids, max(dl.seq_len for dl in dls.loaders))
-    if check_switch("isolate_articles", isolate_articles):
+    check_tokens_fit(model, [dl.store for dl in dls.loaders])
+    if is_chat := isinstance(dls.train, ChatLoader):
+        dls, isolate_articles = _loaders_for(model, dls)
+    if (seq_len := max(dl.seq_len for dl in dls.loaders)) > context_of(model):
+        raise ValueError(f"seq_len={seq_len} is past the model's context of {context_of(model):,} tokens. Lower it.")
+    if check_switch("isolate_articles", isolate_articles) and not is_chat:
         check_isolates(model)
         if not all(dl.positions for dl in dls.loaders):
             dls = type(dls)(*(dl.new(positions=True) for dl in dls.loaders), path=dls.path, device=dls.device)
@@ -210,4 +247,6 @@ def causal_lm_learner(
     if trainable:
         options["splitter"] = partial(_only_trainable, options["splitter"], trainable)
     learn = CausalLMLearner(dls, model, **options)
+    if is_chat:
+        _learn_answers(learn)
     return cast(CausalLMLearner, learn.add_cb(CausalLM(isolate_articles)))

@@ -23,11 +23,13 @@ website:
       - section: Tutorials
         contents:
           - tutorials/switching.ipynb
+          - tutorials/intents.ipynb
           - tutorials/ulmfit.ipynb
           - tutorials/learning_curve.ipynb
           - tutorials/checkpoints.ipynb
           - tutorials/growing.ipynb
           - tutorials/distilgpt2.ipynb
+          - tutorials/chat.ipynb
           - tutorials/distributed.ipynb
           - tutorials/fastai1.ipynb
       - how_it_works.ipynb
@@ -52,5 +54,6 @@ website:
           - auto: fit
           - auto: data
           - auto: callback
+          - auto: classifying
           - auto: v1
           - auto: cli

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import shutil
+import socket
 import subprocess
 import sys
 import textwrap
@@ -108,3 +109,11 @@ def finish(process, status=0):
 def run(code, *args, status=0, **options):
     "Run `code` in a new process, and return what it printed."
     return finish(start(code, *args, **options), status)
+
+
+def run_on_two_ranks(code):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    launcher = "-m torch.distributed.run --nnodes=1 --nproc-per-node=2 --master-addr=127.0.0.1 --local-addr=127.0.0.1"
+    return run(code, launcher=[*launcher.split(), f"--master-port={port}"], env={"GLOO_SOCKET_IFNAME": "lo"})

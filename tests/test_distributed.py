@@ -3,14 +3,13 @@
 import json
 import os
 import shutil
-import socket
 import time
 from pathlib import Path
 
 import fastai.text.all as fa
 import pytest
 import torch
-from helpers import random_store, run, sentences
+from helpers import random_store, run_on_two_ranks, sentences
 from learners import Crash, CrashAt, Watch, classifier, frame, lm, weights
 
 from fastai_lmfast import (
@@ -95,12 +94,7 @@ def stacked(first, second):
 
 
 def test_two_ranks_are_one_process_with_twice_the_rows():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = "-m torch.distributed.run --nnodes=1 --nproc-per-node=2 --master-addr=127.0.0.1 --local-addr=127.0.0.1"
-    script = "from test_distributed import in_each_rank; in_each_rank()"
-    out = run(script, launcher=[*launcher.split(), f"--master-port={port}"], env={"GLOO_SOCKET_IFNAME": "lo"})
+    out = run_on_two_ranks("from test_distributed import in_each_rank; in_each_rank()")
     first, second = (json.loads(Path(f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert Path("tokenised").stat().st_size == 60
     assert (first["own store"], second["own store"]) == ("node0", "node1")

@@ -19,7 +19,7 @@ ROWS = [
     {"fit"},
     {"data", "callback"},
     {"v1"},
-    {"generation", "hf", "ray", "cli"},
+    {"generation", "hf", "classifying", "ray", "cli"},
 ]
 ROW_OF = {part: i for i, row in enumerate(ROWS) for part in row}
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.relative_to(PACKAGE).parts[0].startswith("_")]
@@ -64,6 +64,7 @@ NOT_OURS |= {
     "_call_one",
     "_modules",
     "_cache",
+    "_asdict",
 }
 
 

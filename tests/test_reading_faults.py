@@ -93,7 +93,7 @@ def test_instruction_and_chat_data():
         "the oven is hot",
     ]
     for options in {}, {"text_col": "messages"}, {"field": "messages", "text_col": "content"}:
-        with pytest.raises(SourceError, match=r"conversation.*apply_chat_template"):
+        with pytest.raises(SourceError, match=r"conversation.*FastChatDataLoaders"):
             list(read_articles(FAULTS / "messages.jsonl", **options))
     tok = AutoTokenizer.from_pretrained(FAULTS / "bos_tokenizer")
     tok.chat_template = "<s>{% for turn in messages %} {{ turn.content }}{% endfor %}</s>"

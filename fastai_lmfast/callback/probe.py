@@ -89,7 +89,7 @@ def _standing_in(model: nn.Module) -> Iterator[None]:
 _IN_A_STEP = "before_batch", "after_pred", "after_loss", "before_backward", "after_backward", "before_step"
 _HEARD = "before_fit", "before_epoch", "before_train", *_IN_A_STEP
 _SHAPE_THE_LOSS = {"CastToTensor", "MixedPrecision", "ModelResetter", "RNNCallback", "RNNRegularizer", "MixHandler"}
-_SHAPE_THE_LOSS |= {"FastStep", "CausalLM"}
+_SHAPE_THE_LOSS |= {"FastStep", "CausalLM", "CallEncoder"}
 _GENERATORS = {
     random.Random: lambda: random.Random(0),
     np.random.Generator: lambda: np.random.default_rng(0),

@@ -33,9 +33,11 @@ from fastai_lmfast.checkpoint.run import BEST, Run, RunWriter, Signature, relay
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.report import notice, warn
+from fastai_lmfast.data.chat import ChatLoader
 from fastai_lmfast.data.control import about_classifier, label_names, preprocessor_of, read_as_recorded
 from fastai_lmfast.errors import CheckpointError, check_int
-from fastai_lmfast.fit.causal import about_model, base_names
+from fastai_lmfast.fit.adapters import base_names
+from fastai_lmfast.fit.causal import about_model
 from fastai_lmfast.fit.group import from_first_process, rank_and_world
 from fastai_lmfast.fit.history import PROBE, Decision, History, probe_difference
 
@@ -87,6 +89,8 @@ class FitSaver:
         self.scores: dict[str, Scores] = {}  # by the digest of the weights that got them
         self.has_saved = self.has_diverged = False
         self._about = about_model(unwrapped(learn.model))
+        if isinstance(learn.dls.train, ChatLoader):
+            self._about["chat"] = True
         self._classifier = about_classifier(learn.dls, learn.model, learn.loss_func)
 
     def _weights(self) -> dict[str, Any]:

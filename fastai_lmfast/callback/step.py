@@ -33,6 +33,7 @@ from torch import nn
 
 from fastai_lmfast.callback.loop import FitCallback, LoopCallback, precision_of, real_loader
 from fastai_lmfast.common.report import notice
+from fastai_lmfast.data.chat import ChatLoader
 from fastai_lmfast.data.sorted import FastSortedDL
 from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.fit.adam import fused_adam_step
@@ -127,7 +128,7 @@ _INSIDE_A_BATCH = {"before_batch", "after_pred", "after_loss", "before_backward"
 _INSIDE_A_BATCH |= {"after_cancel_step", "after_step", "after_batch", "__call__"}
 _HARMLESS = {"TrainEvalCallback", "Recorder", "CastToTensor", "ProgressCallback", "ParamScheduler", "MixedPrecision"}
 _HARMLESS |= {"RNNCallback", "RNNRegularizer", "GradientClip", "GradientAccumulation", "Callback"}
-_HARMLESS |= {"FastStep", "DataFraction", "SaveCheckpoint", "Throughput"}
+_HARMLESS |= {"MeanOverAnswers", "CausalLM", "FastStep", "DataFraction", "SaveCheckpoint", "Throughput"}
 
 
 def nobody_would_notice(learn: Any) -> bool:
@@ -169,6 +170,11 @@ class FastStep(LoopCallback, FitCallback):
         self.graphs = None if graphs is None else check_switch("graphs", graphs)
         self.kernel = None if kernel is None else check_switch("kernel", kernel)
         self._told: set[str] = set()
+
+    @property
+    def _is_replaced(self) -> bool:
+        "Whether another one was added later, as the user's may be after `causal_lm_learner`'s."
+        return [cb for cb in self.learn.cbs.items if isinstance(cb, FastStep)][-1] is not self
 
     def _tell(self, part: str, reason: str) -> None:
         if part not in self._told:
@@ -314,10 +320,12 @@ class FastStep(LoopCallback, FitCallback):
         if not (how and logits and is_untouched and [t.shape for t in targets] == [logits.hidden.shape[:-1]]):
             return loss_func(each_tensor(real_logits, pred), *targets)
         (tokens,), dtype = targets, logits.product_dtype
-        best = None if self.training else torch.empty(tokens.numel(), dtype=torch.long, device=tokens.device)
+        drops_ignored = isinstance(self.learn.dl, ChatLoader) and not how.smooths_ignored
+        is_best_wanted = not (self.training or drops_ignored)
+        best = torch.empty(tokens.numel(), dtype=torch.long, device=tokens.device) if is_best_wanted else None
         scale = self._scale(tokens.device) if self.training else 1.0
         softmax = softmax_by_torch if dtype == torch.float64 else self._softmax
-        fusion = Fusion(how, dtype, scale, softmax, best, self._negatives_for(how))
+        fusion = Fusion(how, dtype, scale, softmax, best, self._negatives_for(how), drops_ignored)
         try:
             loss = linear_cross_entropy(logits.hidden, logits.head, tokens, fusion)
         except Exception as e:  # Triton's errors have no common class
@@ -332,7 +340,7 @@ class FastStep(LoopCallback, FitCallback):
 
     def do_batch(self, body: Callable[[], None]) -> None:
         learn = self.learn
-        if any(isinstance(cb, GatherPredsCallback) for cb in learn.cbs.items):
+        if self._is_replaced or any(isinstance(cb, GatherPredsCallback) for cb in learn.cbs.items):
             return body()
         if self._graphs and self._is_watched:  # a callback may have hooked a layer since the last batch
             self._look_at_model()
@@ -358,6 +366,8 @@ class FastStep(LoopCallback, FitCallback):
             body()
 
     def do_step(self, body: Callable[[], None]) -> None:
+        if self._is_replaced:
+            return body()
         opt = self.learn.opt
         for logits in self._logits:
             logits.is_stale = True

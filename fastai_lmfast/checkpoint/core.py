@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from fastai_lmfast.checkpoint.encoding import check_tensors, flatten, split_extra, unflatten, write_safetensors
+from fastai_lmfast.checkpoint.foreign.pretrained import base_of_adapter
 from fastai_lmfast.checkpoint.loading import Mismatch, WeightTransfer, unwrapped
 from fastai_lmfast.checkpoint.sources import (
     CHECKPOINT,
@@ -174,6 +175,14 @@ class Checkpoint:
             raise e if isinstance(e, CheckpointError) else CHECKPOINT.damaged(contents.where, f"{name}: {e}") from None
         if not contents.blobs or "base" in self.record:
             self.weights.verify()
+
+    def verify_base(self) -> None:
+        # `verify` leaves this out: a run can go on without it, since the Learner has the model under its adapter.
+        if self.path and self.path.is_dir() and "adapter" in self.meta and not self._contents.blobs:
+            if os.path.isdir(base := base_of_adapter(self.path)):
+                Checkpoint.open(base).verify()
+        elif self.path and "base" in self.record and not (frozen := self.path.with_name(self.record["base"])).exists():
+            raise CheckpointError(f"The base model under the adapter of {self.path} is missing: there is no {frozen}.")
 
     def to_bytes(self) -> bytes:
         "The checkpoint's folder as an uncompressed zip archive, which `open` reads as lazily as the folder."

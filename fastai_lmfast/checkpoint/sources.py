@@ -109,9 +109,9 @@ def _pretrained(folder: Path) -> Contents:
     meta: dict[str, Any] = {name: config[name] for name in ("model_type", "architectures") if name in config}
     if adapter := settings_in(folder, "adapter_config.json"):
         meta |= {"adapter": adapter.get("peft_type"), "base model": adapter.get("base_model_name_or_path")}
-    return Contents(
-        folder, Weights(entries, folder), cache(partial(pretrained_preprocessor, folder)), meta, config=config
-    )
+    preprocessor = cache(partial(pretrained_preprocessor, folder))
+    classifier = partial(dict[str, Any], config.get("lmfast", {}))  # where our own classifiers say how they read
+    return Contents(folder, Weights(entries, folder), preprocessor, meta, config=config, classifier=classifier)
 
 
 def open_path(path: Path) -> Contents:

@@ -12,167 +12,113 @@ require_fastai(2)
 
 # %% ../../nbs/cli/classify.ipynb #7057f2cc
 from argparse import Namespace
-from collections import Counter
-from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
-import torch.nn.functional as F
-from fastai.data.block import CategoryBlock, MultiCategoryBlock
+import torch
 from fastai.metrics import accuracy, accuracy_multi
-from fastai.text.learner import text_classifier_learner
-from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_clas_config
+from fastai.text.learner import TextLearner, text_classifier_learner
+from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_clas_config, awd_lstm_clas_split
 from fastai.torch_core import set_seed
 from torch import nn
 
 from fastai_lmfast.callback.lazy import LazyCheckpoint
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.cli.flags import columns_named
-from fastai_lmfast.cli.folders import first_fit, give_up, note_trained, run_folder, trained_keys
-from fastai_lmfast.cli.predict import chosen
-from fastai_lmfast.cli.train import Start, device_for, fitting, lstm_sizes, sides_of, train_language_model
+from fastai_lmfast.checkpoint.run import N_ULMFIT_FITS, give_up
+from fastai_lmfast.classifying.classifier import readable
+from fastai_lmfast.classifying.lstm import StoredLSTM, label_block, lstm_sizes
+from fastai_lmfast.cli.flags import changed_build_arguments
+from fastai_lmfast.cli.folders import first_fit, note_trained, run_folder
+from fastai_lmfast.cli.labelled import LabelledRows, warn_of_fading
+from fastai_lmfast.cli.train import Start, device_for, fitting, sides_of, train_language_model
 from fastai_lmfast.common.arguments import arguments_for
 from fastai_lmfast.common.arrays import Array
-from fastai_lmfast.common.report import as_text, counted, warn
+from fastai_lmfast.common.report import counted
 from fastai_lmfast.data.control import label_names
-from fastai_lmfast.data.labels import Labels, in_order
 from fastai_lmfast.data.text_loaders import FastTextDataLoaders, random_splitter
 from fastai_lmfast.data.transform import store_text_in, text_keys
-from fastai_lmfast.errors import SourceError, printable
+from fastai_lmfast.errors import printable
+from fastai_lmfast.fit.head import relabelled
 from fastai_lmfast.fit.history import PROBE
 from fastai_lmfast.read.articles import read_articles
 from fastai_lmfast.read.files import open_files
-from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.reading import TABLE_ARGUMENTS, Reading, reading_of
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.build import build_store
-from fastai_lmfast.store.core import check_has_valid, random_order
+from fastai_lmfast.store.core import check_has_valid
 from fastai_lmfast.store.options import build_options, recipe_and_options
 from fastai_lmfast.stream.plan import BS
 
 # %% ../../nbs/cli/classify.ipynb #1401e94e
-def labelled_texts(reading: Reading, args: Namespace) -> tuple[pd.DataFrame, bool]:
-    "The `text` and the `labels` of each row of the sources, and whether a text may have any number of labels."
-    source = open_files([*args.sources, *(args.valid or [])], reading)
-    every = list(source.rows())
-    source.warn()
-    if not (rows := [row for row in every if row.text.strip()]):
-        raise SourceError(f"{source.name} holds no text. For a table, check its header and --text-col.")
-    if len(rows) < len(every):
-        warn(f"Skipped {counted(len(every) - len(rows), 'empty text')} in {source.name}.")
-    if not args.labels_from_folders:
-        labels = Labels.of(rows, columns_named(args.label_col), args.label_delim, source)
-    elif set(source.formats) == {"text"}:
-        labels = Labels([[Path(row.cells["file"]).absolute().parent.name] for row in rows], False, [])
-    else:
-        raise ValueError(f"--labels-from-folders is for text files, but {source.name} is a table. Use --label-col.")
-    frame = pd.DataFrame({"text": [row.text for row in rows], "labels": labels.of_texts})
-    frame.attrs["text_names"] = list(rows[0].text_names)
-    if args.valid:
-        n_for_training = len(open_files(args.sources, reading).files)
-        frame["is_valid"] = [row.origin >> FILE_SHIFT >= n_for_training for row in rows]
-    return frame, labels.is_multi
+def _split(rows: LabelledRows, start: Checkpoint | None, args: Namespace) -> None:
+    def at_random() -> Array:
+        splitter = random_splitter(args.valid_pct, get_settings().seed, list if args.stable_split else None)
+        return np.isin(np.arange(len(rows.frame)), splitter(rows.frame.text)[1])
 
-# %% ../../nbs/cli/classify.ipynb #39db4751
-def _with_split(frame: pd.DataFrame, is_multi: bool, start: Start, args: Namespace) -> pd.DataFrame:
-    "The rows that the classifier can use, with the column `is_valid`."
-    if not is_multi and (n_unlabelled := int((frame.labels.map(len) == 0).sum())):
-        warn(f"Found no label for {counted(n_unlabelled, 'text')}, which only the language model will see.")
-        frame = frame[frame.labels.map(len) > 0].reset_index(drop=True)
-    counts = Counter(chain(*frame.labels))
-    if len(counts) < (1 if is_multi else 2):
-        raise ValueError(f"A classifier needs two labels or more, but the texts have {list(counts)}.")
-    if single := [label for label, n in counts.items() if n == 1]:
-        warn(f"The label {single[0]!r} has a single example, too few to learn and to test ({len(single)} such in all).")
-    if "is_valid" in frame:
-        if untrained := sorted(set(counts) - set(chain(*frame.labels[~frame.is_valid]))):
-            warn(f"The label {untrained[0]!r} is only in --valid, so it can't be learnt.")
-        return frame
-    is_valid = np.zeros(len(frame), bool)
-    splitter = random_splitter(args.valid_pct, get_settings().seed, list if args.stable_split else None)
-    is_valid[splitter(frame.text)[1]] = True
-    is_known = np.isin(text_keys(frame.text), trained_keys(start.checkpoint))
-    if (is_valid & is_known).any():  # `start` was trained on those
-        order, n_valid = random_order(len(frame), get_settings().seed), is_valid.sum()
-        is_valid = np.isin(np.arange(len(frame)), order[~is_known[order]][:n_valid])
-    trained = set(chain(*frame.labels[~is_valid]))
-    for i in np.flatnonzero(is_valid):
-        if not trained.issuperset(frame.labels[i]):
-            is_valid[i], trained = False, trained.union(frame.labels[i])
-    check_has_valid(args.valid_pct, int(is_valid.sum()), len(frame))
-    return frame.assign(is_valid=is_valid)
+    rows.split(at_random, start)
+    if not args.valid:
+        check_has_valid(args.valid_pct, int(rows.frame.is_valid.sum()), len(rows.frame))
 
-# %% ../../nbs/cli/classify.ipynb #e56fa57a
-def scores_in_words(said: Array, right: Array, labels: list[str]) -> str:
-    "`said` and `right` have a row for each text, which is true in the column of each of its labels."
-    commonest = max(Counter(map(bytes, right)).values()) / len(right)
-    accuracy = f"{(said == right).all(1).mean():.1%} on {counted(len(right), 'validation text')}"
-    lines = [f"Accuracy {accuracy}; always giving the commonest label would get {commonest:.1%}.", ""]
-    rows = [("label", f"{'precision':>9}  {'recall':>6}  {'texts':>6}")]
-    for label, n_hits, n_said, n_right in zip(labels, (said & right).sum(0), said.sum(0), right.sum(0)):
-        precision, recall = (f"{n_hits / n:.1%}" if n else "-" for n in (n_said, n_right))
-        rows.append((label, f"{precision:>9}  {recall:>6}  {n_right:>6,}"))
-    return "\n".join([*lines, as_text(rows)])
 
-# %% ../../nbs/cli/classify.ipynb #3ee24c44
-def _train_classifier(frame: pd.DataFrame, is_multi: bool, reading: Reading, args: Namespace, run: Path) -> Any:
-    set_seed(get_settings().seed)
-    lm, labels = Checkpoint.open(run / "lm"), in_order(chain(*frame.labels))
-    if first_fit(run) and sorted(stored := Checkpoint.open(run).labels or []) == sorted(labels):
-        labels = stored  # release 0.3 sorted numbers as text
-    preprocessor = lm.get_preprocessor()
-    assert preprocessor
-    rows = pd.DataFrame({"text": frame.text, 1: frame.labels if is_multi else frame.labels.str[0], 2: frame.is_valid})
-    dls = FastTextDataLoaders.from_df(
-        rows,
-        valid_col=2,
-        y_block=MultiCategoryBlock(vocab=labels) if is_multi else CategoryBlock(vocab=labels, sort=False),
-        text_vocab=preprocessor.vocab,
-        tok_tfm=preprocessor.recipe,
-        bs=max(2, min(args.bs, int((~frame.is_valid).sum()))),
-        val_bs=BS,
-        device=device_for(args),
-    )
-    if args.text_col and (text := store_text_in(dls.train_ds.tls[0])):
-        # The checkpoints record these, and `lmfast predict` reads a table by them.
-        text.column_names[:], text.marks_fields = frame.attrs["text_names"], reading.mark_fields
-        text.has_header = reading.dialect.header is not None
-    config, metric = awd_lstm_clas_config | lstm_sizes(lm), accuracy_multi if is_multi else accuracy
-    learn = text_classifier_learner(
-        dls, AWD_LSTM, config=config, pretrained=False, metrics=metric, cbs=LazyCheckpoint(lm)
-    )
-    for layer in learn.model.modules():
-        if isinstance(layer, nn.BatchNorm1d) and layer.running_var is not None:
-            layer.running_var.zero_()  # torch's first guess of 1 would swamp the real, tiny variance in a short fit
-    lr = args.classifier_lr
+def _for_loaders(rows: LabelledRows, args: Namespace) -> tuple[pd.DataFrame, dict[str, Any]]:
+    table = pd.DataFrame({"text": rows.frame.text, 1: rows.cells, 2: rows.frame.is_valid})
+    bs = max(2, min(args.bs, int((~rows.frame.is_valid).sum())))
+    return table, {"valid_col": 2, "bs": bs, "val_bs": BS, "device": device_for(args)}
+
+
+def _fit(learn: Any, rows: LabelledRows, args: Namespace, run: Path) -> None:
+    "Train the classifier, or go on with it, and print its scores."
+    print(f"The classifier, on {counted(int((~rows.frame.is_valid).sum()), 'text')}")
+    cast(Any, store_text_in(learn.dls.train_ds.tls[0])).noted = rows.about | {"fits": N_ULMFIT_FITS}
+    learn.metrics, lr = accuracy_multi if rows.is_multi else accuracy, args.classifier_lr
     with fitting(learn, args, run, "--classifier-lr"):
         for n_frozen, n_epochs, peak in (-1, 1, lr), (-2, 1, lr / 2), (0, args.classifier_epochs, lr / 2):
             learn.freeze_to(n_frozen)
             learn.fit_one_cycle(n_epochs, slice(peak / 2.6**4, peak) if args.model else peak)
+    print(printable(f"\nSaved the model in {run}", keep="\n"))
+    if rows.frame.is_valid.any():
+        logits = learn.get_preds(act=torch.Tensor.float)[0]
+        print(rows.evaluation(logits, label_names(learn.dls) or []).in_words("validation text"))
+
+
+def _on_language_model(rows: LabelledRows, labels: list[str], args: Namespace, run: Path) -> Any:
+    set_seed(get_settings().seed)
+    lm = Checkpoint.open(run / "lm")
+    if first_fit(run) and sorted(stored := Checkpoint.open(run).labels or []) == sorted(labels):
+        labels = stored  # release 0.3 sorted numbers as text
+    preprocessor, (table, options) = lm.get_preprocessor(), _for_loaders(rows, args)
+    assert preprocessor
+    options |= {"text_vocab": preprocessor.vocab, "tok_tfm": preprocessor.recipe}
+    dls = FastTextDataLoaders.from_df(table, y_block=label_block(labels, rows.is_multi), **options)
+    config = awd_lstm_clas_config | lstm_sizes(lm)
+    learn = text_classifier_learner(dls, AWD_LSTM, config=config, pretrained=False, cbs=LazyCheckpoint(lm))
+    for layer in learn.model.modules():
+        if isinstance(layer, nn.BatchNorm1d) and layer.running_var is not None:
+            layer.running_var.zero_()  # torch's first guess of 1 would swamp the real, tiny variance in a short fit
     return learn
 
 
 def train_both_stages(args: Namespace) -> None:
-    "Train the language model and then the classifier, or go on with either, and print the scores."
+    "Train the language model and then the classifier, or go on with either."
     if (start := Start.of(args.model)).is_transformer:
         raise ValueError(
-            f"A classifier is built on an AWD-LSTM, not on a transformers model, and --model {args.model} names none. "
-            "Give wt103 or an earlier AWD-LSTM run, or leave --model out."
+            f"--model {args.model} is the run of a causal transformer. For a classifier give a pretrained encoder, "
+            "wt103, an AWD-LSTM's run or scratch; or leave --model out."
         )
-    if not args.sources or (args.label_col and args.labels_from_folders):
-        raise ValueError("Give the labelled texts as a source, and one of --label-col and --labels-from-folders.")
     arguments = start.build_arguments(args)
     reading = Reading.of(arguments).for_tokenizer(knows_marks=not recipe_and_options(arguments)[0].has_own_vocab)
-    frame, is_multi = labelled_texts(reading.with_labels(args.label_delim) if args.label_col else reading, args)
-    texts = (frame.text[~frame.is_valid] if args.valid else frame.text).tolist()
+    rows = LabelledRows.read(reading, args)
+    texts = (rows.frame.text[~rows.frame.is_valid] if args.valid else rows.frame.text).tolist()
     for name in args.unlabelled or []:  # plain text may come beside a labelled table
         has_tables = not open_files([name], Reading.of({})).has_text_files
         given = {key: o for key, o in arguments.items() if has_tables or key not in TABLE_ARGUMENTS}
         texts += read_articles(name, **arguments_for(reading_of, given))
-    frame = _with_split(frame, is_multi, start, args)
-    store = build_store(iter(texts), **arguments_for(build_options, arguments))
+    labels = rows.follow(None)
+    rows.drop_unlabelled("only the language model will see")
+    _split(rows, start.checkpoint, args)
+    frame, store = rows.frame, build_store(iter(texts), **arguments_for(build_options, arguments))
     deciding = frame.labels.tolist(), frame.is_valid.tolist(), args.classifier_epochs, args.classifier_lr
     run = run_folder(store, None, args, deciding)
     print(f"The language model, on {counted(len(store), 'text')} with {store.n_tokens:,} tokens")
@@ -186,10 +132,27 @@ def train_both_stages(args: Namespace) -> None:
         train = train.select(~is_held)
     train_language_model(train, valid, start, args, run / "lm")
     note_trained(run / "lm", Checkpoint.open(run / "lm"), text_keys(frame.text[~frame.is_valid]))
-    print(f"\nThe classifier, on {counted(int((~frame.is_valid).sum()), 'text')}")
-    learn = _train_classifier(frame, is_multi, reading, args, run)
-    print(printable(f"\nSaved the model in {run}", keep="\n"))
-    if frame.is_valid.any():
-        labels, (chances, targets) = label_names(learn.dls) or [], learn.get_preds()
-        right = (targets if is_multi else F.one_hot(targets, len(labels))).bool().numpy()
-        print(scores_in_words(chosen(chances.numpy(), is_multi), right, labels))
+    print()
+    _fit(_on_language_model(rows, labels, args, run), rows, args, run)
+
+
+def teach_lstm_more(earlier: Checkpoint, args: Namespace) -> None:
+    "Go on from an AWD-LSTM classifier."
+    if args.unlabelled:
+        raise ValueError(f"--unlabelled is for a language model. Start from that, as --model {args.model}/lm.")
+    arguments = {"mark_fields": earlier.classifier.get("mark_fields")} | changed_build_arguments(args)
+    rows = LabelledRows.read(Reading.of(arguments), args)
+    labels = rows.follow(earlier)
+    rows.drop_unlabelled("are left out")
+    warn_of_fading(labels, rows)
+    _split(rows, earlier, args)
+    stored, (table, options) = StoredLSTM(earlier, readable(earlier)), _for_loaders(rows, args)
+    dls, last = stored.loaders(table, labels, **options), stored.model[1].layers[-1]
+    last[-1] = relabelled(last[-1], list(map(str, earlier.labels or [])), labels)
+    run = run_folder(
+        dls.train.store, dls.valid.store, args, rows.cells.tolist(), args.classifier_epochs, args.classifier_lr
+    )
+    if args.no_resume:
+        give_up(run)
+    _fit(TextLearner(dls, stored.model, splitter=awd_lstm_clas_split), rows, args, run)
+    note_trained(run, earlier, text_keys(rows.frame.text[~rows.frame.is_valid]))

@@ -10,18 +10,21 @@ import json
 import time
 from argparse import Namespace
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import fastai_lmfast
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
-from fastai_lmfast.checkpoint.run import BEST, Run, run_or_its_start, run_summary
+from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, is_sequence_classifier
+from fastai_lmfast.checkpoint.run import BEST, TUNING, Run, finished_classifier, give_up, run_or_its_start, run_summary
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
-from fastai_lmfast.cli.flags import changed_build_arguments
+from fastai_lmfast.cli.flags import CHAT_DEFAULTS, DEFAULTS, changed_build_arguments, with_defaults
+from fastai_lmfast.common.arguments import arguments_for, option
+from fastai_lmfast.common.files import drafted
 from fastai_lmfast.common.manifest import MANIFEST
 from fastai_lmfast.common.report import as_text, counted
-from fastai_lmfast.errors import StoreError, printable
+from fastai_lmfast.errors import CheckpointError, StoreError, printable
 from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings
@@ -29,7 +32,7 @@ from fastai_lmfast.store.build import build as build_source
 from fastai_lmfast.store.cache import Cache
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import is_store
-from fastai_lmfast.store.options import recipe_and_options
+from fastai_lmfast.store.options import build_options, recipe_and_options
 
 # %% ../../nbs/cli/commands.ipynb #78fdfa45
 def _open(path: str) -> TokenStore | Checkpoint:
@@ -80,6 +83,8 @@ def verify(args: Namespace) -> None:
     folders += numbered(Path(args.path).expanduser() / "lm")
     for opened in map(_open, map(str, folders or [args.path])):
         opened.verify()
+        if isinstance(opened, Checkpoint):
+            opened.verify_base()
         print(printable(f"OK: {opened.path}"))
 
 
@@ -87,30 +92,71 @@ def generate(args: Namespace) -> None:
     _print_generated(args.checkpoint, args)
 
 
+_OF_ULMFIT = "emb_sz", "n_hid", "n_layers", "unlabelled", "classifier_epochs", "classifier_lr", "negatives"
+
+
+def _train_classifier(args: Namespace, is_scratch: bool) -> None:
+    from fastai_lmfast.cli.classify import teach_lstm_more, train_both_stages
+    from fastai_lmfast.cli.encoder import EncoderRun
+    from fastai_lmfast.cli.labelled import earlier_classifier
+
+    if args.lora or args.prompt_col or args.answer_col or args.too_long:
+        raise ValueError(
+            "--lora and the flags for conversations are for a language model, so they can't go with labels."
+        )
+    of_ulmfit = [name for name in _OF_ULMFIT if getattr(args, name) is not None]
+    of_ulmfit += arguments_for(build_options, changed_build_arguments(args))  # an encoder has its own tokenizer
+    earlier, out = earlier_classifier(args.model), Path(args.out or ".").expanduser()
+    if earlier and args.out and Path(args.model).expanduser().resolve() == out.resolve():
+        raise ValueError(f"--out {args.out} is the classifier to go on from, which would be lost. Choose another.")
+    if not args.model:
+        is_encoder = not (is_scratch or of_ulmfit or (args.out and (out / "lm").is_dir()))
+    elif earlier:
+        is_encoder = "pair" in earlier.classifier
+    else:
+        path = Path(args.model).expanduser()
+        is_encoder = is_pretrained(path) if path.exists() else args.model != "wt103"
+    if is_encoder and of_ulmfit:
+        raise ValueError(f"{option(of_ulmfit[0])} is for an AWD-LSTM, and --model {args.model} is none. Leave one out.")
+    if is_encoder:
+        return EncoderRun(args).finish()
+    if args.out and ((out / TUNING).is_dir() or (earlier and (out / "lm").is_dir())):
+        raise CheckpointError(f"{out} holds another kind of run. Choose another --out.")
+    return teach_lstm_more(earlier, with_defaults(args)) if earlier else train_both_stages(with_defaults(args))
+
+
 def train(args: Namespace) -> None:
     from fastai.torch_core import set_seed
 
-    from fastai_lmfast.cli.folders import give_up, run_folder
+    from fastai_lmfast.cli.folders import run_folder
     from fastai_lmfast.cli.train import Start, sides_of, train_language_model, training_stores
 
     set_seed(get_settings().seed)  # so that a seed from earlier in this process decides nothing
+    if is_scratch := args.model == "scratch":
+        args.model = None
     if args.label_col or args.labels_from_folders:
-        from fastai_lmfast.cli.classify import train_both_stages
-
-        return train_both_stages(args)
+        return _train_classifier(args, is_scratch)
     if args.unlabelled or args.label_delim:
         raise ValueError(
             "--unlabelled and --label-delim are for a classifier. Give --label-col or --labels-from-folders."
         )
     store, valid = training_stores(args, start := Start.of(args.model))
+    is_chat = store.arrays.mask is not None
+    args = with_defaults(args, CHAT_DEFAULTS if is_chat else DEFAULTS)
+    if (is_chat or args.lora) and not start.is_transformer:
+        raise ValueError("--lora needs a Hugging Face model as --model, and so do conversations.")
+    if args.too_long and not is_chat:
+        raise ValueError("--too-long is for conversations, and these sources are plain text.")
     _describe(store)
     train, valid_side = sides_of(store, start, args) if valid is None else (store, valid)
-    run = run_folder(store, valid, args)
+    run = run_folder(store, valid, args, *[args.too_long] * is_chat)
     if args.no_resume:
         give_up(run)
     train_language_model(train, valid_side, start, args, run)
     print(printable(f"Saved the model in {run}"), end="\n\n")
-    if store.preprocessor and args.words:
+    if args.prompt is None and not is_chat:
+        args.prompt = "The"
+    if store.preprocessor and args.words and args.prompt is not None:
         _print_generated(run, args)
 
 
@@ -118,6 +164,27 @@ def predict(args: Namespace) -> None:
     from fastai_lmfast.cli.predict import write_predictions
 
     write_predictions(args)
+
+
+def evaluate(args: Namespace) -> None:
+    from fastai_lmfast.cli.predict import print_evaluation
+
+    print_evaluation(args)
+
+
+def export(args: Namespace) -> None:
+    path, folder = Path(args.checkpoint).expanduser(), Path(args.folder).expanduser()
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise ValueError(f"{args.folder} exists, and what it holds could be lost. Remove it, or choose another folder.")
+    checkpoint = finished_classifier(path) if path.exists() else None
+    is_classifier = not checkpoint or checkpoint.classifier or is_sequence_classifier(checkpoint.config)
+    with drafted(folder.absolute().parent, CheckpointError) as draft:
+        if is_classifier:
+            fastai_lmfast.Classifier.open(args.checkpoint, "cpu").export(draft.folder)
+        else:
+            import_module("fastai_lmfast.hf").export_causal_model(checkpoint, draft.folder)
+        draft.publish(folder.absolute())
+    print(printable(f"Wrote {folder}: {', '.join(sorted(file.name for file in folder.iterdir()))}"))
 
 
 def _chosen(stored: Cache, wanted: str | None) -> Path:
@@ -154,4 +221,5 @@ def cache(args: Namespace) -> None:
     print(printable(f"{verb}{total} in {stored.root}"))
 
 
-COMMANDS = {command.__name__: command for command in (build, info, verify, generate, train, predict, cache)}
+COMMANDS = {command.__name__: command for command in (build, info, verify, generate, train, predict, export, cache)}
+COMMANDS["eval"] = evaluate

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/cli/flags.ipynb #ddfb1b9d
 import math
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from inspect import signature
 from typing import Any, get_args
 
@@ -92,23 +92,58 @@ def changed_build_arguments(args: Namespace) -> dict[str, Any]:
     return {p.name: given[p.name] for p in optional if given[p.name] != p.default}
 
 # %% ../../nbs/cli/flags.ipynb #92b60fe5
+# Of an AWD-LSTM, and of any model on plain text. The parser leaves `None`, since other kinds have other defaults.
+DEFAULTS = {"epochs": 5, "bs": 16, "seq_len": 48, "valid_pct": 0.1, "emb_sz": 96, "n_hid": 192, "n_layers": 2}
+DEFAULTS |= {"classifier_epochs": 6, "classifier_lr": 0.02}
+
+
+CHAT_DEFAULTS = DEFAULTS | {"epochs": 3, "bs": 2, "seq_len": None}
+
+
+def with_defaults(args: Namespace, defaults: Mapping[str, Any] = DEFAULTS) -> Namespace:
+    if args.epochs == 0:
+        raise ValueError("--epochs 0 fits a head on a pretrained encoder. Any other model needs one epoch or more.")
+    return Namespace(**vars(args) | {name: o for name, o in defaults.items() if getattr(args, name) is None})
+
+
 def _fit_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("the fit")
-    _flag(group, "--model", str, None, "start from an earlier run, from wt103 (fastai's), or from a Hugging Face model")
-    _flag(group, "--epochs", _COUNT, 5, "the language model's passes over the data")
+    _flag(
+        group,
+        "--model",
+        str,
+        None,
+        "start from an earlier run, a Hugging Face model, wt103 (fastai's), or scratch (default: with labels, a small "
+        "multilingual encoder; otherwise scratch)",
+    )
+    _flag(group, "--lora", _COUNT, None, "train a LoRA adapter of this rank on a Hugging Face language model")
+    _flag(
+        group,
+        "--epochs",
+        _COUNT_OR_0,
+        None,
+        "passes over the data (default: 5; 3 for conversations; up to 3 for an encoder, where 0 fits the head alone)",
+    )
     group.add_argument(
         "--lr",
         type=_POSITIVE,
         metavar="N",
-        help="the peak learning rate (default: 0.02; 0.004 for a trained AWD-LSTM; 0.0001 for a Hugging Face model)",
+        help="the peak learning rate (default: 0.02; 0.004 for a trained AWD-LSTM; 0.0001 for a Hugging Face model; "
+        "0.0005 for an adapter)",
     )
-    _flag(group, "--bs", _COUNT, 16, "rows in a batch")
-    _flag(group, "--seq-len", _COUNT, 48, "tokens in a row of a batch")
+    _flag(group, "--bs", _COUNT, None, "rows in a batch (default: 16; 8 to 32 for an encoder; 2 for conversations)")
+    _flag(
+        group, "--seq-len", _COUNT, None, "tokens in a row (default: 48; an encoder's limit; the longest conversation)"
+    )
     group.add_argument(
         "--valid", action="append", metavar="X", help="a source or a store for validation; repeat it for several"
     )
     _flag(
-        group, "--valid-pct", _number(float, -1e-99, 1), 0.1, "without --valid, the share of the articles kept for it"
+        group,
+        "--valid-pct",
+        _number(float, -1e-99, 1),
+        None,
+        "without --valid, the share kept for it (default: about 0.1)",
     )
     group.add_argument(
         "--stable-split",
@@ -116,9 +151,9 @@ def _fit_flags(parser: ArgumentParser) -> None:
         help="keep each article's side as the corpus grows (default: for joined stores)",
     )
     _flag(group, "--fraction", _shares, "1", "train on this share of the tokens; one for each epoch as 0.1,0.5,1")
-    _flag(group, "--emb-sz", _COUNT, 96, "the embedding's width")
-    _flag(group, "--n-hid", _COUNT, 192, "the LSTM's width")
-    _flag(group, "--n-layers", _COUNT, 2, "LSTM layers")
+    _flag(group, "--emb-sz", _COUNT, None, "an AWD-LSTM's embedding width (default: 96)")
+    _flag(group, "--n-hid", _COUNT, None, "its LSTM's width (default: 192)")
+    _flag(group, "--n-layers", _COUNT, None, "its LSTM layers (default: 2)")
     _flag(group, "--out", str, None, "the run folder (default: one under lmfast-runs, named after the data and flags)")
     _flag(group, "--every", _COUNT, 500, "save a checkpoint after every so many batches, and after each epoch")
     group.add_argument("--no-resume", action="store_true", help="start afresh instead of going on with the run")
@@ -141,13 +176,24 @@ def _fit_flags(parser: ArgumentParser) -> None:
 
 
 def _label_flags(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("a classifier, after the language model")
+    group = parser.add_argument_group("labels")
     group.add_argument("--label-col", action="append", metavar="X", help="the labels' column; repeat it for several")
     _flag(group, "--label-delim", _marker, None, "what stands between several labels in one cell")
     group.add_argument("--labels-from-folders", action="store_true", help="label each file by its folder")
+
+
+def _ulmfit_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("an AWD-LSTM classifier; these and its sizes imply --model scratch")
     group.add_argument("--unlabelled", action="append", metavar="X", help="more text, for the language model alone")
-    _flag(group, "--classifier-epochs", _COUNT, 6, "passes with the whole classifier unfrozen")
-    _flag(group, "--classifier-lr", _POSITIVE, 0.02, "the peak learning rate of its head")
+    _flag(group, "--classifier-epochs", _COUNT, None, "passes with the whole classifier unfrozen (default: 6)")
+    _flag(group, "--classifier-lr", _POSITIVE, None, "the peak learning rate of its head (default: 0.02)")
+
+
+def _chat_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("conversations, whose usual layouts are known by their keys")
+    _flag(group, "--prompt-col", str, None, "the column of a table's questions")
+    _flag(group, "--answer-col", str, None, "the column of its answers")
+    group.add_argument("--too-long", choices=["drop", "cut"], help="for one that is past --seq-len (default: an error)")
 
 
 def _text_flags(parser: ArgumentParser) -> None:
@@ -165,21 +211,36 @@ def make_parser() -> ArgumentParser:
     def command(name: str, help: str) -> ArgumentParser:
         return commands.add_parser(name, help=help, description=help)
 
-    train = command("train", "train a language model and, given labels, a classifier; run again to resume")
+    train = command("train", "train a language model or, given labels, a classifier; run again to resume")
     train.add_argument(
         "sources", nargs="*", help="files, folders, globs or URLs, or a store (default: Python's own help topics)"
     )
     _build_flags(train)
     _fit_flags(train)
     _label_flags(train)
-    _flag(train, "--prompt", str, "The", "how the generated text starts")
+    _ulmfit_flags(train)
+    _chat_flags(train)
+    _flag(train, "--prompt", str, None, "how the generated text starts (default: The), or a question to answer")
     _text_flags(train)
     predict = command("predict", "label texts with a trained classifier")
-    predict.add_argument("checkpoint", help="a classifier's run folder, checkpoint or export.pkl")
-    predict.add_argument("sources", nargs="+", help="files, folders, globs or URLs")
-    _flag(predict, "--out", str, None, "a .csv, .tsv or .jsonl file (default: CSV on standard output)")
-    predict.add_argument("--gpu", action=BooleanOptionalAction, help="use a GPU (default: if there is one)")
-    _argument_flags(predict.add_argument_group("reading"), reading_of)
+    _flag(predict, "--out", str, None, "a .csv, .tsv, .json or .jsonl file (default: CSV on standard output)")
+    _flag(predict, "--top-k", _COUNT, None, "give so many labels with their confidence, in place of the p_ columns")
+    evaluate = command("eval", "score a trained classifier on labelled texts")
+    evaluate.add_argument("--json", action="store_true", help="print one JSON object")
+    _label_flags(evaluate)
+    for sub in predict, evaluate:
+        sub.add_argument("checkpoint", help="a classifier's run, checkpoint or export, or a transformers one's name")
+        sub.add_argument("sources", nargs="+", help="files, folders, globs or URLs")
+        blank = "leave a label below this blank; " if sub is predict else ""
+        _flag(
+            sub, "--threshold", _number(float, -1e-99, 1), None, f"{blank}with several labels a text, it chooses them"
+        )
+        sub.add_argument("--gpu", action=BooleanOptionalAction, help="use a GPU (default: if there is one)")
+        _argument_flags(sub.add_argument_group("reading"), reading_of)
+
+    export = command("export", "write a folder for transformers, or fastai's export.pkl for an AWD-LSTM classifier")
+    export.add_argument("checkpoint", help="a run, a checkpoint, or an adapter's folder; an adapter is merged")
+    export.add_argument("folder")
     build = command("build", "turn text into a token store")
     build.add_argument("sources", nargs="+", help="files, folders, globs or URLs")
     _flag(build, "--out", str, None, "the store's folder (default: in the cache)")

@@ -8,17 +8,14 @@ __all__ = []
 # %% ../../nbs/cli/folders.ipynb #b787f229
 import re
 from argparse import Namespace
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.run import Run, Signature
-from fastai_lmfast.checkpoint.sources import numbered
+from fastai_lmfast.checkpoint.run import Run, Signature, is_given_up
 from fastai_lmfast.common.arrays import Array, digest_of
-from fastai_lmfast.common.files import write_whole
 from fastai_lmfast.errors import without_credentials
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.cache import load_array, save_array
@@ -44,34 +41,19 @@ def run_folder(store: TokenStore, valid: TokenStore | None, args: Namespace, *mo
         deciding.append(True)
     if args.negatives is not None:
         deciding.append({"negatives": args.negatives})
-    digest, runs = digest_of([*deciding, *more])[:6], Path("lmfast-runs")
+    if args.lora:
+        deciding.append({"lora": args.lora})
+    return folder_named_after([*deciding, *more], args)
+
+
+def folder_named_after(deciding: Any, args: Namespace) -> Path:
+    digest, runs = digest_of(deciding)[:6], Path("lmfast-runs")
     first = without_credentials(args.sources[0]) if args.sources else "demo"
     name = re.sub(r"[^\w.-]", "", Path(first).resolve().stem) or "run"
     stored = runs.glob(f"*-{digest}") if first not in (*args.sources, "demo") else iter([])  # 0.3 named it otherwise
     return next(stored, runs / f"{name}-{digest}")
 
 # %% ../../nbs/cli/folders.ipynb #796a4154
-_GIVEN_UP = "given-up"
-
-
-def _newest_number(run: Path) -> int:
-    return max((int(folder.name) for folder in numbered(run)), default=0)
-
-
-def give_up(run: Path) -> None:
-    if number := _newest_number(run):
-        write_whole(run / _GIVEN_UP, str(number).encode())
-
-
-def is_given_up(run: Path) -> bool:
-    "Whether all the checkpoints in `run` are from before a `--no-resume`."
-    with suppress(OSError, ValueError):
-        if int((run / _GIVEN_UP).read_text()) == _newest_number(run):
-            return True
-        (run / _GIVEN_UP).unlink()
-    return False
-
-
 def first_fit(run: Path) -> Signature | None:
     "The signature of the first fit in `run`, if it is to go on."
     records = {} if is_given_up(run) else Run(run).records()
@@ -82,7 +64,10 @@ _TRAINED = "trained.keys"
 
 
 def trained_keys(start: Checkpoint | None) -> Array:
-    keys = load_array(start.path.parent / _TRAINED) if start and start.path and start.record else None
+    if not (start and start.path and start.record):
+        return np.zeros(0, np.uint64)
+    run = start.path.parent
+    keys = load_array((run / "lm" if (run / "lm").is_dir() else run) / _TRAINED)
     return np.zeros(0, np.uint64) if keys is None else keys.view(np.uint64)
 
 

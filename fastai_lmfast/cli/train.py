@@ -12,13 +12,12 @@ require_fastai(2)
 
 # %% ../../nbs/cli/train.ipynb #15f311af
 import os
-import re
 import sys
 import tarfile
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,6 +28,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import ProgressCallback
+from fastai.data.core import DataLoaders
 from fastai.data.external import URLs
 from fastai.learner import Recorder
 from fastai.text.learner import LMLearner, language_model_learner
@@ -43,22 +43,27 @@ from fastai_lmfast.callback.step import HAS_RUN_ON_A_GPU, FastStep
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.inert import as_list, load_inert
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
-from fastai_lmfast.checkpoint.run import Signature, language_model_in
+from fastai_lmfast.checkpoint.run import Signature, is_given_up, language_model_in
+from fastai_lmfast.classifying.lstm import lstm_sizes
 from fastai_lmfast.cli.flags import changed_build_arguments
-from fastai_lmfast.cli.folders import LR, TRANSFORMER_LR, first_fit, is_given_up, note_trained, trained_keys
+from fastai_lmfast.cli.folders import LR, TRANSFORMER_LR, first_fit, note_trained, trained_keys
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.report import can_redraw
+from fastai_lmfast.data.chat import ChatLoader, FastChatDataLoaders
 from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.data.loaders import FastLMDataLoaders
-from fastai_lmfast.errors import CheckpointError, LMFastError
-from fastai_lmfast.fit.causal import causal_model_in
+from fastai_lmfast.errors import CheckpointError, LMFastError, SourceError, import_extra
+from fastai_lmfast.fit.adapters import has_adapter
+from fastai_lmfast.fit.causal import causal_model_in, load_causal_model
 from fastai_lmfast.fit.devices import accelerator, has_bfloat16
 from fastai_lmfast.hf import causal_lm_learner
+from fastai_lmfast.read.columns import is_conversation, loose
+from fastai_lmfast.read.conversations import Conversations, chat_reading, layout_of
 from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.store.build import build, build_alike
+from fastai_lmfast.store.build import build, build_alike, build_conversations
 from fastai_lmfast.store.core import TokenStore, check_has_valid, random_order
 from fastai_lmfast.store.format import is_store
 from fastai_lmfast.store.options import recipe_and_options
@@ -89,16 +94,6 @@ def _wt103() -> Checkpoint:
     with vocab.open("rb") as file:
         preprocessor = Preprocessor(as_list(load_inert(file)))
     return Checkpoint.open(Checkpoint.open(weights).to_dict() | {"preprocessor": preprocessor})
-
-
-def lstm_sizes(checkpoint: Checkpoint) -> dict[str, int]:
-    "The `config` of the AWD-LSTM, language model or classifier, whose weights these are."
-    shapes = checkpoint.weights.shapes
-    if not (layers := [name for name in shapes if re.search(r"rnns\.\d+\.weight_hh_l0_raw$", name)]):
-        raise CheckpointError(f"{checkpoint.path} is not an AWD-LSTM. Use Checkpoint.load_into with your own model.")
-    first = next(shape for name, shape in shapes.items() if name.endswith("rnns.0.weight_hh_l0_raw"))
-    embedding = next(shape for name, shape in shapes.items() if name.endswith(".encoder.weight"))
-    return {"emb_sz": embedding[1], "n_hid": first[1], "n_layers": len(layers)}
 
 
 class Start(NamedTuple):
@@ -142,9 +137,41 @@ def _help_topics() -> list[str]:
     return list(dict.fromkeys(import_module("pydoc_data.topics").topics.values()))
 
 
+def _conversations(names: list[str], args: Namespace) -> Conversations:
+    prompt_col, answer_col = (int(o) if o and o.isdecimal() else o for o in (args.prompt_col, args.answer_col))
+    return Conversations(names, chat_reading(changed_build_arguments(args), prompt_col, answer_col))
+
+
+def _are_conversations(args: Namespace) -> bool:
+    "Whether the sources' first record has the keys of a conversation, and no `text`."
+    if args.prompt_col or args.answer_col:
+        return True
+    if args.text_col or not args.sources or all(map(is_store, args.sources)):
+        return False
+    if (source := open_files(args.sources, Reading.of(changed_build_arguments(args)))).has_text_files:
+        return False
+    record = None
+    with suppress(SourceError):  # the reader of plain text will say it better
+        record = next((record for _, record in Conversations(source, source.reading).whole_records()), None)
+    if not isinstance(record, dict):
+        return is_conversation(record)
+    return bool(layout_of(record)) and "text" not in map(loose, record)
+
+
 def training_stores(args: Namespace, start: Start) -> tuple[TokenStore, TokenStore | None]:
     "The store of the sources, and that of `--valid` if it is given."
     arguments = start.build_arguments(args)
+    if _are_conversations(args):
+        if not start.is_transformer:
+            raise ValueError(
+                f"{args.sources[0]} holds conversations, which need a Hugging Face model, as in --model "
+                "HuggingFaceTB/SmolLM2-135M-Instruct. To train on one column as plain text, give --text-col."
+            )
+        if args.sample != 1:
+            raise ValueError("--sample is for plain text. For a part of the conversations, use --fraction.")
+        chats = build_conversations(_conversations(args.sources, args), arguments["tok"])
+        held = args.valid and build_conversations(_conversations(args.valid, args), chats.any_preprocessor().recipe)
+        return chats, held or None
     reading = Reading.of(arguments)
     if (store := _given_store(args.sources, changed_build_arguments(args))) is None:
         source = open_files(args.sources, reading) if args.sources else open_source(_help_topics(), reading)
@@ -185,10 +212,29 @@ def sides_of(store: TokenStore, start: Start, args: Namespace) -> tuple[TokenSto
     return train, valid
 
 
-def _learner(dls: FastLMDataLoaders, start: Start, args: Namespace) -> Any:
+LORA_LR = 5e-4
+
+
+def _with_lora(model: Any, rank: int) -> Any:
+    if has_adapter(model):
+        if rank not in (ranks := [getattr(adapter, "r", None) for adapter in model.peft_config.values()]):
+            raise ValueError(
+                f"--model has an adapter of rank {ranks[0]} already, which is trained on. Leave --lora out."
+            )
+        return model
+    peft = import_extra("peft", "peft")
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
+        return peft.get_peft_model(model, config)
+
+
+def _learner(dls: DataLoaders, start: Start, args: Namespace) -> Any:
     if start.is_transformer:
-        model = causal_model_in(start.checkpoint) if start.checkpoint else start.pretrained
-        return causal_lm_learner(dls, model, lr=args.lr or TRANSFORMER_LR)
+        model = causal_model_in(start.checkpoint) if start.checkpoint else load_causal_model(str(start.pretrained))
+        model = _with_lora(model, args.lora) if args.lora else model
+        learn = causal_lm_learner(dls, model, lr=args.lr or (LORA_LR if args.lora else TRANSFORMER_LR))
+        return learn.remove_cb(FastStep)  # the flags decide about that
     sizes = {"emb_sz": args.emb_sz, "n_hid": args.n_hid, "n_layers": args.n_layers}
     config = awd_lstm_lm_config | (lstm_sizes(start.checkpoint) if start.checkpoint else sizes)
     learn = language_model_learner(dls, AWD_LSTM, config, drop_mult=0.3, pretrained=False, metrics=TokenPerplexity())
@@ -223,7 +269,7 @@ def _precision(learn: Any, is_fast: bool, args: Namespace, begun: Signature | No
 
 
 def _negatives(learn: Any, args: Namespace, begun: Signature | None) -> int | None:
-    if not isinstance(learn.dls.train, FastLMDataLoader):
+    if not isinstance(learn.dls.train, FastLMDataLoader | ChatLoader):
         return None
     if args.negatives is not None:
         return args.negatives or None
@@ -279,12 +325,20 @@ def fitting(learn: Any, args: Namespace, run: Path, lr_flag: str) -> Iterator[No
         raise type(e)(str(e).split("\n\t", 1)[-1]) from e  # without the callback's name, which fastai puts in front
 
 
+def fraction_callbacks(args: Namespace) -> list[DataFraction]:
+    return [] if args.fraction == [1] else [DataFraction(args.fraction if args.fraction[1:] else args.fraction[0])]
+
+
 def train_language_model(store: TokenStore, valid: TokenStore, start: Start, args: Namespace, run: Path) -> None:
     "Train on `store`, or go on with the run."
     set_seed(get_settings().seed)
-    shape = {"bs": args.bs, "val_bs": max(1, min(args.bs, valid.n_tokens // args.seq_len)), "seq_len": args.seq_len}
-    learn = _learner(FastLMDataLoaders.from_store(store, valid, device=device_for(args), **shape), start, args)
-    fraction = [] if args.fraction == [1] else [DataFraction(args.fraction if args.fraction[1:] else args.fraction[0])]
+    options = {"bs": args.bs, "seq_len": args.seq_len, "device": device_for(args)}
+    if store.arrays.mask is None:
+        val_bs = max(1, min(args.bs, valid.n_tokens // args.seq_len))
+        learn = _learner(FastLMDataLoaders.from_store(store, valid, val_bs=val_bs, **options), start, args)
+    else:
+        too_long = args.too_long or "error"
+        learn = _learner(FastChatDataLoaders.from_store(store, valid, too_long=too_long, **options), start, args)
     # A fit that is refused never gets so far, and leaves the old run's keys.
     learn.add_cb(Callback(before_fit=lambda cb: note_trained(run, start.checkpoint, store.article_keys)))
     with fitting(learn, args, run, "--lr"):
@@ -292,4 +346,4 @@ def train_language_model(store: TokenStore, valid: TokenStore, start: Start, arg
             learn.freeze()
             learn.fit_one_cycle(1, 5 * learn.lr)
             learn.unfreeze()
-        learn.fit_one_cycle(args.epochs, learn.lr, cbs=fraction)
+        learn.fit_one_cycle(args.epochs, learn.lr, cbs=fraction_callbacks(args))

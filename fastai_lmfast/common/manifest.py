@@ -33,6 +33,7 @@ class Format:
     error: type[LMFastError]
     way_out: str
     too_new: type[LMFastError] | None = None  # raised instead of `error` for a later version
+    newest: int = 1  # that can be read. A folder gets it only if it needs it, so that older releases read the others
 
     @property
     def name(self) -> str:
@@ -83,9 +84,9 @@ class Format:
                 f"{where} is not a {self.kind}: its {MANIFEST} has the format {found!r}, not {self.name!r}."
             )
         version = manifest.get("version")
-        if isinstance(version, int) and version > self.version:
+        if isinstance(version, int) and version > self.newest:
             raise (self.too_new or self.error)(
-                f"The {self.kind} {where} has format version {version}, newer than the {self.version} that this "
+                f"The {self.kind} {where} has format version {version}, newer than the {self.newest} that this "
                 "release reads. Upgrade fastai_lmfast."
             )
         if manifest.get("checksum") != digest_of({k: v for k, v in manifest.items() if k != "checksum"}):

@@ -23,7 +23,8 @@ from typing import Any
 import numpy as np
 import torch
 from fastai.data.core import Datasets, TfmdDL, TfmdLists
-from fastai.data.transforms import Categorize
+from fastai.data.transforms import Categorize, RegressionSetup
+from fastai.layers import SigmoidRange
 from fastai.text.core import Tokenizer
 from fastai.text.data import LMDataLoader, Numericalize, SortedDL
 from fastai.text.models.core import SentenceEncoder
@@ -34,7 +35,14 @@ from fastai_lmfast.data.base import Part, WholeBatchLoader, read_past, seeded, t
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.data.learner import text_vocab
 from fastai_lmfast.data.sorted import FastSortedDL
-from fastai_lmfast.data.transform import StoreText, end_token_for_padding, some_items, store_text_in, transformed
+from fastai_lmfast.data.transform import (
+    EncoderText,
+    StoreText,
+    end_token_for_padding,
+    some_items,
+    store_text_in,
+    transformed,
+)
 from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window, usage
 from fastai_lmfast.store.core import TokenStore
@@ -59,13 +67,14 @@ def preprocessor_of(dataset: Any) -> Preprocessor | None:
     return None if vocab is None else Preprocessor(vocab, tokenizer and recipe_of(tokenizer))
 
 
+def _label_transform(dls: Any, kind: type) -> Any:
+    if not isinstance(dataset := getattr(dls, "train_ds", None), Datasets):
+        return None
+    return next((f for f in dataset.tls[-1].tfms.fs if isinstance(f, kind)), None)
+
+
 def _categories(dls: Any) -> Any:
-    dataset = getattr(dls, "train_ds", None)
-    return (
-        next((f for f in dataset.tls[-1].tfms.fs if isinstance(f, Categorize)), None)
-        if isinstance(dataset, Datasets)
-        else None
-    )
+    return _label_transform(dls, Categorize)
 
 
 def label_names(dls: Any) -> list[Any] | None:
@@ -97,13 +106,16 @@ def other_blocks_identity(dl: Any) -> str:
 
 def about_classifier(dls: Any, model: Any, loss_func: Any) -> dict[str, Any] | None:
     "What a checkpoint needs, besides the weights and the preprocessor, to label a text."
-    if (labels := label_names(dls)) is None:
+    about: dict[str, Any]
+    if (labels := label_names(dls)) is not None:
+        about = {"labels": labels, "multi": type(_categories(dls)).__name__.endswith("MultiCategorize")}
+    elif _label_transform(dls, RegressionSetup):
+        about = {"numbers": True}
+        if limits := next((m for m in model.modules() if isinstance(m, SigmoidRange)), None):
+            about["y_range"] = [float(limits.low), float(limits.high)]
+    else:
         return None
-    about = {
-        "labels": labels,
-        "multi": type(_categories(dls)).__name__.endswith("MultiCategorize"),
-        "bs": dls.loaders[-1].bs,
-    }
+    about["bs"] = dls.loaders[-1].bs
     about["backwards"] = _is_backwards(dls.train_ds)
     if (text := store_text_in(dls.train_ds.tls[0])) and text.stand_in is not None:
         about["stand_in"] = text.stand_in
@@ -122,7 +134,7 @@ def about_classifier(dls: Any, model: Any, loss_func: Any) -> dict[str, Any] | N
         about["text_col"] = list(map(str, text.column_names))
     for encoder in (module for module in model.modules() if isinstance(module, SentenceEncoder)):
         about |= {"seq_len": encoder.bptt, "max_len": encoder.max_len, "pad_idx": encoder.pad_idx}
-    return about
+    return about | (dict(text.noted) if text else {}) | (text.about if isinstance(text, EncoderText) else {})
 
 
 def read_as_recorded(dls: Any, about: Mapping[str, Any]) -> None:

@@ -14,6 +14,8 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import YES_OR_NO, SourceError
 from fastai_lmfast.read.columns import choose_columns, wanted_columns
@@ -38,13 +40,23 @@ def _labels_in(cell: Any, delimiter: str | None) -> list[str]:
     return [re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in labels]  # a gap turns a column's 1 into 1.0
 
 
-def _in_one_spelling(rows: list[list[str]]) -> list[list[str]]:
+def _in_one_spelling(rows: list[list[str]], known: Iterable[str] = ()) -> list[list[str]]:
+    "Each label as it is `known`, or else as it is most often spelt."
+
     def key(label: str) -> str:
         return " ".join(label.casefold().replace("_", " ").split()) or label
 
-    commonest: dict[str, str] = {}
+    commonest = {key(label): label for label in known}
     spellings = {label: commonest.setdefault(key(label), label) for label, _ in Counter(chain(*rows)).most_common()}
+    spellings |= {label: label for label in known}  # a model may tell two spellings apart
     return [sorted({spellings[label] for label in row}) for row in rows]
+
+
+def spelt_as(known: list[str], cells: Iterable[Any]) -> list[list[str]]:
+    "The labels in each of `cells`, spelt as a classifier has them."
+    rows = [list(cell) if pd.api.types.is_list_like(cell) else None if pd.isna(cell) else cell for cell in cells]
+    as_read = {read: label for label in known for read in _labels_in(label, None)}  # its 1.0 is a file's 1
+    return _in_one_spelling([[as_read.get(o, o) for o in _labels_in(row, None)] for row in rows], known)
 
 
 def in_order(labels: Iterable[str]) -> list[str]:

@@ -14,12 +14,13 @@ require_fastai(2)
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, compress, dropwhile, groupby, islice, takewhile
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -36,12 +37,13 @@ from fastai_lmfast.common.arrays import Array, ranges, split_by
 from fastai_lmfast.data.base import as_text_tensor, functions_of, has_transforms, transforms_in
 from fastai_lmfast.data.dataset import StoreDataset
 from fastai_lmfast.errors import SourceError, printable
+from fastai_lmfast.fit.encoder import EncoderInput, Text
 from fastai_lmfast.read.columns import Column, choose_columns
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import Items, is_frame
 from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.reading import Reading
-from fastai_lmfast.read.source import Source
+from fastai_lmfast.read.source import Source, without_half_pairs
 from fastai_lmfast.store.build import Built, build
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import CHUNK, Arrays
@@ -147,7 +149,7 @@ def _encoded(values: Sequence[Any], preprocessor: Preprocessor, reading: Reading
             yield from split_by(ids, lengths)
 
 # %% ../../nbs/data/transform.ipynb #6f42401a
-_JOINED = "lmfast_joined"
+_JOINED, _PAIR = "lmfast_joined", "text_as_pair"
 PAD_ID = 1  # `text_classifier_learner` knows no other
 
 
@@ -184,6 +186,7 @@ class StoreText(Transform):
     preprocessor: Preprocessor
     is_padded = False  # whether its texts are a classifier's
     has_header = True  # whether the table that `lmfast train` read had one
+    noted: Mapping[str, Any] = MappingProxyType({})  # what else it wants the checkpoints to record
     counts_training_only = False  # for the vocabulary, as fastai does if its `Tokenizer` has counted nothing itself
     counted_folder: Callable[[list[str]], list[Path]] | None = None  # gives the files to count, if more than the items
     _corpus: Source | None = None
@@ -214,6 +217,10 @@ class StoreText(Transform):
         if self._text_col in self._text_names:  # a row that was taken from a loader's `items` is joined already
             texts = [old if str(old).startswith("xxfld 1 ") else new for old, new in zip(items[self._text_col], texts)]
         joined = items.assign(**{self._text_col: texts})
+        if len(columns) == 2 and (self._recipe or self.preprocessor.recipe).has_own_vocab and _PAIR not in items:
+            # An encoder reads the two apart, and one of them may just have been overwritten.
+            apart = (Items(items, replace(self._reading, columns=[c], mark_fields=False)).records() for c in columns)
+            joined[_PAIR] = [(first, second) for (_, first), (_, second) in zip(*apart)]
         joined.attrs[_JOINED] = True  # which pandas hands on to any part of it
         return joined
 
@@ -385,6 +392,53 @@ class StoreText(Transform):
 
     def __repr__(self) -> str:
         return "StoreText"
+
+
+class EncoderText(StoreText):
+    "A `StoreText` for a transformers encoder: a text or a pair gets the tokenizer's own ids, cut to its limit."
+
+    stand_in = None
+
+    def __init__(self, text: StoreText, encoder_input: EncoderInput, config: Mapping[str, Any]) -> None:
+        self.__dict__ = {name: o for name, o in vars(text).items() if name != "stand_in"}
+        self.encoder_input = encoder_input
+        self.about = {**encoder_input.about(), "config": dict(config)}  # plain data, which an export's reader can see
+
+    def _values(self, texts: Any) -> list[Any]:
+        has_pairs = is_frame(texts.items) and self.encoder_input.is_pair and _PAIR in texts.items
+        return list(texts.items[_PAIR]) if has_pairs else super()._values(texts)
+
+    def _stored(self, values: Sequence[Any], texts: Sequence[Text]) -> dict[int, Array]:
+        "The articles in the store that the tokenizer would give too: those that are short, and spell out no end."
+        found = self._index.find(values) if values and self._index else None
+        empty = self.preprocessor.encode("")
+        if not found or empty != next(self.encoder_input.ids([""])).tolist():
+            return {}
+        marks, articles = [self.vocab[i] for i in empty], zip(np.flatnonzero(found[1]).tolist(), found[0])
+        short = ((i, ids) for i, ids in articles if len(ids) <= self.encoder_input.max_len)
+        return {i: ids for i, ids in short if not any(mark in texts[i] for mark in marks)}
+
+    def _articles(self, values: Sequence[Any], skip_empty: bool) -> tuple[TokenStore, Array]:
+        is_files = bool(values) and isinstance(values[0], Path)
+        texts = list(file_texts(values, self._reading) if is_files else map(as_text_or_pair, values))
+        stored = self._stored(values, texts)
+        others = self.encoder_input.ids([text for i, text in enumerate(texts) if i not in stored])
+        articles = [stored[i] if i in stored else next(others) for i in range(len(texts))]
+        kept = np.array([not skip_empty or bool("".join(text).strip()) for text in texts], bool)
+        return self._in_memory(compress(articles, kept)), kept
+
+    def decode(self, ids: Any, **kwargs: Any) -> Any:
+        n_real = len(np.trim_zeros(np.array(ids.tolist()) != self.encoder_input.pad_idx, "b"))
+        return TitledStr(printable(self.preprocessor.decode(ids[:n_real]), keep="\n\t"))
+
+
+def as_text_or_pair(value: Any) -> Text:
+    "A cell as a text, which is blank if it is missing; or two cells as a pair."
+    if isinstance(value, tuple | list | L) and len(value) == 2:
+        return str(as_text_or_pair(value[0])), str(as_text_or_pair(value[1]))
+    if not is_scalar(value):
+        raise TypeError(f"Each text must be a str, or a pair of them, not {repr(value)[:60]}")
+    return "" if is_missing(value) else without_half_pairs(str(value))
 
 
 def store_text_in(texts: Any) -> StoreText | None:

@@ -84,6 +84,7 @@ class Fusion(NamedTuple):
     softmax: Callable[..., torch.Tensor] = softmax_by_torch  # or the Triton kernel's
     best: torch.Tensor | None = None  # gets each row's argmax
     negatives: int | None = None  # how many tokens stand for those that aren't targets
+    drops_ignored: bool = False  # finding those rows makes a GPU wait, so it is for batches that have many
 
 # %% ../../nbs/fit/loss.ipynb #5d8637e0
 def _padded(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -238,4 +239,7 @@ class _Fused(torch.autograd.Function):
 def linear_cross_entropy(hidden: torch.Tensor, head: nn.Linear, targets: torch.Tensor, fusion: Fusion) -> torch.Tensor:
     "The cross-entropy of `head(hidden)`."
     rows, tokens = hidden.as_subclass(torch.Tensor).flatten(0, -2), targets.as_subclass(torch.Tensor).flatten().long()
+    if fusion.drops_ignored:
+        counts = tokens != fusion.how.ignore_index
+        rows, tokens = rows[counts], tokens[counts]
     return cast(torch.Tensor, _Fused.apply(rows, head.weight, head.bias, tokens, fusion, torch.is_grad_enabled()))

@@ -144,8 +144,8 @@ def _cell_text(cell: Any, where: object, number: int) -> str:
         return ""
     if is_conversation(cell.tolist() if hasattr(cell, "tolist") else cell):
         raise SourceError(
-            f"{where} {number:,} holds a conversation. Make one text of each in Python, as in "
-            "[tok.apply_chat_template(turns, tokenize=False) for turns in conversations], and pass or save those."
+            f"{where} {number:,} holds a conversation, which is no plain text. Use FastChatDataLoaders, "
+            "or lmfast train with --model and no --text-col."
         )
     if isinstance(cell, Iterable):
         raise SourceError(

@@ -11,6 +11,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, chain, tee
 from stat import S_ISREG
@@ -23,7 +24,7 @@ from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import SourceError, import_extra, without_credentials
-from fastai_lmfast.read.columns import choose_columns, joined_text, loose, record_rows
+from fastai_lmfast.read.columns import Column, choose_columns, joined_text, loose, record_rows
 from fastai_lmfast.read.cutting import CUTTERS, between_markers, lines_of, split_at
 from fastai_lmfast.read.decoding import CHUNK_BYTES, chunks_of, text_of
 from fastai_lmfast.read.delimited import delimited_table
@@ -57,17 +58,13 @@ def _json(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool) -> 
     if not whole:
         yield from ((number, texts, {}, ()) for number, texts in record_rows(records, how.columns, where))
         return
-    (records, again), wanted = tee(records), {loose(column) for column in how.columns or ["text"]}
+    (records, again), wanted = tee(records), list(map(loose, how.columns or ["text"]))
     for (number, texts), (_, record) in zip(record_rows(records, how.columns, where), again):
         items = enumerate(record) if isinstance(record, list) else record.items() if isinstance(record, dict) else []
         cells = {str(name): cell for name, cell in items}
         is_only_text = list(cells.values()) == list(texts)  # whatever its field is called
-        yield (
-            number,
-            texts,
-            cells,
-            [name for i, name in enumerate(cells) if is_only_text or {loose(name), str(i)} & wanted],
-        )
+        names = [name for column in wanted for i, name in enumerate(cells) if column in (loose(name), str(i))]
+        yield number, texts, cells, list(cells) if is_only_text and len(names) < len(cells) else names
 
 
 def _delimited(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool, is_tsv: bool) -> Rows:
@@ -195,6 +192,21 @@ class Files(Source):
                 text = whole
                 cells = {name: without_half_pairs(o) if isinstance(o, str) else o for name, o in cells.items()}
             yield Row(origin, text, cells, names)
+
+    def whole_records(self, keys: Sequence[Column]) -> Iterator[tuple[int, Any]]:
+        "Each record of the tables, with its origin, and no cell taken for text. A record has one of `keys`."
+        how = replace(self.reading, columns=self.reading.columns or [0])
+        for i, (file, kind) in enumerate(zip(self.files, self.formats)):
+            with self.open(file) as raw:
+                self._current = i, raw
+                if kind in ("text", "table"):
+                    kind = table_kind(raw, how, file.name)
+                if kind == "json":
+                    chunks = text_of(raw, how.encoding, how.errors, file.name, self._note)
+                    records = json_records(chunks, how.field, list(keys), file.name)
+                else:
+                    records = ((n, cells) for n, _, cells, _ in READERS[kind](raw, how, file.name, self._note, True))
+                yield from (((i << FILE_SHIFT) + number, record) for number, record in records)
 
     def place(self, origin: int) -> str:
         i, number = divmod(origin, 1 << FILE_SHIFT)

@@ -9,7 +9,7 @@ __all__ = []
 import os
 import re
 import struct
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ import xxhash
 
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import SourceError, without_credentials
-from fastai_lmfast.read.columns import Cells, choose_columns, is_conversation, join_rows, record_rows
+from fastai_lmfast.read.columns import Cells, Column, choose_columns, is_conversation, join_rows, record_rows
 from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.notes import Records
 from fastai_lmfast.read.reading import Reading
@@ -89,6 +89,12 @@ class Items(Source):
             records = join_rows(self._rows(), self.reading.mark_fields, f"{self.name}, {self._unit}")
         for self._at, text in records:
             yield self._at, text
+
+    def whole_records(self, keys: Sequence[Column]) -> Iterator[tuple[int, Any]]:
+        "Each row or item as it is, with its origin."
+        records = self._items.to_dict("records") if is_frame(self._items) else self._items
+        for self._at, record in enumerate(records):
+            yield self._at, record
 
     def spool(self, path: Path) -> None:
         with path.open("wb") as file:

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/read/json_values.ipynb #dbdaa191
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, repeat
@@ -20,6 +21,23 @@ from fastai_lmfast.read.decoding import CHUNK_BYTES, check_length
 # %% ../../nbs/read/json_values.ipynb #a6cc08bf
 class Number(str):
     "A JSON number, as it was spelt."
+
+
+def plain(cell: Any) -> Any:
+    "`cell` as `json.loads` would have given it."
+    if type(cell) is str:  # by far the commonest
+        return cell
+    if isinstance(cell, Number):
+        return json.loads(cell)
+    if isinstance(cell, dict):
+        return {name: plain(value) for name, value in cell.items()}
+    if isinstance(cell, list | tuple):
+        return list(map(plain, cell))
+    if (isinstance(cell, float) and not math.isfinite(cell)) or type(cell).__name__ in ("NAType", "NaTType"):
+        return None
+    if cell is None or isinstance(cell, str | int | float):
+        return cell
+    return plain(cell.tolist()) if hasattr(cell, "tolist") else str(cell)
 
 
 # NaN is a missing value.

@@ -97,6 +97,8 @@ def summarize(arrays: Arrays, indices: Array, lengths: Array) -> dict[str, str]:
     n_tokens, preprocessor = int(lengths.sum()), arrays.preprocessor
     rows = {"articles": f"{len(indices):,}", "tokens": f"{n_tokens:,}"}
     rows["vocabulary"] = f"{len(preprocessor.vocab):,} tokens" if preprocessor else "none"
+    if arrays.mask is not None and len(arrays.mask):
+        rows["conversations"] = f"answers are {np.count_nonzero(arrays.mask) / len(arrays.mask):.0%} of the tokens"
     if n_tokens:
         low, median, high = lengths.min(), np.median(lengths), lengths.max()
         rows["lengths"] = f"min {low:,}, median {median:,.0f}, mean {lengths.mean():,.1f}, max {high:,}"

@@ -21,10 +21,12 @@ from fastai_lmfast.common.blobs import FileBlob
 from fastai_lmfast.common.manifest import MANIFEST, Format
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor
+from fastai_lmfast.text.recipe import HF_SETTINGS
 
 # %% ../../nbs/store/format.ipynb #13450510
-STORE = Format("store", 1, StoreError, "Remove it, and build or copy it again.")
-TOKENS, OFFSETS, KEYS = "tokens.bin", "offsets.bin", "keys.bin"
+WITH_MASK = 2  # the version of a store of conversations; a release that knew no mask would train on their prompts
+STORE = Format("store", 1, StoreError, "Remove it, and build or copy it again.", newest=WITH_MASK)
+TOKENS, OFFSETS, KEYS, MASK = "tokens.bin", "offsets.bin", "keys.bin", "mask.bin"
 DTYPES = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 CHUNK = 1 << 20  # elements of a large array that are worked on at once
 
@@ -39,7 +41,8 @@ def ids_key(ids: Any) -> int:
 
 def identity_in(manifest: Mapping[str, Any]) -> str:
     "What tells a store's content from any other's. Runs know their data by it, so `joined` is no part of it."
-    return digest_of({name: value for name, value in manifest.items() if name not in ("checksum", "joined")})
+    deciding = {name: value for name, value in manifest.items() if name not in ("checksum", "joined")}
+    return digest_of(deciding | {"files": {name: o for name, o in manifest["files"].items() if name != HF_SETTINGS}})
 
 
 def is_store(name: str) -> bool:
@@ -58,6 +61,7 @@ class Arrays:
     preprocessor: Preprocessor | None
     path: Path | None = None  # None: in memory
     manifest: Mapping[str, Any] = field(default_factory=dict)
+    mask: Array | None = None  # for each token of a conversation, whether it is learned
 
     @classmethod
     def open(cls, path: Path) -> "Arrays":
@@ -74,10 +78,11 @@ class Arrays:
             tokens = mapped(TOKENS, DTYPES[manifest["dtype"]], manifest["n_tokens"])
             offsets = mapped(OFFSETS, "<i8", manifest["n_articles"] + 1)
             keys, n_ids = mapped(KEYS, "<u8", manifest["n_articles"]), int(manifest["n_ids"])
+            mask = mapped(MASK, bool, len(tokens)) if manifest["version"] == WITH_MASK else None
         except (KeyError, TypeError, ValueError) as e:
             raise STORE.damaged(path, f"{MANIFEST} has a missing or wrong entry ({e})") from None
         preprocessor = read_preprocessor(STORE, path, manifest, blobs)
-        arrays = cls(tokens, offsets, keys, n_ids, identity_in(manifest), preprocessor, path, manifest)
+        arrays = cls(tokens, offsets, keys, n_ids, identity_in(manifest), preprocessor, path, manifest, mask)
         arrays._check(OFFSETS, offsets)
         if offsets[0] != 0 or offsets[-1] != len(tokens) or (offsets[1:] < offsets[:-1]).any():
             raise STORE.damaged(path, f"{OFFSETS} does not rise from 0 to the number of tokens")
@@ -105,5 +110,7 @@ class Arrays:
         "Check every byte of the arrays."
         for name, array in (OFFSETS, self.offsets), (KEYS, self.unchecked_keys), (TOKENS, self.tokens):
             self._check(name, array)
+        if self.mask is not None:
+            self._check(MASK, self.mask)
         if len(self.tokens) and (largest := int(self.tokens.max())) >= self.n_ids:
             raise STORE.damaged(self.path, f"{TOKENS} holds the id {largest}, outside its {self.n_ids} ids")

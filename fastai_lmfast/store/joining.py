@@ -24,21 +24,27 @@ from fastai_lmfast.store.writer import StoreWriter, groups_of, new_store
 from fastai_lmfast.text.recipe import NO_RECIPE
 
 # %% ../../nbs/store/joining.ipynb #5b1696f1
+def _end_to_end(values: Array, runs: list[slice]) -> Array:
+    return np.concatenate([values[run] for run in runs]) if runs[1:] else values[runs[0]]
+
+
 def _copy(writer: StoreWriter, arrays: Arrays, indices: Array) -> None:
     tokens, offsets, keys = arrays.tokens, arrays.offsets, arrays.keys
     lengths = offsets[indices + 1] - offsets[indices]
     for group in groups_of((lengths + 1).cumsum(), CHUNK):
         starts, ends = offsets[indices[group]], offsets[indices[group] + 1]
         breaks = np.flatnonzero(starts[1:] != ends[:-1])
-        pieces = [
-            tokens[a:b] for a, b in zip([starts[0], *starts[breaks + 1].tolist()], [*ends[breaks].tolist(), ends[-1]])
-        ]
-        writer.add(np.concatenate(pieces) if pieces[1:] else pieces[0], lengths[group], keys[indices[group]])
+        runs = list(map(slice, [starts[0], *starts[breaks + 1].tolist()], [*ends[breaks].tolist(), ends[-1]]))
+        mask = None if arrays.mask is None else _end_to_end(arrays.mask, runs)
+        writer.add(_end_to_end(tokens, runs), lengths[group], keys[indices[group]], mask)
 
 
 def joined(parts: Sequence[tuple[Arrays, Array]], path: StrPath | None, label: str, is_joined: bool = True) -> Arrays:
     "A store of `parts` in order, each of which is a store and the numbers of some of its articles."
     sources = list({arrays.identity: arrays for arrays, _ in parts}.values())
+
+    if len({arrays.mask is None for arrays in sources}) > 1:
+        raise ValueError("Some of the stores hold conversations and some plain text, so they can't be one store.")
 
     def fill(writer: StoreWriter) -> None:
         for arrays in sources:

@@ -24,7 +24,19 @@ from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.cache import Cache
-from fastai_lmfast.store.format import CHUNK, DTYPES, KEYS, OFFSETS, STORE, TOKENS, Arrays, identity_in, ids_key
+from fastai_lmfast.store.format import (
+    CHUNK,
+    DTYPES,
+    KEYS,
+    MASK,
+    OFFSETS,
+    STORE,
+    TOKENS,
+    WITH_MASK,
+    Arrays,
+    identity_in,
+    ids_key,
+)
 from fastai_lmfast.text.preprocessor import Preprocessor, write_preprocessor
 
 # %% ../../nbs/store/writer.ipynb #ee158834
@@ -54,8 +66,13 @@ class StoreWriter(ExitStack):
                 self._write(TOKENS, np.frombuffer(data, "<u2"), "<u4")
         narrow.unlink()
 
-    def add(self, ids: Array, lengths: Any, keys: Any) -> None:
-        "Append articles: their `ids` end to end, and each one's length and key."
+    def add(self, ids: Array, lengths: Any, keys: Any, mask: Array | None = None) -> None:
+        "Append articles: their `ids` end to end, each one's length and key, and for conversations each id's `mask`."
+        if mask is not None:
+            if MASK not in self._files:
+                self._files[MASK] = self.enter_context((self._draft.folder / MASK).open("wb"))
+                self._hashes[MASK] = xxhash.xxh3_64()
+            self._write(MASK, mask, bool)
         for start in range(0, len(ids), CHUNK):
             chunk = ids[start : start + CHUNK]
             self._n_ids = max(self._n_ids, int(chunk.max()) + 1)
@@ -72,6 +89,8 @@ class StoreWriter(ExitStack):
         write_preprocessor(preprocessor, self._draft.folder)
         n_ids = len(preprocessor.vocab) if preprocessor else max(n_ids, self._n_ids)
         fields = {"n_articles": self.n_articles, "n_tokens": self.n_tokens, "dtype": self._dtype, "n_ids": n_ids}
+        if MASK in self._files:
+            fields["version"] = WITH_MASK
         if is_joined:
             fields["joined"] = True
         STORE.write(self._draft.folder, fields, {name: h.hexdigest() for name, h in self._hashes.items()})

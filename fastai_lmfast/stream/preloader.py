@@ -112,6 +112,10 @@ class LMPreLoader(HasCursor):
     ) -> None:
         self.positions = check_switch("positions", positions)
         self.store, self.shuffle, self.backwards = check_store("store", store), bool(shuffle), bool(backwards)
+        if store.arrays.mask is not None:
+            raise ValueError(
+                "The store holds conversations, whose prompts aren't to be learned. Use FastChatDataLoaders."
+            )
         self.bs, self.seq_len, self.seed = check_int("bs", bs, 1), check_int("seq_len", seq_len, 1), resolve_seed(seed)
         self.rank, self.world_size = check_int("rank", rank), check_int("world_size", world_size, 1)
         if self.rank >= self.world_size:

@@ -6,10 +6,11 @@
 __all__ = []
 
 # %% ../../nbs/text/huggingface.ipynb #2eae301e
+import json
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib import import_module
@@ -22,10 +23,11 @@ from typing_extensions import Self
 
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import Array, split_by
+from fastai_lmfast.common.hub import loading_options
 from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import import_extra
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.text.recipe import HF_FILE, Engine, Recipe, check_fastai
+from fastai_lmfast.text.recipe import HF_FILE, HF_SETTINGS, Engine, Recipe, check_fastai
 from fastai_lmfast.text.rules import Rule, ruled
 from fastai_lmfast.text.tokenized import Tokenized
 
@@ -142,6 +144,16 @@ def _added_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
     return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
 
 
+_SETTINGS = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_SETTINGS += ["chat_template", "model_max_length", "model_input_names", "truncation_side", "padding_side"]
+
+
+def _settings_in(options: Mapping[str, Any]) -> dict[str, Any]:
+    "What a transformers tokenizer knows, and its `tokenizer.json` doesn't."
+    given = {name: options[name] for name in _SETTINGS if options.get(name) is not None}
+    return {name: o.get("content", o) if isinstance(o, dict) else o for name, o in given.items()}
+
+
 @dataclass(frozen=True)
 class HuggingFaceRecipe(Recipe):
     "A `tokenizers.Tokenizer`."
@@ -153,8 +165,8 @@ class HuggingFaceRecipe(Recipe):
         return self
 
     @classmethod
-    def of(cls, data: bytes, eos: int | str | None, split_special_tokens: bool = False, given: Any = None) -> Self:
-        "From a tokenizer's JSON. `eos` is an id or a token."
+    def of(cls, data: bytes, eos: int | str | None, options: Mapping[str, Any], given: Any = None) -> Self:
+        "From a tokenizer's JSON. `eos` is an id or a token, and `options` are as in a `tokenizer_config.json`."
         tokenizer = _load(data)
         candidates = (tokenizer.token_to_id(t) if isinstance(t, str) else t for t in (eos, *_END_TOKENS))
         if (eos_id := next((i for i in candidates if i is not None), None)) is None:
@@ -168,9 +180,12 @@ class HuggingFaceRecipe(Recipe):
             spec["after_bos"] = before[1:]
         if others := [i for i in after if i != eos_id]:
             spec["before_eos"] = others
-        if split_special_tokens:
+        if options.get("split_special_tokens"):
             spec["split_special_tokens"] = tokenizer.encode_special_tokens = True
-        recipe = cls(spec, {HF_FILE: tokenizer.to_str().encode()}, given=given)
+        files = {HF_FILE: tokenizer.to_str().encode()}
+        if settings := _settings_in(options):
+            files[HF_SETTINGS] = json.dumps(settings, sort_keys=True).encode()
+        recipe = cls(spec, files, given=given)
         vars(recipe)["tokenizer"] = tokenizer  # parsing the JSON again takes a tenth of a second
         return recipe
 
@@ -186,6 +201,20 @@ class HuggingFaceRecipe(Recipe):
         tokenizer.encode_special_tokens = self.spec.get("split_special_tokens", False)
         return tokenizer
 
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return _settings_in(json.loads(self.files.get(HF_SETTINGS, b"{}")))
+
+    def for_transformers(self, **settings: Any) -> Any:
+        "A new transformers tokenizer that gives these ids, with any other `settings`."
+        named = {f"{end}_token": self.spec.get(f"{end}_id") for end in ("bos", "eos")}
+        ends = {name: self.tokenizer.id_to_token(i) for name, i in named.items() if i is not None}
+        return import_extra("transformers", "hf").PreTrainedTokenizerFast(
+            tokenizer_object=self.tokenizer,  # which it copies
+            split_special_tokens=self.tokenizer.encode_special_tokens,
+            **((self.settings or ends) | settings),
+        )
+
     @property
     def eos_id(self) -> int:
         return int(self.spec["eos_id"])
@@ -194,9 +223,13 @@ class HuggingFaceRecipe(Recipe):
         if self.spec["rules"] and self.rules is None:
             check_fastai(2)
         fast = None if is_small or self.tokenizer.encode_special_tokens else _gigatoken_for(self.files[HF_FILE])
+        return HuggingFaceEngine(self.tokenizer, fast, self.live_rules(), *self.added_ids)
+
+    @property
+    def added_ids(self) -> tuple[list[int], list[int]]:
+        "Those before and those after each article."
         before = [self.spec["bos_id"], *self.spec.get("after_bos", [])] if "bos_id" in self.spec else []
-        after = [*self.spec.get("before_eos", []), self.eos_id]
-        return HuggingFaceEngine(self.tokenizer, fast, self.live_rules(), before, after)
+        return before, [*self.spec.get("before_eos", []), self.eos_id]
 
     def own_vocab(self) -> list[str]:
         tokens = {i: token for token, i in self.tokenizer.get_vocab().items()}
@@ -226,11 +259,11 @@ def is_huggingface(tok: object) -> bool:
     return isinstance(tok, str | os.PathLike) or bool(_libraries(tok) & {"transformers", "tokenizers"})
 
 
-def _named(name: str) -> Any:
+def named_tokenizer(name: str) -> Any:
     if os.path.isfile(name):
         return _load(Path(name).read_bytes())
     try:
-        return import_extra("transformers", "hf").AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return import_extra("transformers", "hf").AutoTokenizer.from_pretrained(name, **loading_options(name))
     except (OSError, ValueError) as e:
         raise ValueError(
             f"{option('tok', name)} is neither a tokenizer's folder nor a name that loads: {str(e).splitlines()[0]}"
@@ -239,9 +272,10 @@ def _named(name: str) -> Any:
 
 def huggingface_recipe(tok: Any) -> Recipe:
     "The recipe for a live tokenizer, a name or a folder, without rules."
-    tok = _named(os.path.expanduser(tok)) if isinstance(tok, str | os.PathLike) else tok
+    tok = named_tokenizer(os.path.expanduser(tok)) if isinstance(tok, str | os.PathLike) else tok
     backend = getattr(tok, "backend_tokenizer", tok)
     if not hasattr(backend, "to_str"):
         raise TypeError(f"tok must be one of Hugging Face's fast tokenizers, not a {type(tok).__name__}")
     splits = getattr(tok, "split_special_tokens", getattr(backend, "encode_special_tokens", False))
-    return HuggingFaceRecipe.of(backend.to_str().encode(), getattr(tok, "eos_token_id", None), splits, tok)
+    options = {name: getattr(tok, name, None) for name in _SETTINGS} | {"split_special_tokens": splits}
+    return HuggingFaceRecipe.of(backend.to_str().encode(), getattr(tok, "eos_token_id", None), options, tok)

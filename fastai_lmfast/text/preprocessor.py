@@ -20,7 +20,7 @@ from fastai_lmfast.common.blobs import Blob
 from fastai_lmfast.common.manifest import Format
 from fastai_lmfast.text.huggingface import HuggingFaceEngine, is_huggingface
 from fastai_lmfast.text.kinds import rebound, recipe_of, saved_recipe
-from fastai_lmfast.text.recipe import HF_FILE, NO_RECIPE, SMALL_TEXT, SPM_FILE, Engine, Recipe
+from fastai_lmfast.text.recipe import HF_FILE, HF_SETTINGS, NO_RECIPE, SMALL_TEXT, SPM_FILE, Engine, Recipe
 from fastai_lmfast.text.tokenized import Tokenized, utf8, vocab_index
 
 # %% ../../nbs/text/preprocessor.ipynb #9adddc23
@@ -112,11 +112,10 @@ class Preprocessor:
         )
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Preprocessor) and (self.vocab, self.recipe.spec, self.recipe.files) == (
-            other.vocab,
-            other.recipe.spec,
-            other.recipe.files,
-        )
+        return isinstance(other, Preprocessor) and self._deciding() == other._deciding()
+
+    def _deciding(self) -> list[Any]:
+        return [self.vocab, self.recipe.spec, *map(self.recipe.files.get, (SPM_FILE, HF_FILE))]
 
     def __repr__(self) -> str:
         kind = " ".join(str(self.recipe.spec[key]) for key in ("kind", "lang") if key in self.recipe.spec)
@@ -150,7 +149,7 @@ def read_preprocessor(
     if _FILE not in blobs:
         return None
     try:
-        files = {name: blobs[name].read() for name in (_FILE, SPM_FILE, HF_FILE) if name in blobs}
+        files = {name: blobs[name].read() for name in (_FILE, SPM_FILE, HF_FILE, HF_SETTINGS) if name in blobs}
         for name, data in files.items():
             kind.check(where, manifest, name, xxhash.xxh3_64_hexdigest(data))
         body = json.loads(files.pop(_FILE))

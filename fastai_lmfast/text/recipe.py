@@ -76,6 +76,7 @@ class PlainEngine(Engine):
 
 # %% ../../nbs/text/recipe.ipynb #749e4e52
 SPM_FILE, HF_FILE = "sentencepiece.model", "tokenizer.json"
+HF_SETTINGS = "tokenizer_config.json"  # such as the chat template. They change no id, so they are in no identity
 SMALL_TEXT = 200_000  # characters that a plain engine gets through before a fast one has started
 MEDIUM_TEXT = 600_000  # the same, if numba has to be imported first
 LARGE_TEXT = 4_000_000  # the same, if the fast one has to be compiled too

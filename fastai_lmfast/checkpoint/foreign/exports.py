@@ -126,28 +126,43 @@ def _own_transforms(loader: dict[str, Any]) -> list[str]:
 
     texts = as_list(attributes(loader["dataset"]).get("tls", []))[:1]
     of_texts = [name for items in texts for name in names(attributes(items).get("tfms"))]
-    of_ids = list(dropwhile(lambda name: name not in ("StoreText", "Numericalize"), of_texts))[1:]
+    of_ids = list(dropwhile(lambda name: name not in ("StoreText", "EncoderText", "Numericalize"), of_texts))[1:]
     every = of_ids + names(loader.get("after_item")) + names(loader.get("after_batch"))
     return [name for name in every if name not in ("MeetLoader", "ToTensor", "noop")]
+
+
+def _outputs_in(found: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    "What the outputs of a pickled Learner mean, by the attributes of its objects."
+    if "RegressionSetup" in found:
+        limits = found.get("SigmoidRange")
+        y_range = {"y_range": [_number_in(limits[end]) for end in ("low", "high")]} if limits else {}
+        return {"numbers": True, **y_range} if is_plain(y_range.get("y_range", [])) else {}
+    kind = next((name for name in ("Categorize", "MultiCategorize", "EncodedMultiCategorize") if name in found), "")
+    vocab = found.get(kind, {}).get("vocab")
+    labels = as_list(vocab) if isinstance(vocab, list | tuple) or "items" in attributes(vocab) else []
+    labels = [_number_in(label) for label in labels]
+    return {"labels": labels, "multi": kind != "Categorize"} if labels and is_plain(labels) else {}
 
 
 def classifier_in(root: Any) -> dict[str, Any]:
     "The labels of an exported fastai 2 classifier, and how it reads a text; empty for anything else."
     found = {stub.name: attributes(stub) for stub in stubs_in(root) if stub.module.startswith("fastai")}
-    kind = next((name for name in ("Categorize", "MultiCategorize", "EncodedMultiCategorize") if name in found), None)
-    if kind is None or "SentenceEncoder" not in found or "dls" not in attributes(root):
+    if "dls" not in attributes(root) or not (outputs := _outputs_in(found)):
         return {}
-    vocab = found[kind].get("vocab")
-    labels = as_list(vocab) if isinstance(vocab, list | tuple) or "items" in attributes(vocab) else []
-    labels = [_number_in(label) for label in labels]
-    if not (labels and is_plain(labels)):
+    if encoder := found.get("SentenceEncoder"):
+        settings = {"seq_len": encoder["bptt"], "max_len": encoder["max_len"], "pad_idx": encoder["pad_idx"]}
+    elif "EncoderText" in found:
+        settings = dict(found["EncoderText"]["about"])
+    else:
         return {}
-    encoder, backwards = found["SentenceEncoder"], found.get("StoreText", {}).get("backwards", False)
-    settings = {"seq_len": encoder["bptt"], "max_len": encoder["max_len"], "pad_idx": encoder["pad_idx"]}
+    text = found.get("StoreText") or found.get("EncoderText", {})
+    backwards = text.get("backwards", False)
+    if (columns := text.get("_text_names")) and is_plain(columns):
+        settings["text_col"] = list(map(str, columns))
     settings["bs"] = attributes(attributes(attributes(root)["dls"])["loaders"][-1])["bs"]
     if (marks := found.get("Reading", {}).get("mark_fields")) is not None:
         settings["mark_fields"] = marks
-    if (stand_in := found.get("StoreText", {}).get("stand_in")) is not None:
+    if (stand_in := text.get("stand_in")) is not None:
         settings["stand_in"] = stand_in
     own = _own_transforms(attributes(attributes(attributes(root)["dls"])["loaders"][-1]))
     backwards = backwards != ("reverse_text" in own)
@@ -155,7 +170,7 @@ def classifier_in(root: Any) -> dict[str, Any]:
         settings["transforms"] = own
     if isinstance(threshold := attributes(attributes(root).get("loss_func")).get("thresh"), float):
         settings["threshold"] = threshold
-    return {"labels": labels, "multi": kind != "Categorize", "backwards": backwards, **settings}
+    return {**outputs, "backwards": backwards, **settings}
 
 
 def _number_in(label: Any) -> Any:

@@ -7,7 +7,9 @@ __all__ = []
 
 # %% ../../../nbs/checkpoint/foreign/pretrained.ipynb #7481e73f
 import json
+import os
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,10 @@ def is_pretrained(folder: Path) -> bool:
     )
 
 
+def is_sequence_classifier(config: Mapping[str, Any]) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
+
+
 def settings_in(folder: Path, name: str) -> dict[str, Any]:
     "One of the folder's JSON files; empty if it has no such file."
     try:
@@ -34,6 +40,26 @@ def settings_in(folder: Path, name: str) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, TypeError) as e:
         raise CheckpointError(f"Can't read {folder / name}: {e}. Copy or download it again.") from None
+
+
+ADAPTER_FILE = "adapter_config.json"
+
+
+def base_of_adapter(folder: Path) -> str:
+    "The name or the folder of the model under the adapter in `folder`."
+    if (folder / "base").is_dir():
+        return str(folder / "base")
+    if not (name := settings_in(folder, ADAPTER_FILE).get("base_model_name_or_path")):
+        raise CheckpointError(
+            f"{folder} is a peft adapter that doesn't name its model. Set base_model_name_or_path in its "
+            "adapter_config.json, or load it with peft's PeftModel.from_pretrained(model, folder)."
+        )
+    if os.path.isabs(name) and not os.path.isdir(name):
+        raise CheckpointError(
+            f"The base model of the adapter {folder} is missing: there is no folder {name}. Put it back, or set "
+            "base_model_name_or_path in adapter_config.json to where it is."
+        )
+    return str(name)
 
 
 def _shards(folder: Path, index: str) -> dict[Path, list[str]]:
@@ -72,8 +98,9 @@ def pretrained_preprocessor(folder: Path) -> Preprocessor | None:
     options = settings_in(folder, "special_tokens_map.json") | settings_in(folder, "tokenizer_config.json")
     eos = token.get("content") if isinstance(token := options.get("eos_token"), dict) else token
     try:
-        data, splits = (folder / HF_FILE).read_bytes(), bool(options.get("split_special_tokens"))
-        recipe = HuggingFaceRecipe.of(data, eos, splits)
+        if (template := folder / "chat_template.jinja").exists():
+            options["chat_template"] = template.read_text(encoding="utf-8")
+        recipe = HuggingFaceRecipe.of((folder / HF_FILE).read_bytes(), eos, options)
     except ImportError:
         raise
     except Exception as e:  # `tokenizers` raises nothing more exact
