@@ -143,7 +143,7 @@ def test_a_head_is_fitted_on_other_families(family):
     tok = bert_tok(model_input_names=["input_ids", "attention_mask"])
     learn = learner(model=transformers.AutoModel.from_config(config), data={"tok_tfm": tok}, metrics=fa.accuracy)
     learn.fit_head()
-    assert learn.validate()[1] > 0.85
+    assert learn.validate(0)[1] == 1
     loss = learn.validate()[0]
     learn.calibrate()
     assert learn.validate()[0] != loss

@@ -43,7 +43,7 @@ from fastai_lmfast.data.text_loaders import FastTextDataLoaders
 from fastai_lmfast.data.transform import store_text_in, text_keys
 from fastai_lmfast.errors import CheckpointError, printable
 from fastai_lmfast.fit.encoder import head_layers
-from fastai_lmfast.fit.head import Examples, folds_of, places_by_label
+from fastai_lmfast.fit.head import Examples, calibration, folds_of, places_by_label
 from fastai_lmfast.fit.history import differences
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings
@@ -188,23 +188,24 @@ class EncoderRun:
         with fitting(learn, self.args, folder, "--lr"):
             learn.fit_one_cycle(n_epochs, np.array(rates), pct_start=0.15, cbs=cbs)
 
-    def _try_fine_tuning(self, learn: Any, frozen: Evaluation | None) -> tuple[bool, Evaluation | None]:
-        "The second stage: whether the fine-tuned model is to be kept, and the scores of the one that is."
+    def _is_better_tuned(self, learn: Any, frozen: torch.Tensor) -> tuple[bool, torch.Tensor]:
+        "The second stage: whether to keep the fine-tuned model or that with the `frozen` logits, and the kept one's."
         args, frame, lr = self.args, self.rows.frame, self.args.lr or ENCODER_LR
         print(f"Fine-tuning the whole model, on {counted(len(learn.dls.train.store), 'text')}")
         self._fine_tune(learn, self._epochs(learn), lr, self.folder / TUNING, fraction_callbacks(args))
-        if frozen is None:
-            return True, None
-        scale = learn.head.scale_for(valid := learn.examples(1))
-        tuned = self.rows.evaluation(learn.head(valid.features) * scale, self.labels)
-        print(f"Validation accuracy: {frozen.accuracy:.1%} with the head alone, {tuned.accuracy:.1%} fine-tuned")
-        if tuned.accuracy <= frozen.accuracy:
+        if not len(frozen):
+            return True, frozen
+        tuned = learn.head((valid := learn.examples(1)).features)
+        # On a few rows the loss tells two models apart far more surely than the accuracy does.
+        (old, _), (new, scale) = (calibration(o, valid.targets, self.rows.is_multi) for o in (frozen, tuned))
+        print(f"Calibrated validation loss: {old:.3f} with the head alone, and {new:.3f} fine-tuned")
+        if new >= old:
             return False, frozen
         if len(frame) < FEW_ROWS and not args.valid:
             print("One more epoch, with the validation rows too")
             self._fine_tune(self._learner(False, learn.model), 1, lr / 2, self.folder / TUNING / "all")
         learn.head = learn.head.times(scale)
-        return True, tuned
+        return True, tuned * scale
 
     def _check_is_the_same(self, recorded: Mapping[str, Any]) -> None:
         if changes := differences(recorded, self.deciding) if "--model" in recorded else ["the kind of model"]:
@@ -225,13 +226,12 @@ class EncoderRun:
             Checkpoint.save(work / _HEADS, self._fit_heads(learn), meta=self.deciding)
         heads, learn.has_new_head = Checkpoint.open(work / _HEADS).weights, False
         of_head = list(nn.ModuleList(head_layers(learn.model)).parameters())
-        scores = self.rows.evaluation(heads["logits"], self.labels) if frame.is_valid.any() else None
-        examples, is_tuned = Examples(heads["features"], heads["targets"]), False
+        examples, logits, is_tuned = Examples(heads["features"], heads["targets"]), heads["logits"], False
         if self._epochs(learn):
             _put(heads["start"], of_head)
             trained = [p for p in learn.model.parameters() if p.requires_grad]
             before = parameters_to_vector(trained)
-            is_tuned, scores = self._try_fine_tuning(learn, scores)
+            is_tuned, logits = self._is_better_tuned(learn, logits)
             if not is_tuned:
                 _put(before, trained)
         if is_tuned:
@@ -242,6 +242,7 @@ class EncoderRun:
         note_trained(
             self.folder, self.earlier, text_keys(frame.text[~frame.is_valid] if self.args.valid else frame.text)
         )
+        scores = self.rows.evaluation(logits, self.labels) if len(logits) else None
         meta = {"finished": True, "fine-tuned": is_tuned} | ({"accuracy": scores.accuracy} if scores else {})
         record = {"fits": [self.deciding], "epoch": 0, "batch": 0, "finished": True}
         writer.add(learn.model, learn.encoder_input.preprocessor, meta, record, None, learn.about)

@@ -11,6 +11,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import Any, cast
@@ -157,7 +158,11 @@ def _write_adapter(model: Any, folder: Path) -> None:
             "set_adapter, or join them with add_weighted_adapter."
         )
     if not _is_wrapped(model):
-        return cast(None, model.save_pretrained(folder))
+        # transformers' own `save_pretrained` misnames a saved head if the embeddings were resized.
+        own = import_module("peft").get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+        tensors = {f"base_model.model.{key}": tensor.clone() for key, tensor in own.items()}
+        import_module("safetensors.torch").save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+        return cast(None, model.peft_config[name].save_pretrained(folder))
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # peft would put a named adapter in a folder of its own
         model.save_pretrained(scratch, selected_adapters=[name], save_embedding_layers=False)
         for file in Path(scratch).rglob("adapter_*.*"):
