@@ -865,6 +865,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'fastai_lmfast/cli/encoder.py'),
                                            'fastai_lmfast.cli.encoder._few_of_each': ( 'cli/encoder.html#_few_of_each',
                                                                                        'fastai_lmfast/cli/encoder.py'),
+                                           'fastai_lmfast.cli.encoder._is_little': ( 'cli/encoder.html#_is_little',
+                                                                                     'fastai_lmfast/cli/encoder.py'),
                                            'fastai_lmfast.cli.encoder._n_epochs': ( 'cli/encoder.html#_n_epochs',
                                                                                     'fastai_lmfast/cli/encoder.py'),
                                            'fastai_lmfast.cli.encoder._put': ('cli/encoder.html#_put', 'fastai_lmfast/cli/encoder.py'),

@@ -135,7 +135,7 @@ def test_other_kinds_of_data_give_what_the_pipeline_gives(kind):
     assert Classifier.open("folder").predict(new).equals(opened.predict(new))
 
 
-@pytest.mark.parametrize("family", ["distilbert", "roberta", "electra", "modernbert"])
+@pytest.mark.parametrize("family", ["distilbert", "xlm-roberta", "electra", "modernbert"])
 def test_a_head_is_fitted_on_other_families(family):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.1}
     config = transformers.AutoConfig.for_model(family, vocab_size=len(WORDS), pad_token_id=0, **sizes)

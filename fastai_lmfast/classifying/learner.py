@@ -136,7 +136,7 @@ class SequenceClassifierLearner(Learner):
         with (
             layer.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0])),
             Shadow(last, "forward", lambda features: seen.pop()),  # so they come out as the logits
-            progress("embedding") if len(store) > 200 else nullcontext(lambda share: None) as show,
+            progress("embedding") if store.n_tokens > 30_000 else nullcontext(lambda share: None) as show,
         ):
             return self.encoder_input.outputs(model, store, show)
 

@@ -63,7 +63,12 @@ def _valid_share(n_rows: int) -> float:
 
 
 def _n_epochs(n_rows: int, n_tokens: int) -> int:
-    return 3 if n_tokens < 1_000_000 or n_rows < FEW_ROWS else 1
+    return 3 if n_tokens < 500_000 or n_rows < FEW_ROWS else 2 if n_tokens < 4_000_000 else 1
+
+
+def _is_little(n_rows: int, n_tokens: int) -> bool:
+    "Whether the validation rows are worth an epoch more."
+    return n_rows < FEW_ROWS or n_tokens < 200_000
 
 # %% ../../nbs/cli/encoder.ipynb #22b8af72
 _EXAMPLES, _HEADS = "examples", "heads"
@@ -184,6 +189,7 @@ class EncoderRun:
             if isinstance(layer, nn.Dropout):  # so short a fit is no better for it, and a sixth slower on a CPU
                 layer.p = 0.0
         learn.create_opt()
+        learn.opt.set_hypers(eps=1e-6)  # under a fitted head the gradients are small, and fastai's 1e-5 would damp them
         rates = [*[lr] * (len(learn.opt.param_lists) - 1), lr / 10]  # the head is fitted already
         with fitting(learn, self.args, folder, "--lr"):
             learn.fit_one_cycle(n_epochs, np.array(rates), pct_start=0.15, cbs=cbs)
@@ -196,12 +202,12 @@ class EncoderRun:
         if not len(frozen):
             return True, frozen
         tuned = learn.head((valid := learn.examples(1)).features)
-        # On a few rows the loss tells two models apart far more surely than the accuracy does.
+        # On a few rows the probabilities' error tells two models apart far more surely than the accuracy does.
         (old, _), (new, scale) = (calibration(o, valid.targets, self.rows.is_multi) for o in (frozen, tuned))
-        print(f"Calibrated validation loss: {old:.3f} with the head alone, and {new:.3f} fine-tuned")
+        print(f"Brier score (lower is better): {old:.3f} with the head alone, and {new:.3f} fine-tuned")
         if new >= old:
             return False, frozen
-        if len(frame) < FEW_ROWS and not args.valid:
+        if _is_little(len(learn.dls.train.store), learn.dls.train.store.n_tokens) and not args.valid:
             print("One more epoch, with the validation rows too")
             self._fine_tune(self._learner(False, learn.model), 1, lr / 2, self.folder / TUNING / "all")
         learn.head = learn.head.times(scale)

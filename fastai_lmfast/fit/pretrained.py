@@ -92,6 +92,9 @@ def check_tokens_fit(model: Any, stores: Sequence[TokenStore]) -> None:
     "Raise unless `model` has a row for each id in `stores`, which means there what it means here."
     n_rows, file = len(model.get_input_embeddings().weight), own_file(model)
     vocab, n_ids = stores[0].vocab, stores[0].arrays.n_ids
+    given = getattr(stores[0].any_preprocessor().recipe, "given", None)
+    if file and n_ids <= n_rows and getattr(given, "name_or_path", None) == model.name_or_path:
+        return  # reading a large tokenizer again takes seconds
     own = pretrained_preprocessor(file.parent) if file else None
     is_other = vocab and (vocab[: len(own.vocab)] != own.vocab if own else n_rows - n_ids > max(1024, n_rows // 10))
     if is_other or (n_ids > n_rows and any(store.arrays.tokens.max(initial=0) >= n_rows for store in stores)):
