@@ -95,14 +95,14 @@ def _stepper_of(model: Any) -> tuple[Stepper, list[int]]:
 def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor, bool]:
     "A stepper, its end ids, its preprocessor, and whether it was trained on conversations."
     if hasattr(model, "dls") and hasattr(model, "model"):
+        from fastai_lmfast.data.chat import ChatLoader
         from fastai_lmfast.data.control import preprocessor_of
 
         if getattr(model.dls.train, "backwards", False):
             raise ValueError("The Learner reads its texts backwards, so it can't continue a prompt")
         if not (preprocessor := preprocessor_of(model.dls.train_ds)):
             raise ValueError("The Learner's data has no vocabulary, so it can't turn a prompt into ids")
-        store = getattr(model.dls.train, "store", None)
-        return *_stepper_of(unwrapped(model.model)), preprocessor, store is not None and store.arrays.mask is not None
+        return *_stepper_of(unwrapped(model.model)), preprocessor, isinstance(model.dls.train, ChatLoader)
     if isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a Learner, a Checkpoint or a path; a {type(model).__name__} has no tokenizer")
     checkpoint = Checkpoint.open(language_model_in(model) if isinstance(model, str | os.PathLike) else model)

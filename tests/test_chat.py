@@ -243,6 +243,9 @@ def test_showing_and_predicting(capsys):
     assert "</turn>⟧" in capsys.readouterr().out
     chances, targets = learn.get_preds()
     assert chances.shape[:2] == targets.shape
+    learn.lr_find(num_it=8, show_plot=False, suggest_funcs=None)
+    learn.export()
+    assert fa.load_learner("export.pkl").predict("wave", 5, 0) == learn.predict("wave", 5, 0)
 
 
 def test_the_commands_train_answer_and_export(lmfast):

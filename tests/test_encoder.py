@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from helpers import GOLDEN, run
+from helpers import GOLDEN
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import Crash, classifier, frame
@@ -79,6 +79,8 @@ def test_fastais_whole_workflow(capsys):
     assert {name.rpartition(".")[0] for name in changed} == {"bert.pooler.dense", "classifier"}
     learn.lr_find(num_it=15, show_plot=False, suggest_funcs=None)
     learn.fine_tune(12, 1e-2, lr_mult=1, cbs=SaveCheckpoint("run"))
+    learn.calibrate()
+    learn.fit(1, 0, cbs=SaveCheckpoint("run"))
     assert learn.validate()[1] == 1
     learn.show_results(max_n=2)
     interp = fa.ClassificationInterpretation.from_learner(learn)
@@ -201,6 +203,27 @@ def test_from_a_file_to_a_pipeline(train, lmfast):
     assert ("OK" in lmfast("verify", "run"), "boat, tree" in lmfast("info", "run")) == (True, True)
 
 
+def test_several_labels_pairs_and_folders_go_through_the_commands(train, lmfast):
+    tags = DF.label + ["", "|short"] * (len(DF) // 2)
+    DF.assign(story=DF.text, other=["a", "bun"] * (len(DF) // 2), topic=tags).to_json(
+        "t.jsonl", orient="records", lines=True
+    )
+    train("--text-col", "other", "--label-delim", "|", "--epochs", 1, file="t.jsonl")
+    assert json.loads(lmfast("eval", "run", "t.jsonl", "--json"))["per_label"]["short"]["f1"] > 0.9
+    assert [row["label"] for row in rows_in(lmfast("predict", "run", "t.jsonl"))[:2]] == ["boat", "boat;short"]
+    for i, (text, label) in enumerate(topic_rows()):
+        Path("texts", label).mkdir(parents=True, exist_ok=True)
+        Path("texts", label, f"{i}.txt").write_text(text)
+    lmfast("train", "texts", "--labels-from-folders", "--model", "encoder", "--out", "run2")
+    assert json.loads(lmfast("eval", "run2", "texts", "--json"))["accuracy"] == 1
+
+
+def test_one_example_of_each_label_is_enough(train):
+    Path("two.csv").write_text("story,topic\nsail,boat\noak,tree\n")
+    train(file="two.csv")
+    assert Classifier.open("run").predict(["oak", "sail"]).label.tolist() == ["tree", "boat"]
+
+
 def test_a_later_run_adds_a_label_and_forgets_none(train):
     train()
     pd.DataFrame(topic_rows(["cake"]), columns=["story", "topic"]).to_csv("more.csv", index=False)
@@ -223,14 +246,9 @@ def test_a_killed_run_goes_on(train, lmfast, monkeypatch):
     assert sorted(os.listdir("run")) == ["000001", "examples", "trained.keys"]
 
 
-def test_without_a_network_the_error_names_the_ways_out():
-    script = f"""
-        import sys
-        from fastai_lmfast.cli.main import main
-        sys.stderr = sys.stdout
-        assert main(["train", {str(FILES / "train.csv")!r}, "--label-col", "label", "--out", "run"]) == 1
-    """
-    out = run(script, env={"HF_HOME": "empty", "HF_HUB_CACHE": "empty", "HF_HUB_OFFLINE": "1"})
+def test_without_a_network_the_error_names_the_ways_out(lmfast, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    out = lmfast("train", FILES / "train.csv", "--label-col", "label", "--model", "not/cached", status=1)
     assert ("--model scratch" in out, "--model FOLDER" in out) == (True, True)
 
 

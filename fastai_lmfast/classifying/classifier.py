@@ -123,7 +123,8 @@ class Classifier:
         "Load a classifier."
         stored: StoredLSTM | StoredEncoder
         path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-        if path and (is_pretrained(path) or (not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source)))):
+        is_name = path and not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source))
+        if is_name or (path and is_pretrained(path)):
             model, has_head = load_encoder(source)
             if not has_head:
                 raise CheckpointError(f"{source} is no trained classifier. Train it with lmfast train --label-col.")

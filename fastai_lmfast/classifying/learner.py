@@ -29,7 +29,6 @@ from fastai.torch_basics import Pipeline
 from fastcore.meta import delegates
 from torch import nn
 
-from fastai_lmfast.callback.lazy import LazyCheckpoint
 from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.arrays import Array
@@ -140,8 +139,11 @@ class SequenceClassifierLearner(Learner):
         ):
             return self.encoder_input.outputs(model, store, show)
 
-    def _open_head(self) -> None:
-        "Make a new head's hidden layer hand on the encoder's features, small enough for its activation to be straight."
+    def clear_new_head(self) -> None:
+        # Its last layer becomes zero. A hidden one hands on the encoder's features, so small that its activation is
+        # straight there. The head is then a linear one, in the shape that transformers loads.
+        if not self.has_new_head:
+            return
         model, store = unwrapped(self.model), self.dls.train.store
         *hidden, last = (m for layer in head_layers(model) for m in layer.modules() if isinstance(m, nn.Linear))
         for layer in (layer for layer in hidden if layer.in_features == layer.out_features):
@@ -153,7 +155,6 @@ class SequenceClassifierLearner(Learner):
                 layer.bias.data.copy_(-mean * gain + (layer is getattr(model, "pre_classifier", None)))
         for parameter in last.parameters():
             parameter.data.zero_()
-        self.has_new_head = False
 
     def targets_of(self, dl: Any) -> torch.Tensor:
         # A row for each text, with 1 in the column of each of its labels.
@@ -164,12 +165,6 @@ class SequenceClassifierLearner(Learner):
 
     def examples(self, ds_idx: int, rows: Array | None = None) -> Examples:
         # The texts of a loader, or some `rows` of them, as the head's last layer sees them.
-        for cb in self.cbs:
-            if isinstance(cb, LazyCheckpoint):
-                cb.before_fit()
-                self.has_new_head = False
-        if self.has_new_head:
-            self._open_head()
         dl, last = self.dls[ds_idx], last_layer(unwrapped(self.model))[1]
         if not len(rows := np.arange(len(dl.store)) if rows is None else rows):
             return Examples(torch.zeros(0, last.in_features), torch.zeros(0, last.out_features))
@@ -187,6 +182,7 @@ class SequenceClassifierLearner(Learner):
 
     def fit_head(self) -> None:
         "Embed each training text once, and fit a calibrated head on that. The validation rows play no part."
+        self.clear_new_head()
         examples = self.examples(0)
         folds = folds_of(examples.targets, self.dls.train.store.article_keys, self.dls.train.seed)
         self.head = self.head.tuned(examples, folds).fitted(examples)

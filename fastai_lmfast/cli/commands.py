@@ -144,7 +144,7 @@ def train(args: Namespace) -> None:
     is_chat = store.arrays.mask is not None
     args = with_defaults(args, CHAT_DEFAULTS if is_chat else DEFAULTS)
     if (is_chat or args.lora) and not start.is_transformer:
-        raise ValueError("--lora needs a Hugging Face model as --model, and so do conversations.")
+        raise ValueError("Conversations and --lora need a Hugging Face model. Give one as --model.")
     if args.too_long and not is_chat:
         raise ValueError("--too-long is for conversations, and these sources are plain text.")
     _describe(store)

@@ -156,6 +156,7 @@ class EncoderRun:
 
     def _fit_heads(self, learn: Any) -> dict[str, torch.Tensor]:
         "The first stage. It leaves the model with a head that has seen the training rows alone."
+        learn.clear_new_head()
         train, valid = learn.examples(0), learn.examples(1)
         every = train if self.args.valid else train.followed_by(valid)
         keys = np.concatenate([dl.store.article_keys for dl in learn.dls.loaders])[: len(every.targets)]
@@ -196,7 +197,7 @@ class EncoderRun:
 
     def _is_better_tuned(self, learn: Any, frozen: torch.Tensor) -> tuple[bool, torch.Tensor]:
         "The second stage: whether to keep the fine-tuned model or that with the `frozen` logits, and the kept one's."
-        args, frame, lr = self.args, self.rows.frame, self.args.lr or ENCODER_LR
+        args, lr = self.args, self.args.lr or ENCODER_LR
         print(f"Fine-tuning the whole model, on {counted(len(learn.dls.train.store), 'text')}")
         self._fine_tune(learn, self._epochs(learn), lr, self.folder / TUNING, fraction_callbacks(args))
         if not len(frozen):
@@ -230,10 +231,11 @@ class EncoderRun:
         if not (work / _HEADS).exists():
             work.mkdir(exist_ok=True)  # which marks the run as unfinished
             Checkpoint.save(work / _HEADS, self._fit_heads(learn), meta=self.deciding)
-        heads, learn.has_new_head = Checkpoint.open(work / _HEADS).weights, False
+        heads = Checkpoint.open(work / _HEADS).weights
         of_head = list(nn.ModuleList(head_layers(learn.model)).parameters())
         examples, logits, is_tuned = Examples(heads["features"], heads["targets"]), heads["logits"], False
         if self._epochs(learn):
+            warn_of_fading(self.labels, self.rows)
             _put(heads["start"], of_head)
             trained = [p for p in learn.model.parameters() if p.requires_grad]
             before = parameters_to_vector(trained)

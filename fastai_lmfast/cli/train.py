@@ -59,7 +59,7 @@ from fastai_lmfast.fit.devices import accelerator, has_bfloat16
 from fastai_lmfast.hf import causal_lm_learner
 from fastai_lmfast.read.columns import is_conversation, loose
 from fastai_lmfast.read.conversations import Conversations, chat_reading, layout_of
-from fastai_lmfast.read.files import open_files
+from fastai_lmfast.read.files import Files, open_files
 from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings
@@ -137,18 +137,9 @@ def _help_topics() -> list[str]:
     return list(dict.fromkeys(import_module("pydoc_data.topics").topics.values()))
 
 
-def _conversations(names: list[str], args: Namespace) -> Conversations:
-    prompt_col, answer_col = (int(o) if o and o.isdecimal() else o for o in (args.prompt_col, args.answer_col))
-    return Conversations(names, chat_reading(changed_build_arguments(args), prompt_col, answer_col))
-
-
-def _are_conversations(args: Namespace) -> bool:
-    "Whether the sources' first record has the keys of a conversation, and no `text`."
-    if args.prompt_col or args.answer_col:
-        return True
-    if args.text_col or not args.sources or all(map(is_store, args.sources)):
-        return False
-    if (source := open_files(args.sources, Reading.of(changed_build_arguments(args)))).has_text_files:
+def _holds_conversations(source: Files) -> bool:
+    "Whether the first record has the keys of a conversation, and no `text`."
+    if source.has_text_files or source.reading.columns:
         return False
     record = None
     with suppress(SourceError):  # the reader of plain text will say it better
@@ -158,23 +149,30 @@ def _are_conversations(args: Namespace) -> bool:
     return bool(layout_of(record)) and "text" not in map(loose, record)
 
 
+def _chat_stores(source: Files, tok: Any, start: Start, args: Namespace) -> tuple[TokenStore, TokenStore | None]:
+    if not start.is_transformer:
+        raise ValueError(
+            f"{source.name} holds conversations, which need a Hugging Face model, as in --model "
+            "HuggingFaceTB/SmolLM2-135M-Instruct. To train on one column as plain text, give --text-col."
+        )
+    if args.sample != 1:
+        raise ValueError("--sample is for plain text. For a part of the conversations, use --fraction.")
+    store, reading = build_conversations(Conversations(source, source.reading), tok), source.reading
+    if not args.valid:
+        return store, None
+    return store, build_conversations(Conversations(args.valid, reading), store.any_preprocessor().recipe)
+
+
 def training_stores(args: Namespace, start: Start) -> tuple[TokenStore, TokenStore | None]:
     "The store of the sources, and that of `--valid` if it is given."
     arguments = start.build_arguments(args)
-    if _are_conversations(args):
-        if not start.is_transformer:
-            raise ValueError(
-                f"{args.sources[0]} holds conversations, which need a Hugging Face model, as in --model "
-                "HuggingFaceTB/SmolLM2-135M-Instruct. To train on one column as plain text, give --text-col."
-            )
-        if args.sample != 1:
-            raise ValueError("--sample is for plain text. For a part of the conversations, use --fraction.")
-        chats = build_conversations(_conversations(args.sources, args), arguments["tok"])
-        held = args.valid and build_conversations(_conversations(args.valid, args), chats.any_preprocessor().recipe)
-        return chats, held or None
-    reading = Reading.of(arguments)
+    columns = [int(o) if o and o.isdecimal() else o for o in (args.prompt_col, args.answer_col)]
+    has_columns = columns != [None, None]
+    reading = chat_reading(arguments, *columns) if has_columns else Reading.of(arguments)
     if (store := _given_store(args.sources, changed_build_arguments(args))) is None:
         source = open_files(args.sources, reading) if args.sources else open_source(_help_topics(), reading)
+        if isinstance(source, Files) and (has_columns or _holds_conversations(source)):
+            return _chat_stores(source, arguments["tok"], start, args)
         store = build(source, *recipe_and_options(arguments)).store
     if (valid := _given_store(args.valid or [], {})) is None and args.valid:
         valid = build_alike(open_files(args.valid, reading), store, recipe_and_options({"sample": args.sample})[1])

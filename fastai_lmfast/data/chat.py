@@ -281,8 +281,8 @@ class FastChatDataLoaders(DataLoaders):
     @delegates(_chat_pair, reading_of, but=_NOT_FOR_CHATS)
     def from_files(
         cls,
-        source: Any,  # A file, a folder, a glob or a URL, or a list of them; or a list of records
-        valid: Any = None,  # The same for validation; by default it is split off from `source`
+        train: Any,  # A file, a folder, a glob or a URL, or a list of them; or a list of records
+        valid: Any = None,  # The same for validation; by default it is split off from `train`
         *,
         tok: Any,  # The model's tokenizer, or its name or folder
         prompt_col: str | int | None = None,  # The question's column, if the layout isn't a known one
@@ -292,7 +292,7 @@ class FastChatDataLoaders(DataLoaders):
     ) -> Self:
         "Loaders on the conversations in JSON, JSON Lines, Parquet or CSV files."
         reading = chat_reading(kwargs, prompt_col, answer_col)
-        train = build_conversations(Conversations(source, reading), tok)
+        train = build_conversations(Conversations(train, reading), tok)
         if valid is not None:
             valid = build_conversations(Conversations(valid, reading), train.any_preprocessor().recipe)
         return cls.from_store(train, valid, path=path, **arguments_for(_chat_pair, kwargs))

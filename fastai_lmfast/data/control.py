@@ -126,8 +126,6 @@ def about_classifier(dls: Any, model: Any, loss_func: Any) -> dict[str, Any] | N
         about["transforms"] = own
     if isinstance(threshold := getattr(loss_func, "thresh", None), float):
         about["threshold"] = threshold
-    if text and not text.has_header:
-        about["header"] = None
     if text and text.marks_fields is not None:
         about["mark_fields"] = text.marks_fields
     if text and text.column_names:

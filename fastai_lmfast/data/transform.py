@@ -185,8 +185,7 @@ class StoreText(Transform):
     input_types = str, list, L, tuple, Path  # what `test_dl` may hand it
     preprocessor: Preprocessor
     is_padded = False  # whether its texts are a classifier's
-    has_header = True  # whether the table that `lmfast train` read had one
-    noted: Mapping[str, Any] = MappingProxyType({})  # what else it wants the checkpoints to record
+    noted: Mapping[str, Any] = MappingProxyType({})  # by `lmfast train`, for the checkpoints to record
     counts_training_only = False  # for the vocabulary, as fastai does if its `Tokenizer` has counted nothing itself
     counted_folder: Callable[[list[str]], list[Path]] | None = None  # gives the files to count, if more than the items
     _corpus: Source | None = None
@@ -373,7 +372,7 @@ class StoreText(Transform):
     def vocab(self) -> list[str]:
         return self.preprocessor.vocab
 
-    @cached_property
+    @property
     def marks_fields(self) -> bool | None:
         return self._reading.mark_fields
 

@@ -95,7 +95,9 @@ class Conversation(NamedTuple):
 
     @classmethod
     def of(cls, record: Any, columns: Sequence[Column] = ()) -> "Conversation":
-        record = {"messages": record} if isinstance(record, list) else record
+        if isinstance(record, list):
+            is_pair = len(record) == 2 and all(isinstance(cell, str) for cell in record)
+            record = dict(zip(_PAIRS[0], record)) if is_pair else {"messages": record}
         if not (keys := layout_of(record, columns)) or not set(keys) <= set(record):
             has = f"the keys {', '.join(map(repr, record))}" if isinstance(record, dict) else "no keys"
             raise Unreadable(
