@@ -233,7 +233,8 @@ def test_the_language_model_never_sees_the_classifiers_validation_texts(lmfast, 
     lmfast("train", "train.csv", *flags, "--out", "run", *SIZES)
     assert not sides[0][0] & set(build_store(held, text_col="text").article_keys)
     frame(8).to_csv("few.csv", index=False)
-    assert "--valid-pct 0.1 of 8 texts leaves none" in lmfast("train", "few.csv", "--label-col", "label", status=1)
+    few = "train", "few.csv", "--label-col", "label", "--model", "scratch"
+    assert "--valid-pct 0.1 of 8 texts leaves none" in lmfast(*few, status=1)
 
 
 def test_the_advice_after_an_interrupted_fresh_start_goes_on_with_it(lmfast, monkeypatch):

@@ -194,8 +194,10 @@ def test_from_a_file_to_a_pipeline(train, lmfast):
     Path("new.txt").write_text("\n".join([*NEW, " ", "oak"]))
     said = rows_in(lmfast("predict", "run", "new.txt"))
     assert [row["label"] for row in said[:2] + said[4:]] == ["tree", "boat", "", "tree"]
-    (row, *_) = rows_in(lmfast("predict", "run", "t.csv", "--top-k", 5, "--threshold", 1))
-    assert (list(row), row["label"]) == (["topic", "id", "label", "confidence", "label_2", "confidence_2"], "")
+    rows = rows_in(lmfast("predict", "run", "t.csv", "--top-k", 5, "--threshold", 0.99))
+    assert list(rows[0]) == ["topic", "id", "label", "confidence", "label_2", "confidence_2"]
+    assert {(row["label"] == "", float(row["confidence"]) < 0.99) for row in rows} == {(True, True), (False, False)}
+    assert np.mean([float(row["confidence"]) for row in rows]) < 0.995  # 48 rows can't show more
     lmfast("export", "run", "folder")
     assert by_pipeline("folder", NEW)[:, 0] == pytest.approx([float(row["p_boat"]) for row in said[:4]], abs=1e-5)
     assert "exists" in lmfast("export", "run", "folder", status=1)

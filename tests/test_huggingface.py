@@ -47,7 +47,7 @@ def test_ids_are_the_tokenizers_with_an_end_of_text(tok):
     assert store.vocab == tok.convert_ids_to_tokens(range(len(tok)))
     assert store.preprocessor.encode(texts[0]) == store[0].tolist()
     assert store.preprocessor.decode(store[-1][:-1]) == texts[-1]
-    assert build_store(texts, tok=tok.backend_tokenizer).path == store.path
+    assert build_store(texts, tok=tok.backend_tokenizer).identity == store.identity
 
 
 class Logits(fa.Callback):

@@ -134,8 +134,8 @@ def test_wrong_offsets_with_a_right_checksum_never_reach_the_kernel(offsets):
 
 
 def test_a_newer_version_asks_for_an_upgrade():
-    rewrite(counting_store([3], "s").path, version=2)
-    with pytest.raises(StoreError, match=r"version 2.*Upgrade"):
+    rewrite(counting_store([3], "s").path, version=3)
+    with pytest.raises(StoreError, match=r"version 3.*Upgrade"):
         TokenStore.open("s")
 
 

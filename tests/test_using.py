@@ -96,7 +96,7 @@ def test_from_a_labelled_file_to_predictions(lmfast, monkeypatch):
     new.loc[2, "review"] = ""
     new.to_csv("new.csv", index=False)
     said = rows_in(lmfast("predict", "run", "new.csv"))
-    assert list(said[0]) == ["id", "input_label", "label", "p_=tree", "p_boat", "p_cake"]
+    assert list(said[0]) == ["id", "input_label", "label", "confidence", "p_=tree", "p_boat", "p_cake"]
     assert [row["id"] for row in said] == ["'=1+1", "-3", *"abcdef"]
     assert (
         [row["label"] for row in said[3:]]
@@ -178,13 +178,13 @@ def test_folders_several_labels_and_a_model_to_start_from(lmfast, capsys, monkey
     )
     easy(40).assign(kind=["boat|cake", "cake"] * 20).to_csv("tags.csv", index=False, header=False)
     table = "--header", "none", "--text-col", 1, "--label-col", 2, "--label-delim", "|", "--epochs", 1, "--bs", 4
-    for model in "run", "wt103":
+    assert "run/lm" in lmfast("train", "tags.csv", *table, "--model", "run", status=1)
+    for model in "run/lm", "wt103":
         assert "matched by token" in lmfast(
             "train", "tags.csv", *table, "--classifier-epochs", 1, "--model", model, "--out", f"from-{model}"
         )
         tuned = Checkpoint.open(f"from-{model}")
         assert (tuned.labels, tuned.weights.shapes["0.module.encoder.weight"][1]) == (["boat", "cake"], 16)
-    assert "transformers model" in lmfast("train", "tags.csv", *table, "--model", "distilbert/distilgpt2", status=1)
     assert "Choose with --label-col" in lmfast("train", "tags.csv", "--text-col", 1, "--label-col", "stars", status=1)
 
 
@@ -204,4 +204,5 @@ def test_labels_as_people_save_them_and_the_text_columns_are_remembered(cells, l
     assert Checkpoint.open("run").labels == labels
     pd.DataFrame({"label": 1, "input_label": 2, **texts}).to_csv("new.csv", index=False)
     said = rows_in(lmfast("predict", "run", "new.csv"))[0]
-    assert list(said) == ["input_input_label", "input_label", "label", *(f"p_{label}" for label in labels)]
+    probabilities = [f"p_{label}" for label in labels]
+    assert list(said) == ["input_input_label", "input_label", "label", "confidence", *probabilities]

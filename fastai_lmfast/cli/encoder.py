@@ -86,7 +86,7 @@ def _remembered(earlier: Checkpoint | None, labels: list[str]) -> Examples | Non
 def _few_of_each(targets: torch.Tensor) -> Array:
     "The first rows of each label, and of no label."
     kinds = torch.cat([targets, 1 - targets.amax(1, keepdim=True)], 1)
-    return cast(Array, ((kinds > 0) & (kinds.cumsum(0) <= N_REMEMBERED)).any(1).nonzero()[:, 0].numpy())
+    return np.flatnonzero(((kinds > 0) & (kinds.cumsum(0) <= N_REMEMBERED)).any(1).numpy())
 
 
 class EncoderRun:
@@ -110,7 +110,7 @@ class EncoderRun:
         if self.args.stable_split:
             return is_held_out(keys, seed, share)
         places = places_by_label(frame.labels.tolist(), keys, seed)
-        return np.floor((places + 1) * share + 1e-9) > np.floor(places * share + 1e-9)
+        return cast(Array, np.floor((places + 1) * share + 1e-9) > np.floor(places * share + 1e-9))
 
     def _deciding(self) -> dict[str, Any]:
         frame, flags = self.rows.frame, ("epochs", "lr", "bs", "seq_len", "fraction")

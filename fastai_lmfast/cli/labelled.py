@@ -82,7 +82,9 @@ class LabelledRows:
         "All the labels: these rows', spelt as an `earlier` classifier has them, and its own."
         known = list(map(str, earlier.labels or [])) if earlier else []
         if earlier and self.is_multi and not earlier.classifier["multi"]:
-            raise ValueError("--model gives a text one label, and these texts have several. Leave it out.")
+            start = earlier.path and earlier.path.with_name("lm")
+            advice = f", or start from its language model, as --model {start}" if start and start.is_dir() else ""
+            raise ValueError(f"--model gives a text one label, and these texts have several. Leave it out{advice}.")
         if earlier:
             self.frame["labels"], self.is_multi = spelt_as(known, self.frame.labels), earlier.classifier["multi"]
         labels = in_order(chain(known, *self.frame.labels))

@@ -36,14 +36,15 @@ def _loss(logits: torch.Tensor, targets: torch.Tensor, is_multi: bool) -> torch.
 
 def calibration(logits: torch.Tensor, targets: torch.Tensor, is_multi: bool) -> tuple[float, float]:
     "The lowest squared error that a factor on held-out `logits` gives, and that factor."
-    doubt = 1 / (len(targets) + 2)
-    soft = targets.lerp(1 - targets if is_multi else (1 - targets) / (targets.shape[1] - 1), doubt)
-
-    def error(scale: float) -> float:
+    surest = 1 - 1 / (len(targets) + 2)
+    found: list[tuple[float, float]] = []
+    for scale in np.geomspace(0.1, 10, 101).tolist():
         chances = (logits * scale).sigmoid() if is_multi else (logits * scale).softmax(1)
-        return float((chances - soft).square().sum(1).mean())
-
-    return min((error(scale), scale) for scale in np.geomspace(0.1, 10, 101).tolist())
+        confidence = torch.maximum(chances, 1 - chances).prod(1) if is_multi else chances.amax(1)
+        if found and confidence.mean() > surest:
+            break
+        found.append((float((chances - targets).square().sum(1).mean()), scale))
+    return min(found)
 
 # %% ../../nbs/fit/head.ipynb #0b1a40d4
 class Examples(NamedTuple):
