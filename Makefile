@@ -6,15 +6,21 @@ BIN := $(CURDIR)/.venv/bin
 V1 := $(CURDIR)/.venv-v1/bin
 DEVICE_TESTS := tests/test_gpu.py tests/test_step.py tests/test_tuned_step.py tests/test_sampled_step.py
 
-.PHONY: demo test lint export check-export test-notebooks test-fastai2 test-fastai27 test-fastai1 test-stand-ins test-gpu bench docs
+.PHONY: demo test test-slow lint export check-export test-notebooks test-fastai2 test-fastai27 test-fastai1 test-stand-ins test-gpu bench docs
 
 demo: .venv/.base
 	$(BIN)/lmfast train
 
 # The checks that use one core run beside the notebooks, so that neither core idles.
+test: export PYTHONPATH = $(CURDIR)/tests
 test: .venv/.dev .venv-27/.ready .venv-v1/.ready
 	$(MAKE) -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) test-notebooks lint check-export test-fastai1 test-fastai27 test-stand-ins
 	$(MAKE) test-fastai2
+
+# What takes minutes: the tutorials and the tests that train large models, and the tutorial's cluster.
+test-slow: .venv/.dev
+	$(BIN)/nbdev-test nbs/tutorials --flags slow --n-workers 1
+	$(BIN)/pytest -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -34,7 +40,7 @@ test-notebooks: .venv/.dev
 	LMFAST_CACHE_DIR=$$cache OMP_NUM_THREADS=1 $(BIN)/nbdev-test
 
 test-fastai2: .venv/.dev
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal -m 'not slow'
 
 # fastai 2.7 and its fastcore go in front of the main environment, which saves installing a second torch.
 test-fastai27: .venv-27/.ready

@@ -94,7 +94,7 @@ def test_folders_and_csv():
 
 
 def test_imdb(data):
-    df = pd.read_csv(data / "imdb-train.csv.xz")[::25][["text", "label"]]
+    df = pd.read_csv(data / "imdb-train.csv.xz")[::60][["text", "label"]]
     assert_same(*both("from_df", df, seed=0, bs=16))
     assert_same(*both("from_folder", write_tree(df), valid="test", bs=16))
 

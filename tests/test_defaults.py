@@ -150,6 +150,7 @@ def test_an_assigned_get_idxs_numbers_stocks_rows():
 def test_the_vocabulary_counts_a_folder_beside_the_others():
     root = tree(frame(12))
     Path("texts/unsup/0.txt").mk_write("zebra " * 2 + "and a zebra and a zebra")
+    fa.tokenize_folder(root, n_workers=0)  # with workers, the order of words that are equally common is a race
     stock = fa.TextDataLoaders.from_folder(root, is_lm=True, num_workers=0, bs=2).vocab
     block = fa.DataBlock(
         FastTextBlock.from_folder(root, is_lm=True), get_items=partial(fa.get_text_files, folders="train")

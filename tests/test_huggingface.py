@@ -55,6 +55,7 @@ class Logits(fa.Callback):
         self.learn.pred = self.pred.logits
 
 
+@pytest.mark.slow
 def test_distilgpt2_fine_tunes(tok):
     dls = FastLMDataLoaders.from_store(build_store(sentences(15), tok=tok), bs=2, seq_len=32)
     learn = fa.Learner(dls, AutoModelForCausalLM.from_pretrained(NAME), fa.CrossEntropyLossFlat(), cbs=Logits)

@@ -139,6 +139,7 @@ def test_what_cannot_be_right_is_refused():
         learn.fit(1)
 
 
+@pytest.mark.slow
 def test_a_real_instruction_model_with_lora():
     tok, model = AutoTokenizer.from_pretrained(CHAT), AutoModelForCausalLM.from_pretrained(CHAT, dtype=torch.float32)
     chats = [[{"role": "user", "content": "Say it."}, {"role": "assistant", "content": text}] for text in sentences(2)]

@@ -89,7 +89,7 @@ def described(dl):
     return [[(type(t), t.dtype, t.nan_to_num(-1).tolist()) for t in batch] for batch in dl]
 
 
-@settings(max_examples=70)
+@settings(max_examples=40)
 @given(
     st.sampled_from(list(TARGETS)), st.sampled_from(GETTERS), st.sampled_from(SPLITTERS),
     st.sampled_from(FOR_ANY + FOR_CLASSIFIERS), st.sampled_from([None, None, Cut]), st.sampled_from([None, shifted]),

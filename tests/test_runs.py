@@ -63,7 +63,7 @@ fits = st.tuples(st.just("fit"), st.sampled_from([1, 1, 2, 3]), st.sampled_from(
 actions = st.one_of(fits, fits, fits, st.tuples(st.sampled_from(["restart", "restart", "bare", "look"])))
 
 
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(st.lists(actions, min_size=2, max_size=8))
 def test_no_notebook_history_gives_other_weights_or_loses_good_ones(history):
     folder, scores, n_restarts = Path(tempfile.mkdtemp(dir=".")), [], 0

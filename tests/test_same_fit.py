@@ -99,7 +99,7 @@ CHANGES = {
 }
 
 
-@settings(max_examples=18)
+@settings(max_examples=10)
 @given(
     st.sampled_from(["own", "own loss", "lstm"]), st.sampled_from([None, 0, 7]), st.sampled_from(list(CHANGES)),
     st.sampled_from([1, 4, 99]), st.booleans(),

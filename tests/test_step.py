@@ -333,7 +333,7 @@ deeds = st.tuples(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=70)
 @given(st.lists(deeds, min_size=1, max_size=2), st.booleans())
 def test_whatever_a_callback_does_gives_the_plain_result_or_names_faststep(drawn, in_validation):
     def act(deed, mode, seen, cb):

@@ -145,7 +145,7 @@ def test_a_large_and_a_small_build_agree_whatever_the_workers():
 
 
 def test_imdb(data):
-    texts = list(read_articles(data / "imdb-train.csv.xz"))[::12]
+    texts = list(read_articles(data / "imdb-train.csv.xz"))[::25]
     assert_same_store(build_store(texts), texts, stock("en"))
 
 

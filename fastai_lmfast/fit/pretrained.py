@@ -98,7 +98,7 @@ def check_tokens_fit(model: Any, stores: Sequence[TokenStore]) -> None:
     own = pretrained_preprocessor(file.parent) if file else None
     is_other = vocab and (vocab[: len(own.vocab)] != own.vocab if own else n_rows - n_ids > max(1024, n_rows // 10))
     if is_other or (n_ids > n_rows and any(store.arrays.tokens.max(initial=0) >= n_rows for store in stores)):
-        tok = repr(model.name_or_path) if model.name_or_path else "its tokenizer"
+        tok = repr(model.name_or_path) if model.name_or_path else "<its tokenizer>"
         raise ValueError(
             f"The data's tokenizer is not the model's: it has {n_ids:,} tokens, and the model {n_rows:,}"
             f"{', not all the same' if own else ''}. Build the data with tok={tok}, which FastTextDataLoaders "
