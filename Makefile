@@ -11,11 +11,10 @@ DEVICE_TESTS := tests/test_gpu.py tests/test_step.py tests/test_tuned_step.py te
 demo: .venv/.base
 	$(BIN)/lmfast train
 
-# The checks that use one core run beside the notebooks, so that neither core idles.
+# The other checks run beside the main tests, one at a time, so that neither core idles.
 test: export PYTHONPATH = $(CURDIR)/tests
 test: .venv/.dev .venv-27/.ready .venv-v1/.ready
-	$(MAKE) -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) test-notebooks lint check-export test-fastai1 test-fastai27 test-stand-ins
-	$(MAKE) test-fastai2
+	$(MAKE) -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) test-fastai2 lint check-export test-notebooks test-fastai1 test-fastai27 test-stand-ins
 
 # What takes minutes: the tutorials and the tests that train large models, and the tutorial's cluster.
 test-slow: .venv/.dev

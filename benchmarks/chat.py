@@ -28,9 +28,9 @@ from fastai_lmfast import FastChatDataLoaders, causal_lm_learner
 METHOD = """\
 LoRA of rank 8 on every linear layer of SmolLM2-135M-Instruct, for one epoch on {n} GSM8K problems, with the loss on
 the answers; in float32 on both cores, after imports and loading, in single runs. The peer is TRL's `SFTTrainer`, with
-its 8 problems a step and its falling rate, from 0.0005. Ours has as many steps, each of two batches of two packed
-rows, and the same schedule, clipping and Adam. Memory is the growth of the peak resident size. Every validation loss
-is taken in one way, on the answers of {n_valid} other problems; it is {before:.3f} before training.
+its 8 problems a step and its falling rate, from 0.0005. Ours has about as many steps, each of two batches of two
+packed rows, and the same schedule, clipping and Adam. Memory is the growth of the peak resident size. Every
+validation loss is taken in one way, on the answers of {n_valid} other problems; it is {before:.3f} before training.
 """
 NAME, N_TRAIN, N_VALID, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 64, 32, 5e-4
 PEERS = {"TRL as it comes": {}, "TRL without gradient checkpointing": {"gradient_checkpointing": False}}

@@ -1844,6 +1844,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'fastai_lmfast/data/transform.py'),
                                               'fastai_lmfast.data.transform.StoreText.stand_in': ( 'data/transform.html#storetext.stand_in',
                                                                                                    'fastai_lmfast/data/transform.py'),
+                                              'fastai_lmfast.data.transform.StoreText.tokenizer': ( 'data/transform.html#storetext.tokenizer',
+                                                                                                    'fastai_lmfast/data/transform.py'),
                                               'fastai_lmfast.data.transform.StoreText.vocab': ( 'data/transform.html#storetext.vocab',
                                                                                                 'fastai_lmfast/data/transform.py'),
                                               'fastai_lmfast.data.transform._Index': ( 'data/transform.html#_index',

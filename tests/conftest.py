@@ -30,6 +30,7 @@ def pytest_collection_modifyitems(config, items):
     wanted = config.getoption("--stand-ins")
     config.hook.pytest_deselected(items=[o for o in items if bool(o.get_closest_marker("stand_in")) != wanted])
     items[:] = [item for item in items if bool(item.get_closest_marker("stand_in")) == wanted]
+    items.sort(key=lambda item: item.path.name != "test_ray.py")  # the longest test first, or the run ends on it alone
 
 
 def pytest_collection_finish():

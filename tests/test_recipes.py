@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from helpers import TESTS, lists, run
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from learners import TINY, Crash, CrashAt, classifier, frame, lm, weights
 from test_classifier import stock_in_one_process  # noqa: F401
@@ -95,6 +95,8 @@ def described(dl):
     st.sampled_from(FOR_ANY + FOR_CLASSIFIERS), st.sampled_from([None, None, Cut]), st.sampled_from([None, shifted]),
     st.booleans(), st.booleans(),
 )  # fmt: skip
+@example("category", GETTERS[0], SPLITTERS[0], {"dl_type": fa.SortedDL}, Cut, None, False, False)
+@example("category", GETTERS[2], SPLITTERS[0], {"dl_type": fa.SortedDL}, None, None, False, True)
 def test_wherever_stock_gives_batches_ours_are_equal(target, get_x, splitter, options, item_tfm, batch_tfm, back, two):
     y_block, get_y = TARGETS[target]()
     two = two and bool(y_block)

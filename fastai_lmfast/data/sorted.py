@@ -46,7 +46,7 @@ from fastai_lmfast.stream.padded import Padding, sorted_order
 from fastai_lmfast.stream.plan import BS, SEQ_LEN
 from fastai_lmfast.stream.preloader import Cursor, Position
 
-# %% ../../nbs/data/sorted.ipynb #a7fdfb13
+# %% ../../nbs/data/sorted.ipynb #b8790e97
 def _padding_of(before_batch: Any) -> Padding | None:
     "How to pad, unless `before_batch` is anything but one `Pad_Chunk`."
     transforms = transforms_in(before_batch)
@@ -72,7 +72,7 @@ def _in_whole_chunks(padding: Padding, batch: Any) -> Any:
 def _known_lengths(texts: Any) -> Array | None:
     "The lengths that the tokenizer of a `TfmdLists` has noted, if it has."
     if ours := store_text_in(texts):
-        return ours.known_lengths(texts)
+        return ours.known_lengths(texts.items)
     noted = (f.get_lengths(texts.items) for f in texts.tfms.fs if isinstance(f, Tokenizer))
     return next((np.asarray(lengths) for lengths in noted if lengths is not None), None)
 

@@ -148,7 +148,7 @@ def _encoded(values: Sequence[Any], preprocessor: Preprocessor, reading: Reading
             ids, lengths = preprocessor.encode_all(batch)
             yield from split_by(ids, lengths)
 
-# %% ../../nbs/data/transform.ipynb #6f42401a
+# %% ../../nbs/data/transform.ipynb #f3a2967b
 _JOINED, _PAIR = "lmfast_joined", "text_as_pair"
 PAD_ID = 1  # `text_classifier_learner` knows no other
 
@@ -347,17 +347,13 @@ class StoreText(Transform):
     def _in_memory(self, articles: Iterable[Any]) -> TokenStore:
         return TokenStore(Arrays.in_memory(list(articles), len(self.vocab), self.preprocessor))
 
-    def known_lengths(self, texts: Any) -> Array | None:
-        "The lengths that fastai would sort the `TfmdLists` `texts` by. It knows none for a test set."
-        if is_frame(texts.items):
-            column = texts.items.get(f"{self._text_col}_length")
+    def known_lengths(self, items: Any) -> Array | None:
+        "The lengths that fastai would sort a dataset's `items` by. It knows none for a test set."
+        if is_frame(items):
+            column = items.get(f"{self._text_col}_length")
             return None if column is None else np.asarray(column)
-        found = (
-            self._index.find(list(texts.items))
-            if self._index and len(texts) and isinstance(texts.items[0], Path)
-            else None
-        )
-        return self._in_memory(self._looked_up_or_encoded(texts.items, found)).lengths if found else None
+        found = self._index.find(list(items)) if self._index and len(items) and isinstance(items[0], Path) else None
+        return self._in_memory(self._looked_up_or_encoded(items, found)).lengths if found else None
 
     def __call__(self, item: Any, **kwargs: Any) -> Any:
         ids = np.concatenate(list(self._articles([item], skip_empty=False)[0])).astype(np.int64)
@@ -387,7 +383,13 @@ class StoreText(Transform):
     # What people look for on a stock dataset.
     numericalize = property(lambda self: self._dataset.numericalize)
     o2i = property(lambda self: self._dataset.o2i)
-    tokenizer = property(lambda self: self._dataset.tokenizer)
+
+    @property
+    def tokenizer(self) -> Any:
+        tokenizer = self._dataset.tokenizer
+        if self.is_padded:  # fastai's own `SortedDL` asks it, and so sorts by the lengths before any transform
+            tokenizer.get_lengths = self.known_lengths
+        return tokenizer
 
     def __repr__(self) -> str:
         return "StoreText"
