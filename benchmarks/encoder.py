@@ -63,7 +63,8 @@ def with_trainer(name):
     options = PEERS[name] | {"bf16": IS_BF16 and bool(PEERS[name]), "num_train_epochs": 1}
     arguments = transformers.TrainingArguments(SCRATCH / "trainer", **quiet, **options)
     trainer = transformers.Trainer(model, arguments, train_dataset=data, processing_class=tok)
-    return seconds(trainer.train), float(np.mean(trainer.predict(held).predictions.argmax(1) == held["label"][:]))
+    took, said = seconds(trainer.train), trainer.predict(held)
+    return took, float(np.mean(said.predictions.argmax(1) == said.label_ids))  # grouping changes the rows' order
 
 
 def with_ours():
