@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/classifying/classifier.ipynb #a2daca0c
+# %% ../../nbs/classifying/classifier.ipynb #e9d7c7fd
 import os
 import re
 import threading
@@ -38,6 +38,7 @@ from fastai_lmfast.data.transform import as_text_or_pair
 from fastai_lmfast.errors import CheckpointError, check_int, check_share
 from fastai_lmfast.fit.devices import accelerator
 from fastai_lmfast.fit.encoder import EncoderInput, Text, encoder_in, labels_of_model, load_encoder, save_encoder
+from fastai_lmfast.fit.head import chances_of
 from fastai_lmfast.read.columns import choose_columns, joined_text
 from fastai_lmfast.read.items import is_frame
 from fastai_lmfast.store.core import TokenStore
@@ -106,7 +107,7 @@ def _as_list(name: str, values: Any) -> list[Any]:
         raise TypeError(f"{name} must be a list, a Series or another iterable, not {repr(values)[:60]}")
     return list(values)
 
-# %% ../../nbs/classifying/classifier.ipynb #7b47f4a9
+# %% ../../nbs/classifying/classifier.ipynb #ac877e2f
 class Classifier:
     "A trained text classifier. Get one from `Classifier.open`."
 
@@ -150,6 +151,11 @@ class Classifier:
     def reads_pairs(self) -> bool:
         return isinstance(self._stored, StoredEncoder) and self.about.get("pair", True)
 
+    def _threshold(self, given: float | None) -> float:
+        if given is not None:
+            return check_share("threshold", given, zero=True)
+        return float(self.about.get("threshold", 0.5)) if self.about["multi"] else 0
+
     def _texts_in(self, texts: Any) -> list[Text]:
         if not is_frame(texts):
             return list(map(as_text_or_pair, _as_list("texts", texts)))
@@ -169,7 +175,7 @@ class Classifier:
                 which = filled[start : start + TEXTS_AT_ONCE]
                 outputs[which] = self._stored.outputs([texts[i] for i in which])
         if self.labels:
-            outputs = outputs.sigmoid() if self.about["multi"] else outputs.softmax(1)
+            outputs = chances_of(outputs, self.about["multi"])
         return outputs.double().numpy()
 
     def _ranked(self, chances: Array, top_k: int, threshold: float) -> dict[str, Any]:
@@ -190,9 +196,7 @@ class Classifier:
                     f"This model predicts numbers, so {option('top_k')} and {option('threshold')} can't apply"
                 )
             return {f"label_{i}" if i > 1 else "label": values for i, values in enumerate(chances.T, 1)}
-        is_multi = self.about["multi"]
-        if threshold is None:
-            threshold = self.about.get("threshold", 0.5) if is_multi else 0
+        is_multi, threshold = self.about["multi"], self._threshold(threshold)
         columns = self._ranked(chances, top_k or 1, threshold)
         if top_k:
             return columns
@@ -242,9 +246,7 @@ class Classifier:
                     f"The classifier knows none of the labels, such as {unknown[0]!r}. It has {self.labels[:5]}."
                 )
             warn(f"The classifier can't give the label {unknown[0]!r} ({len(unknown)} such in all).")
-        threshold = (
-            self.about.get("threshold", 0.5) if threshold is None else check_share("threshold", threshold, zero=True)
-        )
+        threshold = self._threshold(threshold)
         return Evaluation(texts, right, self._chances(texts), self.labels, is_multi, threshold)
 
     def export(self, path: StrPath) -> None:

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/cli/labelled.ipynb #a49d88d5
+# %% ../../nbs/cli/labelled.ipynb #1fe94824
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
@@ -34,13 +34,14 @@ from fastai_lmfast.data.labels import Labels, in_order, spelt_as
 from fastai_lmfast.data.transform import as_text_or_pair, text_keys
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.fit.encoder import Text
+from fastai_lmfast.fit.head import chances_of
 from fastai_lmfast.read.files import Row, open_files
 from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.core import random_order
 
-# %% ../../nbs/cli/labelled.ipynb #5f706b2c
+# %% ../../nbs/cli/labelled.ipynb #42fa792e
 @dataclass
 class LabelledRows:
     "A `frame` with each row's `text`, `pair` and `labels`, and `is_valid` once it is split."
@@ -125,7 +126,7 @@ class LabelledRows:
 
     def evaluation(self, logits: torch.Tensor, labels: list[str]) -> Evaluation:
         "Of the `logits` for the validation rows."
-        valid, chances = self.frame[self.frame.is_valid], logits.sigmoid() if self.is_multi else logits.softmax(1)
+        valid, chances = self.frame[self.frame.is_valid], chances_of(logits, self.is_multi)
         return Evaluation(valid.text.tolist(), valid.labels.tolist(), chances.numpy(), labels, self.is_multi)
 
 

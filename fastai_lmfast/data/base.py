@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/data/base.ipynb #99acc1bf
+# %% ../../nbs/data/base.ipynb #01441274
 import inspect
 import pickle
 import random
@@ -38,6 +38,7 @@ from fastai_lmfast.common.arrays import Array, digest_of
 from fastai_lmfast.common.parallel import Job
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.data.learner import meet_learners
+from fastai_lmfast.fit.group import rank_and_world
 from fastai_lmfast.fit.schedule import Schedule, Window, store_usage
 from fastai_lmfast.settings import Settings, get_settings, in_force, resolve_seed
 from fastai_lmfast.store.core import TokenStore
@@ -93,7 +94,7 @@ def tell_of_rows(cause: str) -> None:
     "The notice for a recipe that whole batches can't serve."
     notice(f"fastai's own loader makes these batches, row by row and from the same tokens, because {cause}.")
 
-# %% ../../nbs/data/base.ipynb #e1e8a592
+# %% ../../nbs/data/base.ipynb #e45ef684
 ROW_METHODS = "create_item", "do_item", "chunkify", "create_batch", "retain", "do_batch", "create_batches", "sample"
 
 
@@ -250,6 +251,22 @@ class WholeBatchLoader(HasCursor, TfmdDL):
     @cursor.setter
     def cursor(self, cursor: Cursor) -> None:
         self._cursor = cursor
+
+    @property
+    def _n_rows(self) -> int:
+        "In a batch, over all processes."
+        return int(self.bs * rank_and_world()[1])
+
+    def _batches(self, epoch: int, first: int) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        return self._iterate(self._cursor.begin(len(self)))  # the epoch begins now, and not at its first batch
+
+    def _iterate(self, position: Position) -> Generator[Any, None, None]:
+        self.before_iter()
+        yield from position.counting(self._batches(position.epoch, position.batch))
+        self.after_iter()
 
     def _last_steps(self) -> list[Callable[[Any], Any]]:
         "What is left to do to a batch on the training thread. Even an empty step costs more than a batch."

@@ -14,7 +14,7 @@ require_fastai(2)
 import html
 import math
 import sys
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib import import_module
 from itertools import starmap
 from typing import Annotated, Any, Literal, cast, get_args
@@ -43,10 +43,9 @@ from fastai_lmfast.read.reading import Reading, reading_of
 from fastai_lmfast.store.build import build_conversations
 from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
 from fastai_lmfast.stream.packing import IGNORED, Packing
-from fastai_lmfast.stream.preloader import Position
 from fastai_lmfast.text.huggingface import HuggingFaceRecipe
 
-# %% ../../nbs/data/chat.ipynb #9d02704e
+# %% ../../nbs/data/chat.ipynb #e65b893d
 TooLong = Literal["error", "drop", "cut"]
 
 
@@ -124,11 +123,11 @@ class ChatLoader(WholeBatchLoader):
         return self._built[1]
 
     def __len__(self) -> int:
-        return int(-(-self.packing.n_rows // (self.bs * rank_and_world()[1])))
+        return int(-(-self.packing.n_rows // self._n_rows))
 
     def _batches(self, epoch: int, first: int) -> Iterator[Any]:
         packing, (rank, world_size), finish = self.packing, rank_and_world(), compose(*self._last_steps())
-        rows, n_rows = packing.rows((self.seed, epoch) if self.shuffle else None), self.bs * world_size
+        rows, n_rows = packing.rows((self.seed, epoch) if self.shuffle else None), self._n_rows
         for start in range(first * n_rows, len(rows), n_rows):
             everyones = rows[start : start + n_rows]
             # Each process needs as many rows as the others, so one of them may get a row of padding.
@@ -139,14 +138,6 @@ class ChatLoader(WholeBatchLoader):
             x = as_input(ids)
             x.positions = torch.from_numpy(positions)  # fastai's tensors hand their attributes on
             yield finish((x, as_text_tensor(targets)))
-
-    def __iter__(self) -> Generator[Any, None, None]:
-        return self._iterate(self._cursor.begin(len(self)))
-
-    def _iterate(self, position: Position) -> Generator[Any, None, None]:
-        self.before_iter()
-        yield from position.counting(self._batches(position.epoch, position.batch))
-        self.after_iter()
 
     def one_batch(self) -> Any:
         if not len(self):
@@ -161,7 +152,7 @@ class ChatLoader(WholeBatchLoader):
         raise AttributeError("Packed batches have no indices")  # or `get_preds` would reorder by them
 
     def _order(self) -> dict[str, Any]:
-        shape = {"bs * world_size": self.bs * rank_and_world()[1], "seq_len": self.seq_len}
+        shape = {"bs * world_size": self._n_rows, "seq_len": self.seq_len}
         return {"store": self.store.identity, "shuffle": self.shuffle, "seed": self.seed, **shape}
 
     def state_dict(self) -> dict[str, Any]:

@@ -55,7 +55,7 @@ from fastai_lmfast.stream.feed import Collator, Converters
 from fastai_lmfast.stream.plan import BS, SEQ_LEN, article_order, check_rows
 from fastai_lmfast.stream.preloader import LMPreLoader, Position
 
-# %% ../../nbs/data/loader.ipynb #ced75295
+# %% ../../nbs/data/loader.ipynb #d1d05ebb
 class FastLMDataLoader(WholeBatchLoader):
     "Batches `(x, y)` for a language model. In a group of processes, each takes `bs` rows of one shared order."
 
@@ -245,7 +245,7 @@ class FastLMDataLoader(WholeBatchLoader):
         return cast(FastLMDataLoader, self._copy(cls, self.dataset if dataset is None else dataset, arguments))
 
     def on_window(self, schedule: Schedule, at: Window) -> "FastLMDataLoader":
-        view = schedule.view(self.store, at, self.bs * rank_and_world()[1])
+        view = schedule.view(self.store, at, self._n_rows)
         part = self if at.share == 1 else self.new(view)
         part.dataset.draw = self.dataset.draw
         return part

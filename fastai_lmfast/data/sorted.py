@@ -12,7 +12,7 @@ require_fastai(2)
 
 # %% ../../nbs/data/sorted.ipynb #c95ea5f5
 import random
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from copy import copy
 from functools import partial
 from itertools import islice
@@ -84,7 +84,7 @@ def _as_numbers(keys: list[Any]) -> Array:
     ranks = {key: rank for rank, key in enumerate(sorted(set(keys)))}
     return np.array([ranks[key] for key in keys])
 
-# %% ../../nbs/data/sorted.ipynb #8898f1fa
+# %% ../../nbs/data/sorted.ipynb #b748be1e
 class FastSortedDL(WholeBatchLoader):
     "Padded batches of texts of similar length, with their labels."
 
@@ -130,10 +130,6 @@ class FastSortedDL(WholeBatchLoader):
 
     def data_identity(self) -> str:
         return self._texts.identity
-
-    @property
-    def _n_rows(self) -> int:
-        return int(self.bs * rank_and_world()[1])
 
     @property
     def _rows_with_text(self) -> Array | None:
@@ -230,14 +226,6 @@ class FastSortedDL(WholeBatchLoader):
                 for which, own in self._own_rows(order)
             )
         return map(compose(*steps), batches) if steps else batches
-
-    def __iter__(self) -> Generator[Any, None, None]:
-        return self._iterate(self._cursor.begin(len(self)))
-
-    def _iterate(self, position: Position) -> Generator[Any, None, None]:
-        self.before_iter()
-        yield from position.counting(self._batches(position.epoch, position.batch))
-        self.after_iter()
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
         gathered = fastai_to_detach(b, cpu, gather)

@@ -26,7 +26,7 @@ def places_by_label(labels: Sequence[Any], keys: Array, seed: int) -> Array:
     kinds = np.unique([repr(labels[i]) for i in first], return_inverse=True)[1]
     return np.lexsort([ranks(distinct, seed), kinds]).argsort()[inverse]
 
-# %% ../../nbs/fit/head.ipynb #67b79c78
+# %% ../../nbs/fit/head.ipynb #b6f66483
 def _loss(logits: torch.Tensor, targets: torch.Tensor, is_multi: bool) -> torch.Tensor:
     "The mean for a row. `targets` has a column for each label."
     if is_multi:
@@ -34,12 +34,17 @@ def _loss(logits: torch.Tensor, targets: torch.Tensor, is_multi: bool) -> torch.
     return F.cross_entropy(logits, targets)
 
 
+def chances_of(logits: torch.Tensor, is_multi: bool) -> torch.Tensor:
+    "Each label's probability."
+    return logits.sigmoid() if is_multi else logits.softmax(1)
+
+
 def calibration(logits: torch.Tensor, targets: torch.Tensor, is_multi: bool) -> tuple[float, float]:
     "The lowest squared error that a factor on held-out `logits` gives, and that factor."
     surest = 1 - 1 / (len(targets) + 2)
     found: list[tuple[float, float]] = []
     for scale in np.geomspace(0.1, 10, 101).tolist():
-        chances = (logits * scale).sigmoid() if is_multi else (logits * scale).softmax(1)
+        chances = chances_of(logits * scale, is_multi)
         confidence = torch.maximum(chances, 1 - chances).prod(1) if is_multi else chances.amax(1)
         if found and confidence.mean() > surest:
             break
