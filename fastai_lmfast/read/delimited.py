@@ -231,7 +231,7 @@ def _body(rows: Iterator[Row], header: list[str], delimiter: str, where: object)
             cells = cells[:width] + [""] * (width - len(cells))
         yield number, cells
 
-# %% ../../nbs/read/delimited.ipynb #53295aac
+# %% ../../nbs/read/delimited.ipynb #fbdaf73c
 def delimited_table(
     lines: Iterable[str], is_tsv: bool, dialect: Dialect, wanted: list[Column], where: object, note: Note
 ) -> tuple[list[str], Iterator[Row]]:
@@ -241,6 +241,8 @@ def delimited_table(
     delimiters = [d for d in delimiters if d == delimiters[0] or d != (dialect.label_delim or "").strip()]
     if head and (declared := re.fullmatch(r"sep=(.)\n", head[0])):  # Excel's own hint
         head[0], delimiters = "\n", [declared[1]]
+    if is_fenced := bool(head and re.fullmatch(r"```\w*\s*", head[0])):  # copied from Markdown, such as a chat's
+        head[0] = "\n"
     samples = {
         d: _sample(head, Parser(d, dialect, is_tsv)) for d in ([dialect.delimiter] if dialect.delimiter else delimiters)
     }
@@ -249,6 +251,8 @@ def delimited_table(
     has_wide_header = dialect.header is not None and header_line > 0 and delimiter != _NO_DELIMITER
     is_spaced = has_wide_header and _is_prose(head[header_line - 1].split(delimiter))
     rows = Parser(delimiter, dialect, is_tsv, is_spaced).rows(chain(head, lines), where, note)
+    if is_fenced:
+        rows = (row for row in rows if row[1] != ["```"])
     if dialect.header != "infer":
         rows, header_line = islice(rows, int(dialect.header or 0), None), 0
     for number, header in rows:
