@@ -7,6 +7,7 @@ import re
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -15,12 +16,14 @@ from benchmarks.measure import SCRATCH, apart
 PAGE = Path("nbs/benchmarks.md")
 NAMES = [
     "recipe",
+    "gpu_recipe",
     "first_run",
     "using",
     "labels",
     "encoder",
     "chat",
     "step",
+    "gpu_step",
     "perplexity",
     "build",
     "classifier",
@@ -61,17 +64,43 @@ def machine():
     )
 
 
+def gpu():
+    "The GPU's name and its software, or `None`."
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    software = ", ".join(f"{name} {version(name)}" for name in ("torch", "triton", "fastai"))
+    return f"*One {torch.cuda.get_device_name()}; Python {platform.python_version()}, {software}.*"
+
+
+def section(name):
+    "Its text, or `None` if it needs a GPU and there is none."
+    if name.startswith("gpu_"):
+        if not (card := apart("benchmarks.__main__:gpu")):
+            return None
+        where, hidden = f"{machine()} {card}", {}
+    else:
+        where, hidden = machine(), {"CUDA_VISIBLE_DEVICES": ""}
+    with patch.dict(os.environ, hidden):
+        body = "\n".join(apart(f"benchmarks.{name}:report"))
+    return f"## {title(name)}\n\n{where}\n\n{body}\n"
+
+
 def main(names):
     if unknown := set(names) - set(NAMES):
         raise SystemExit(f"There is no benchmark {min(unknown)!r}; choose from {', '.join(NAMES)}.")
     SCRATCH.mkdir(exist_ok=True)
     os.environ.update(LMFAST_CACHE_DIR=str(SCRATCH / "cache"), LMFAST_PROGRESS="0", MPLBACKEND="agg")
     for name in names or NAMES:
-        body = "\n".join(apart(f"benchmarks.{name}:report"))
-        print(section := f"## {title(name)}\n\n{machine()}\n\n{body}\n", flush=True)
-        old = re.split(r"^(?=## )", PAGE.read_text() if PAGE.exists() else "", flags=re.MULTILINE)[1:]
-        sections = {text.partition("\n")[0][3:]: text.rstrip() + "\n\n" for text in [*old, section]}
-        PAGE.write_text((introduction() + "".join(sections.get(title(n), "") for n in NAMES)).rstrip() + "\n")
+        if not (new := section(name)):
+            print(f"There is no GPU, so {name} keeps its figures.")
+            continue
+        print(new, flush=True)
+        top, *old = re.split(r"^(?=## )", PAGE.read_text(), flags=re.MULTILINE)
+        top = top if name.startswith("gpu_") else introduction()  # a GPU's sections name their own software
+        sections = {text.partition("\n")[0][3:]: text.rstrip() + "\n\n" for text in [*old, new]}
+        PAGE.write_text((top + "".join(sections.get(title(n), "") for n in NAMES)).rstrip() + "\n")
 
 
 if __name__ == "__main__":

@@ -22,11 +22,10 @@ and `generate`, with fastai's own updates. Tuned adds `negatives=2048`, and on a
 `to_bf16()`. These are single runs, with one seed, and garbage is collected before each phase.
 """
 ON_A_CPU = """\
-This machine has no GPU, so the job is smaller: 300 reviews, and a small AWD-LSTM (96 wide embeddings, two layers of
+On a CPU the job is smaller than the book's: 300 reviews, and a small AWD-LSTM (96 wide embeddings, two layers of
 192) at 32×72. The vocabulary is that of all of IMDB, 60,008 tokens, which makes each step the one that
 the whole corpus would take. So few reviews teach a model from nothing little, and the classifier's accuracy on its 60
 validation reviews is near chance; [the time to a perplexity](#the-time-to-a-perplexity) compares longer fits.
-On a GPU the same command runs 25,000 reviews through the default model at 128×80 in fp16.
 """
 
 
@@ -83,25 +82,25 @@ def job(step, options):
     return phases | {"**The whole recipe**": sum(phases.values())}, scores
 
 
-def report():
+def comparison(tuned):
+    "The table, with this kind of step as the `tuned` one."
     corpora.imdb_vocab()
     n_workers = min(8, len(os.sched_getaffinity(0)))
     ways = {
         "Stock": ("stock", {}),
         f"Stock, `num_workers={n_workers}`": ("stock", {"num_workers": n_workers}),
         "Exact": ("exact", {}),
-        "Tuned": ("both" if HAS_BFLOAT16 else "negatives", {}),
+        "Tuned": (tuned, {}),
     }
     runs, scores = zip(*(apart(job, *way) for way in ways.values()))
     gains = {name: min(runs[0][name], runs[1][name]) / runs[3][name] for name in runs[0]}
     rows = [[name, *(duration(run[name]) for run in runs), times(gain)] for name, gain in gains.items()]
     rows += [[name, *(own[name] for own in scores), ""] for name in scores[0]]
     check(*(at_least(name, gain, 5 if "whole" in name else 1) for name, gain in gains.items()))
-    has_gpu, precision = torch.cuda.is_available(), "This CPU has no bfloat16 instructions.\n"
-    return [
-        METHOD,
-        f"On one {torch.cuda.get_device_name()}: 25,000 reviews, the default model, 128×80, fp16.\n"
-        if has_gpu
-        else ON_A_CPU + ("" if HAS_BFLOAT16 else precision),
-        table(["", *ways, "The better stock over tuned"], *rows),
-    ]
+    return table(["", *ways, "The better stock over tuned"], *rows)
+
+
+def report():
+    if HAS_BFLOAT16:
+        return [METHOD, ON_A_CPU, comparison("both")]
+    return [METHOD, ON_A_CPU + "This CPU has no bfloat16 instructions.\n", comparison("negatives")]

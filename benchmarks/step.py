@@ -1,6 +1,5 @@
 """The training step"""
 
-import gc
 import re
 import statistics
 import time
@@ -27,7 +26,7 @@ from benchmarks.measure import (
     table,
     times,
 )
-from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, build_store, causal_lm_learner
+from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, build_store
 from fastai_lmfast.callback.probe import probe
 from fastai_lmfast.callback.signature import sketch_of_start
 from fastai_lmfast.fit.devices import has_bfloat16
@@ -81,8 +80,6 @@ class Clock(fa.Callback):
         self.n_steps, self.times = n_steps, []
 
     def before_batch(self):
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
         self.times.append(time.perf_counter())
         if len(self.times) > self.n_steps:
             raise fa.CancelFitException
@@ -147,76 +144,6 @@ def loss_alone():
     )
     ours = partial(linear_cross_entropy, hidden, head, y, Fusion(CrossEntropy(), torch.float32))
     return [median_seconds(lambda loss=loss: loss().backward(), 3) for loss in (ours, theirs)]
-
-
-def gpu_step(has_lstm=True):
-    return FastStep(graphs=has_lstm, kernel=True)
-
-
-def on_gpu(model, bs, seq_len, is_fast):
-    "A step's time over the second of two epochs. A callback inside the batches would make the step wait for the GPU."
-    if model == "GPT-2 small, bf16":
-        from transformers import GPT2Config, GPT2LMHeadModel
-
-        dls = FastLMDataLoaders.from_files(corpora.imdb()[:2500], tok="distilbert/distilgpt2", bs=bs, seq_len=seq_len)
-        learn = causal_lm_learner(dls, GPT2LMHeadModel(GPT2Config())).to_bf16()
-    elif model == "The classifier, fp16":
-        dls = FastTextDataLoaders.from_df(
-            corpora.imdb()[:8000], text_vocab=corpora.imdb_vocab(), bs=bs, seq_len=seq_len
-        )
-        learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, pretrained=False).to_fp16()
-    else:
-        learn = awd_lstm(imdb_loaders(60_008, 3000, bs=bs, seq_len=seq_len), is_small=False).to_fp16()
-    learn.model.cuda()
-    gc.collect()
-    before, marks = torch.cuda.memory_reserved(), []
-
-    def mark(cb):
-        torch.cuda.synchronize()
-        marks.append(time.perf_counter())
-
-    cbs = [gpu_step("GPT" not in model)] if is_fast else []
-    learn.fit(2, cbs=[fa.Callback(before_train=mark, after_train=mark), *cbs])
-    return (marks[3] - marks[2]) / len(learn.dls.train), torch.cuda.max_memory_reserved() - before
-
-
-HEADER = ["", "Plain", "`FastStep`", "Plain over it", "Memory, plain", "Memory, `FastStep`"]
-
-
-def row(name, plain, fast):
-    return [
-        name,
-        duration(plain[0]),
-        duration(fast[0]),
-        times(plain[0] / fast[0]),
-        megabytes(plain[1]),
-        megabytes(fast[1]),
-    ]
-
-
-def gpu_section():
-    if not torch.cuda.is_available():
-        return [
-            "This machine has no GPU, so there are no figures for one. Where there is one, "
-            "this section measures it too.\n"
-        ]
-    rows, checks = [], []
-    for *case, wanted in (
-        ("Default, fp16", 128, 80, 2.3),
-        ("Default, fp16", 64, 72, 2.3),
-        ("The classifier, fp16", 128, 72, 2.5),
-        ("GPT-2 small, bf16", 16, 1024, 1.4),
-    ):
-        plain, fast = (apart(on_gpu, *case, is_fast) for is_fast in (False, True))
-        rows.append(row(name := "{}, {}×{}".format(*case), plain, fast))
-        checks.append(at_least(name, plain[0] / fast[0], wanted))
-        if name.startswith("Default"):
-            checks.append(at_most(f"{name}, memory", fast[1] / plain[1], 0.25, percent))
-    check(*checks)
-    return [
-        f"On one {torch.cuda.get_device_name()}, with `graphs` and `kernel`, and torch's peak reserved memory:\n",
-        table(HEADER, *rows),
-    ]
 
 
 def profile(model):
@@ -288,5 +215,4 @@ def report():
         f"{checks[0]:.2f} of an exact step, or {checks[1]:.2f} of one with negatives.\n",
         f"The small model's head and loss alone take {duration(ours)}, and {duration(torchs)} by torch's own "
         "`linear_cross_entropy` in chunks of 256 rows.\n",
-        *gpu_section(),
     ]
