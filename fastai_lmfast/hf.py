@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../nbs/hf.ipynb #6b047653
+# %% ../nbs/hf.ipynb #e66d5da5
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ from fastcore.meta import delegates
 from fastai_lmfast.callback.answers import MeanOverAnswers, ValidLoss
 from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.callback.metrics import TokenPerplexity
-from fastai_lmfast.callback.step import HAS_RUN_ON_A_GPU, FastStep
+from fastai_lmfast.callback.step import FastStep
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import ADAPTER_FILE
 from fastai_lmfast.checkpoint.loading import unwrapped
@@ -51,6 +51,7 @@ from fastai_lmfast.fit.causal import (
     preprocessor_with,
     router_loss,
 )
+from fastai_lmfast.fit.devices import is_tested
 from fastai_lmfast.fit.group import from_first_process
 from fastai_lmfast.fit.pretrained import check_tokens_fit, own_file, writing_in
 from fastai_lmfast.fit.shadow import Shadow
@@ -158,7 +159,7 @@ def export_causal_model(checkpoint: Checkpoint, folder: Path) -> None:
     model = causal_model_in(checkpoint)
     save_causal_model(merged(model) if has_adapter(model) else model, preprocessor_with(checkpoint, model), folder)
 
-# %% ../nbs/hf.ipynb #797fd6ab
+# %% ../nbs/hf.ipynb #f0af12df
 class CausalLMLearner(Learner):
     "The `Learner` that `causal_lm_learner` makes."
 
@@ -189,7 +190,7 @@ class CausalLMLearner(Learner):
 
 def _learn_answers(learn: Any) -> None:
     learn.add_cb(MeanOverAnswers()).recorder.loss = ValidLoss()
-    if "fast_step" not in vars(learn) and (HAS_RUN_ON_A_GPU or learn.dls.device.type == "cpu"):
+    if "fast_step" not in vars(learn) and is_tested(learn.dls.device):
         learn.add_cb(FastStep())  # which runs the head on the answers alone
     # A base model with a new template doesn't know that the end of a turn is where to stop.
     ends, config = ChatTemplate(learn.dls.preprocessor.recipe).end_of_turn(), learn.model.generation_config

@@ -1,26 +1,34 @@
 """What any accelerator must do. Without a GPU, the stand-in device does it."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import fastai.text.all as fa
+import pandas as pd
 import pytest
 import torch
 from helpers import lists, random_store, sentences
 from learners import GPU, STAND_IN, Crash, CrashAt, classifier, frame, lm
+from tiny import bert, bert_tok, chat_tok, llama, topic_rows
+from torch.nn.parallel import DistributedDataParallel
 
 from fastai_lmfast import (
     Checkpoint,
+    Classifier,
+    FastChatDataLoaders,
     FastLMDataLoaders,
     FastStep,
     FastTextDataLoaders,
     SaveCheckpoint,
     Throughput,
     TokenLoss,
+    causal_lm_learner,
     generate,
 )
 from fastai_lmfast.cli.main import main
+from fastai_lmfast.fit.devices import is_tested
 
-pytestmark = pytest.mark.parametrize("device", [GPU, STAND_IN])
+on_each_device = pytest.mark.parametrize("device", [GPU, STAND_IN])
 
 
 @contextmanager
@@ -34,6 +42,7 @@ def never_waiting(device):
             torch.cuda.set_sync_debug_mode("default")
 
 
+@on_each_device
 @pytest.mark.parametrize("options", [{}, {"collate_fn": tuple}, {"collate_fn": tuple, "num_workers": 2}])
 def test_batches_reach_the_device_without_waiting_for_it(options, device):
     store = random_store(200)
@@ -45,6 +54,7 @@ def test_batches_reach_the_device_without_waiting_for_it(options, device):
     assert lists(batches) == lists(on_cpu)
 
 
+@on_each_device
 def test_a_fit_with_dropout_resumes_with_the_devices_own_random_numbers(device):
     def fit(*cbs):
         dls = FastLMDataLoaders.from_store(random_store(16), bs=8, seq_len=6, device=device)
@@ -58,6 +68,7 @@ def test_a_fit_with_dropout_resumes_with_the_devices_own_random_numbers(device):
     assert fit(SaveCheckpoint("run")) == pytest.approx(fit(), rel=1e-3 if device == "cuda" else 0, abs=0)
 
 
+@on_each_device
 def test_a_classifier_predicts_and_a_language_model_writes(device):
     dls = FastTextDataLoaders.from_df(frame(12), bs=4, device=device)
     (learn := classifier(dls, metrics=fa.accuracy, cbs=FastStep())).fit(1)
@@ -67,11 +78,68 @@ def test_a_classifier_predicts_and_a_language_model_writes(device):
     assert generate(learn, "the cat", 3).startswith("the cat")
 
 
-def test_the_command_takes_the_device_and_leaves_the_untried_step_off(device, monkeypatch):
+@on_each_device
+def test_the_command_takes_the_device_and_the_step_only_if_it_is_tested_there(device, monkeypatch):
     fa.Path("a.txt").write_text("\n".join(sentences(12)))
     seen, fit = [], fa.Learner.fit
     monkeypatch.setattr(fa.Learner, "fit", lambda learn, *args, **kw: seen.append(learn) or fit(learn, *args, **kw))
     sizes = "--emb-sz 8 --n-hid 8 --n-layers 1 --epochs 1 --bs 4 --seq-len 12 --words 2"
     assert main(f"train a.txt --articles line --gpu --out run {sizes}".split()) == 0
-    assert (seen[0].dls.device.type, hasattr(seen[0], "fast_step")) == (device, False)
+    assert (seen[0].dls.device.type, hasattr(seen[0], "fast_step")) == (device, is_tested(torch.device(device)))
     assert Checkpoint.open("run").meta["finished"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["encoder", "scratch"])
+def test_a_classifier_from_the_command_says_the_same_on_a_cpu(model):
+    for part in bert(), bert_tok():
+        part.save_pretrained("encoder")
+    (rows := pd.DataFrame(topic_rows(n=10), columns=["text", "label"])).to_csv("rows.csv", index=False)
+    options = "" if model == "encoder" else "--emb-sz 16 --n-hid 16 --n-layers 1 --seq-len 4 --min-freq 1"
+    assert main(f"train rows.csv --label-col label --model {model} --bs 8 --gpu --out run {options}".split()) == 0
+    on_gpu, on_cpu = (Classifier.open("run", device=device).predict(rows.text) for device in ("cuda", "cpu"))
+    assert on_gpu.p_boat.to_numpy() == pytest.approx(on_cpu.p_boat.to_numpy(), abs=1e-3)
+    assert (on_gpu.label == rows.label).mean() > 0.9
+
+
+@pytest.mark.gpu
+def test_packed_conversations_train_as_on_a_cpu():
+    tok, sums = chat_tok(), [{"prompt": "wave" * (i % 7) + "?", "completion": " sail" * (i % 5 + 1)} for i in range(23)]
+
+    def losses(device):
+        dls = FastChatDataLoaders.from_files(sums, tok=tok, bs=2, seq_len=80, valid_pct=0.2, seed=0, device=device)
+        (learn := causal_lm_learner(dls, llama(len(tok)))).fit(2, 1e-3)
+        return [*map(float, learn.recorder.losses), learn.validate()[0]]
+
+    assert losses("cuda") == pytest.approx(losses("cpu"), rel=1e-4)
+
+
+@pytest.mark.gpu
+def test_the_command_teaches_an_adapter_to_answer():
+    for part in (tok := chat_tok()), llama(len(tok), hidden_size=32, initializer_range=0.3):
+        part.save_pretrained("model")
+    chats = pd.DataFrame({"prompt": [f"wave {i}" for i in range(40)], "completion": " a cupcake"})
+    chats.to_json("chats.jsonl", orient="records", lines=True)
+    options = "--model model --lora 8 --lr 0.02 --gpu --out run"
+    assert main(f"train chats.jsonl {options}".split()) == 0
+    assert generate("run", [{"role": "user", "content": "wave 7"}], temperature=0) == "a cupcake"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("make", [lm, classifier])
+def test_graphs_and_the_kernel_train_under_distributed_data_parallel(make, tmp_path, monkeypatch):
+    def fit(*cbs):
+        dls = FastTextDataLoaders.from_df(frame(60), is_lm=make is lm, bs=4, seq_len=6, seed=0, device="cuda")
+        learn = make(dls, drop_mult=1e-12, cbs=list(cbs), **({} if make is lm else {"ps": [0.0], "seq_len": 6}))
+        learn.model = DistributedDataParallel(model := learn.model.cuda())
+        learn.model.reset, learn.splitter = model.reset, fa.trainable_params
+        learn.opt_func = partial(fa.Adam, eps=1e-2)  # with a small eps, Adam magnifies the rounding of a zero
+        learn.fit(1, 1e-2)
+        return list(model.parameters())
+
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        torch.testing.assert_close(fit(FastStep(graphs=True, kernel=True)), fit(), atol=1e-4, rtol=0)
+    finally:
+        torch.distributed.destroy_process_group()

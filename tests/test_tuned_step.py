@@ -13,7 +13,6 @@ from test_step import DEVICES, CpuAutocast
 from torch import nn
 
 from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, LazyCheckpoint, SaveCheckpoint
-from fastai_lmfast.callback import step
 from fastai_lmfast.fit import graphs
 from fastai_lmfast.fit.loss import CrossEntropy, Fusion, linear_cross_entropy, softmax_by_torch
 
@@ -85,6 +84,18 @@ def test_the_weights_are_the_plain_learners(kind, fit, precision, device, replay
     assert len(replays) <= (3 if fit == "with all else" else 1) * (2 if kind == "lm" else 5)
 
 
+@pytest.mark.gpu
+def test_both_are_on_by_default_on_a_tested_device(replays, monkeypatch, capsys):
+    from fastai_lmfast.fit import kernel
+
+    monkeypatch.setattr("fastai_lmfast.callback.step.is_tested", lambda device: True)
+    calls, softmax = [], kernel.softmax_by_triton
+    monkeypatch.setattr(kernel, "softmax_by_triton", lambda *args: calls.append(args) or softmax(*args))
+    (learn := learner("lm", "cuda", FastStep())).fit(1)
+    assert (len(replays), len(calls)) == (2, len(learn.dls.train) + len(learn.dls.valid))
+    assert "FastStep" not in capsys.readouterr().out
+
+
 @on_each_device
 def test_each_replay_draws_fresh_masks(device, replays):
     encoder, words = fa.AWD_LSTM(9, 8, 8, 2).to(device), torch.randint(9, (4, 6), device=device)
@@ -136,7 +147,6 @@ def test_a_failure_is_an_error_if_demanded_and_one_notice_if_not(device, monkeyp
     monkeypatch.setitem(graphs.RECORDERS, device, fail)
     with pytest.raises(RuntimeError, match=r"FastStep\(graphs=True\).*not permitted"):
         learner("lm", device, FastStep(graphs=True)).fit(1)
-    monkeypatch.setattr(step, "HAS_RUN_ON_A_GPU", True)
     (ours := learner("lm", device, FastStep(kernel=False))).fit(2)
     (plain := learner("lm", device)).fit(2)
     torch.testing.assert_close(flat(ours), flat(plain), atol=1e-4, rtol=0)

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/callback/step.ipynb #9e0a2a91
+# %% ../../nbs/callback/step.ipynb #5bc84f3c
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -37,7 +37,7 @@ from fastai_lmfast.data.chat import ChatLoader
 from fastai_lmfast.data.sorted import FastSortedDL
 from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.fit.adam import fused_adam_step
-from fastai_lmfast.fit.devices import device_of, has_bfloat16
+from fastai_lmfast.fit.devices import device_of, has_bfloat16, is_tested
 from fastai_lmfast.fit.graphs import RECORDERS, CannotRecord, EncoderGraphs
 from fastai_lmfast.fit.logits import Logits, Unmade, head_of, real_logits
 from fastai_lmfast.fit.loss import CrossEntropy, Fusion, linear_cross_entropy, softmax_by_torch
@@ -140,10 +140,7 @@ def nobody_would_notice(learn: Any) -> bool:
 
     return all(is_harmless(kind, cb) for cb in learn.cbs for kind in type(cb).__mro__)
 
-# %% ../../nbs/callback/step.ipynb #9024383f
-HAS_RUN_ON_A_GPU = False  # set this once `make test-gpu` has passed on one
-
-# %% ../../nbs/callback/step.ipynb #bc623c33
+# %% ../../nbs/callback/step.ipynb #f68508a8
 class FastStep(LoopCallback, FitCallback):
     "Fuse the head with the loss, and the optimizer's step."
 
@@ -188,7 +185,7 @@ class FastStep(LoopCallback, FitCallback):
 
     def _is_wanted(self, option: str, applies: bool) -> bool:
         asked = getattr(self, option)
-        return HAS_RUN_ON_A_GPU and applies if asked is None else bool(asked)
+        return applies and is_tested(device_of(self.learn.model)) if asked is None else bool(asked)
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/cli/train.ipynb #15f311af
+# %% ../../nbs/cli/train.ipynb #7f63152f
 import os
 import sys
 import tarfile
@@ -39,7 +39,7 @@ from fastai_lmfast.callback.fraction import DataFraction
 from fastai_lmfast.callback.lazy import LazyCheckpoint
 from fastai_lmfast.callback.metrics import TokenPerplexity
 from fastai_lmfast.callback.save import Diverged, SaveCheckpoint
-from fastai_lmfast.callback.step import HAS_RUN_ON_A_GPU, FastStep
+from fastai_lmfast.callback.step import FastStep
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.inert import as_list, load_inert
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
@@ -55,7 +55,7 @@ from fastai_lmfast.data.loaders import FastLMDataLoaders
 from fastai_lmfast.errors import CheckpointError, LMFastError, SourceError, import_extra
 from fastai_lmfast.fit.adapters import has_adapter
 from fastai_lmfast.fit.causal import causal_model_in, load_causal_model
-from fastai_lmfast.fit.devices import accelerator, has_bfloat16
+from fastai_lmfast.fit.devices import accelerator, has_bfloat16, is_tested
 from fastai_lmfast.hf import causal_lm_learner
 from fastai_lmfast.read.columns import is_conversation, loose
 from fastai_lmfast.read.conversations import Conversations, chat_reading, layout_of
@@ -239,7 +239,7 @@ def _learner(dls: DataLoaders, start: Start, args: Namespace) -> Any:
     learn.lr = args.lr or (4e-3 if start.checkpoint else LR)
     return learn.add_cb(LazyCheckpoint(start.checkpoint)) if start.checkpoint else learn
 
-# %% ../../nbs/cli/train.ipynb #53241ad1
+# %% ../../nbs/cli/train.ipynb #a7402746
 def device_for(args: Namespace) -> torch.device:
     if args.gpu is not False and (found := accelerator()):
         return found
@@ -279,7 +279,7 @@ def _negatives(learn: Any, args: Namespace, begun: Signature | None) -> int | No
 def _add_step(learn: Any, args: Namespace, run: Path) -> None:
     begun, is_fast = first_fit(run), args.fast_step
     if is_fast is None:
-        is_fast = HAS_RUN_ON_A_GPU or learn.dls.device.type == "cpu" or bool(args.negatives)
+        is_fast = is_tested(learn.dls.device) or bool(args.negatives)
     if is_fast:
         learn.add_cb(FastStep(negatives=_negatives(learn, args, begun)))
     elif args.negatives:

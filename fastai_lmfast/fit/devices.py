@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-# %% ../../nbs/fit/devices.ipynb #3139aeff
+# %% ../../nbs/fit/devices.ipynb #b1d6b7f1
 def accelerator() -> torch.device | None:
     "The accelerator that this process trains on by default, if it has one."
     if hasattr(torch, "accelerator"):  # from torch 2.6
@@ -20,6 +20,11 @@ def accelerator() -> torch.device | None:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("mps", 0) if torch.backends.mps.is_available() else None
+
+
+def is_tested(device: torch.device) -> bool:
+    "Whether `FastStep` has passed its tests on such a device, and so may be on by default."
+    return device.type == "cpu"  # add "cuda" once `make test-gpu` has passed; AMD's GPUs have that name too
 
 
 def device_of(model: Any) -> torch.device:
