@@ -97,8 +97,8 @@ def _pair_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     given = loader_arguments(arguments, LM_LOADER_NAMES - {"seed"})
     return given | {"stable_split": arguments.get("stable_split")}
 
-# %% ../../nbs/data/loaders.ipynb #63ae85a0
-class Plan(NamedTuple):
+# %% ../../nbs/data/loaders.ipynb #e663ff3d
+class LoaderPlan(NamedTuple):
     "A constructor's checked arguments."
 
     recipe: Recipe
@@ -129,7 +129,7 @@ def plan(
     text_vocab: Annotated[Iterable[str] | None, "fastai's name for `vocab`"] = None,
     tok_tfm: Annotated[Any, "fastai's name for `tok`"] = None,
     **kwargs: Any,
-) -> Plan:
+) -> LoaderPlan:
     if not kwargs.get("is_lm", True):
         raise ValueError(
             "is_lm=False asks for a classifier's data. Use FastTextDataLoaders, with text_vocab=dls.vocab."
@@ -140,10 +140,10 @@ def plan(
         kwargs[name] = kwargs.get(name) if value is None else value
     sample = 1.0 if callable(kwargs.get("sample")) else kwargs.pop("sample", 1.0)  # a function is fastai's method
     for_pair, share = _pair_arguments(kwargs), check_share("valid_pct", valid_pct or 0, zero=True)
-    return Plan(*recipe_and_options(kwargs | {"sample": sample}, seed), share, seed, for_pair)
+    return LoaderPlan(*recipe_and_options(kwargs | {"sample": sample}, seed), share, seed, for_pair)
 
 
-def table_sides(table: Any, reading: Reading, valid_col: Any, how: Plan) -> tuple[TokenStore, TokenStore | None]:
+def table_sides(table: Any, reading: Reading, valid_col: Any, how: LoaderPlan) -> tuple[TokenStore, TokenStore | None]:
     "The store of a DataFrame or of a table's file, divided by `valid_col` if that is given."
 
     def opened(reading: Reading) -> Source:
