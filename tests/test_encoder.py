@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import fastai.text.all as fa
 import numpy as np
@@ -31,6 +32,9 @@ from fastai_lmfast import (
     sequence_classifier_learner,
 )
 from fastai_lmfast.classifying.evaluation import Evaluation
+from fastai_lmfast.cli.labelled import LabelledRows
+from fastai_lmfast.cli.main import main
+from fastai_lmfast.data.transform import text_keys
 from fastai_lmfast.fit.head import places_by_label
 
 # ruff: noqa: F811
@@ -235,11 +239,79 @@ def test_a_later_run_adds_a_label_and_forgets_none(train):
     assert later.evaluate(*zip(*topic_rows(TOPICS))).per_label.recall.min() > 0.85
 
 
+def table_of(rows, name):
+    pd.DataFrame(rows, columns=["story", "topic"]).to_csv(name, index=False)
+    return name
+
+
+def test_a_file_that_has_grown_teaches_its_new_label(train):
+    train("--epochs", 0)
+    out = train("--model", "run", "--out", "run2", file=table_of(topic_rows(TOPICS), "grown.csv"))
+    assert ("on 5 validation texts" in out, "leaves 2 labels untested" in out, "only a head" in out) == (True,) * 3
+    assert Classifier.open("run2").evaluate(*zip(*topic_rows(TOPICS))).per_label.recall.min() > 0.85
+
+
+def test_a_label_without_texts_outlives_fine_tuning_and_the_run_after_it(train):
+    train()
+    cakes = table_of(topic_rows(["cake"]), "cakes.csv")
+    train("--model", "run", "--out", "run2", "--epochs", 1, "--valid-pct", 0, file=cakes)
+    assert Checkpoint.open("run2").meta["fine-tuned"]
+    train("--model", "run2", "--out", "run3", file=cakes)
+    assert Classifier.open("run3").evaluate(*zip(*topic_rows(TOPICS))).per_label.recall.min() > 0.85
+
+
+def test_a_later_run_and_evaluate_read_pairs_and_several_labels_as_the_first_did(train, lmfast):
+    df = pd.DataFrame({"story": DF.text, "other": ["a", "bun"] * 24, "topic": DF.label + ["", "|short"] * 24})
+    df.to_csv("tags.csv", index=False)
+    train("--text-col", "other", "--label-delim", "|", "--epochs", 0, file="tags.csv")
+    lmfast("train", "tags.csv", "--label-col", "topic", "--model", "run", "--out", "run2")
+    later = Classifier.open("run2")
+    assert (later.labels, later.about["pair"], later.about["label_delim"]) == (["boat", "short", "tree"], True, "|")
+    assert later.evaluate(df, df.topic).accuracy == json.loads(lmfast("eval", "run2", "tags.csv", "--json"))["accuracy"]
+    assert "reads pairs" in train("--model", "run", "--out", "run3", status=1)
+
+
+def test_columns_that_all_say_no_are_no_label(train, lmfast):
+    flags = "--text-col", "story", "--label-col", "boat", "--label-col", "tree", "--model", "encoder", "--out", "run"
+    df = pd.get_dummies(DF.label, dtype=int).assign(story=DF.text)
+    df.to_csv("flags.csv", index=False)
+    df.assign(boat=0, tree=0).to_csv("none.csv", index=False)
+    lmfast("train", "flags.csv", *flags, "--epochs", 0)
+    assert list(json.loads(lmfast("eval", "run", "none.csv", "--json"))["per_label"]) == ["boat", "tree"]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.integers(0, 15), st.booleans()), min_size=2, max_size=50), st.integers(0, 12))
+def test_no_copy_or_known_text_validates_and_each_label_is_trained_on(chosen, n_known):
+    numbers, is_chosen = map(np.array, zip(*chosen))
+    frame = pd.DataFrame({"text": list(map(str, numbers)), "labels": [[str(n % 3)] for n in numbers]})
+    rows, known = LabelledRows(frame, False, {}), list(map(str, range(n_known)))
+    with patch("fastai_lmfast.cli.labelled.trained_keys", lambda start: text_keys(known)):
+        rows.split(is_chosen.copy, None)
+    rows.join_copies()
+    valid, train = frame[frame.is_valid], frame[~frame.is_valid]
+    assert not set(valid.text) & {*train.text, *known}
+    assert set(train.labels.str[0]) == set(frame.labels.str[0])
+
+
+def test_the_guards_of_a_run(train, capsys):
+    shutil.copy("t.csv", "copy.csv")
+    flags = "--valid copy.csv --text-col story --label-col topic --model encoder --epochs 0 --out run"
+    assert main(f"train t.csv {flags}".split()) == 0
+    assert "--valid has 48 texts that the model is trained on" in capsys.readouterr().err
+    assert "would be lost" in train("--model", "run/000001", "--no-resume", status=1)
+    Path("mine/examples").mkdir(parents=True)
+    Path("mine/examples/notes.txt").touch()
+    assert ("notes.txt" in train("--out", "mine", status=1), os.listdir("mine")) == (True, ["examples"])
+    with pytest.warns(UserWarning, match="Left out 1 row"):
+        assert list(Classifier.open("run").evaluate(["", "oak", "sail"], ["tree", "boat", "boat"]).errors.index) == [1]
+
+
 def test_a_killed_run_goes_on(train, lmfast, monkeypatch):
     flags, fit = ("--epochs", 2, "--every", 1, "--bs", 8, "--lr", 0.01), fa.Learner.fit
     train(*flags, "--out", "whole")
-    with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(fa.Learner, "fit", lambda *args, cbs, **named: fit(*args, cbs=[*cbs, CrashAt(6)], **named))
+    with monkeypatch.context() as crashing, pytest.raises(Crash):
+        crashing.setattr(fa.Learner, "fit", lambda *args, cbs, **named: fit(*args, cbs=[*cbs, CrashAt(6)], **named))
         train(*flags)
     assert "To finish it" in lmfast("predict", "run", "t.csv", status=1)
     assert "--epochs 2 -> 3" in train(*flags, "--epochs", 3, status=1)

@@ -107,7 +107,7 @@ def _as_list(name: str, values: Any) -> list[Any]:
         raise TypeError(f"{name} must be a list, a Series or another iterable, not {repr(values)[:60]}")
     return list(values)
 
-# %% ../../nbs/classifying/classifier.ipynb #ac877e2f
+# %% ../../nbs/classifying/classifier.ipynb #21174a6c
 class Classifier:
     "A trained text classifier. Get one from `Classifier.open`."
 
@@ -229,7 +229,7 @@ class Classifier:
         if not self.labels:
             raise ValueError("This model predicts numbers, which have no accuracy. Compare predict's with yours.")
         texts, is_multi = self._texts_in(texts), self.about["multi"]
-        right = spelt_as(self.labels, _as_list("labels", labels))
+        right = spelt_as(self.labels, _as_list("labels", labels), self.about.get("label_delim"))
         if len(right) != len(texts):
             raise ValueError(f"There are {counted(len(texts), 'text')}, but {counted(len(right), 'label')}")
         if not is_multi and (several := next((own for own in right if own[1:]), None)):
@@ -247,7 +247,7 @@ class Classifier:
                 )
             warn(f"The classifier can't give the label {unknown[0]!r} ({len(unknown)} such in all).")
         threshold = self._threshold(threshold)
-        return Evaluation(texts, right, self._chances(texts), self.labels, is_multi, threshold)
+        return Evaluation(texts, right, self._chances(texts), self.labels, is_multi, threshold, kept)
 
     def export(self, path: StrPath) -> None:
         "Write a folder that transformers' `pipeline` loads; for an AWD-LSTM, one with fastai's `export.pkl`."

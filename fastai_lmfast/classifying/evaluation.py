@@ -40,7 +40,7 @@ def _share(part: Array, whole: Array) -> Array:
 
 N_SHOWN, N_DRAWN = 5, 20  # errors in a report, and labels in a plot
 
-# %% ../../nbs/classifying/evaluation.ipynb #83406fb9
+# %% ../../nbs/classifying/evaluation.ipynb #dde5fc10
 class Evaluation:
     "A classifier's scores on some labelled texts."
 
@@ -52,7 +52,9 @@ class Evaluation:
         labels: Sequence[str],
         is_multi: bool = False,
         threshold: float = 0.5,
+        numbers: Sequence[int] | None = None,  # Each text's row in what was given, if some rows were left out
     ) -> None:
+        self._numbers = np.arange(len(texts)) if numbers is None else np.array(numbers)
         self._labels = [*labels, *in_order(set(chain(*right)) - set(labels))]  # one that it doesn't know is a miss
         self._texts, self._is_multi, said = list(texts), is_multi, chosen(chances, is_multi, threshold)
         self._confidence = confidence_in(chances, said, is_multi)
@@ -104,7 +106,7 @@ class Evaluation:
             (self._texts[i], self._names(self._right[i]), self._names(self._said[i]), float(self._confidence[i]))
             for i in wrong
         ]
-        return pd.DataFrame(rows, wrong, ["text", "label", "predicted", "confidence"])
+        return pd.DataFrame(rows, self._numbers[wrong], ["text", "label", "predicted", "confidence"])
 
     def _confusions(self) -> pd.DataFrame:
         counts = self.confusion.to_numpy()
@@ -120,10 +122,11 @@ class Evaluation:
 
     def _headline(self, noun: str = "text") -> str:
         commonest = max(Counter(map(bytes, self._right)).values()) / len(self._right)
+        n_untested = int((~self._right.any(0)).sum())
         return (
             f"Accuracy {self.accuracy:.1%} on {counted(len(self._right), noun)}; always giving the commonest label "
             f"would get {commonest:.1%}. Macro F1 {self.macro_f1:.3f}."
-        )
+        ) + (f" That leaves {counted(n_untested, 'label')} untested, with no text here." if n_untested else "")
 
     def _tables(self) -> dict[str, pd.DataFrame]:
         "What a report shows, by heading, with each cell as a short line."
@@ -134,7 +137,8 @@ class Evaluation:
             words = printable(" ".join((" | ".join(cell) if isinstance(cell, list | tuple) else str(cell)).split()))
             return words if len(words) <= 70 else f"{words[:67]}..."
 
-        tables = {"Each label": self.per_label.reset_index(), "Commonest confusions": self._confusions().head(N_SHOWN)}
+        met = self.per_label[(self._said | self._right).any(0)]  # the others' zeros would read as failures
+        tables = {"Each label": met.reset_index(), "Commonest confusions": self._confusions().head(N_SHOWN)}
         tables["Most confident errors"] = self.errors.head(N_SHOWN)[["confidence", "label", "predicted", "text"]]
         return {heading: table.apply(lambda cells: cells.map(shown)) for heading, table in tables.items() if len(table)}
 

@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/cli/classify.ipynb #7057f2cc
+# %% ../../nbs/cli/classify.ipynb #483effe0
 from argparse import Namespace
 from pathlib import Path
 from typing import Any, cast
@@ -29,9 +29,8 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.run import N_ULMFIT_FITS, give_up
 from fastai_lmfast.classifying.classifier import readable
 from fastai_lmfast.classifying.lstm import StoredLSTM, label_block, lstm_sizes
-from fastai_lmfast.cli.flags import changed_build_arguments
 from fastai_lmfast.cli.folders import first_fit, note_trained, run_folder
-from fastai_lmfast.cli.labelled import LabelledRows, warn_of_fading
+from fastai_lmfast.cli.labelled import LabelledRows, reading_like, warn_of_fading
 from fastai_lmfast.cli.train import Start, device_for, fitting, sides_of, train_language_model
 from fastai_lmfast.common.arguments import arguments_for
 from fastai_lmfast.common.arrays import Array
@@ -51,14 +50,18 @@ from fastai_lmfast.store.core import check_has_valid
 from fastai_lmfast.store.options import build_options, recipe_and_options
 from fastai_lmfast.stream.plan import BS
 
-# %% ../../nbs/cli/classify.ipynb #1401e94e
+# %% ../../nbs/cli/classify.ipynb #bdb7a54c
 def _split(rows: LabelledRows, start: Checkpoint | None, args: Namespace) -> None:
     def at_random() -> Array:
         splitter = random_splitter(args.valid_pct, get_settings().seed, list if args.stable_split else None)
         return np.isin(np.arange(len(rows.frame)), splitter(rows.frame.text)[1])
 
     rows.split(at_random, start)
+
+
+def _mend_split(rows: LabelledRows, args: Namespace) -> None:
     if not args.valid:
+        rows.join_copies()
         check_has_valid(args.valid_pct, int(rows.frame.is_valid.sum()), len(rows.frame))
 
 
@@ -119,15 +122,22 @@ def train_both_stages(args: Namespace) -> None:
     rows.drop_unlabelled("only the language model will see")
     _split(rows, start.checkpoint, args)
     frame, store = rows.frame, build_store(iter(texts), **arguments_for(build_options, arguments))
-    deciding = frame.labels.tolist(), frame.is_valid.tolist(), args.classifier_epochs, args.classifier_lr
-    run = run_folder(store, None, args, deciding)
+
+    def folder() -> Path:
+        deciding = frame.labels.tolist(), frame.is_valid.tolist(), args.classifier_epochs, args.classifier_lr
+        return run_folder(store, None, args, deciding)
+
+    # A run of release 0.3 goes on with its own data.
+    is_older = not args.no_resume and PROBE not in (first_fit(folder() / "lm") or [PROBE])
+    if not is_older:
+        _mend_split(rows, args)
+    run = folder()
     print(f"The language model, on {counted(len(store), 'text')} with {store.n_tokens:,} tokens")
     if args.no_resume:
         give_up(run)
         give_up(run / "lm")
     train, valid = sides_of(store, start, args)
     is_held = np.isin(train.article_keys, text_keys(frame.text[frame.is_valid]))
-    is_older = PROBE not in (first_fit(run / "lm") or [PROBE])  # a run of release 0.3 goes on with its own data
     if is_held.any() and not is_older:
         train = train.select(~is_held)
     train_language_model(train, valid, start, args, run / "lm")
@@ -140,12 +150,12 @@ def teach_lstm_more(earlier: Checkpoint, args: Namespace) -> None:
     "Go on from an AWD-LSTM classifier."
     if args.unlabelled:
         raise ValueError(f"--unlabelled is for a language model. Start from that, as --model {args.model}/lm.")
-    arguments = {"mark_fields": earlier.classifier.get("mark_fields")} | changed_build_arguments(args)
-    rows = LabelledRows.read(Reading.of(arguments), args)
+    rows = LabelledRows.read(reading_like(earlier.classifier, args), args)
     labels = rows.follow(earlier)
     rows.drop_unlabelled("are left out")
     warn_of_fading(labels, rows)
     _split(rows, earlier, args)
+    _mend_split(rows, args)
     stored, (table, options) = StoredLSTM(earlier, readable(earlier)), _for_loaders(rows, args)
     dls, last = stored.loaders(table, labels, **options), stored.model[1].layers[-1]
     last[-1] = relabelled(last[-1], list(map(str, earlier.labels or [])), labels)

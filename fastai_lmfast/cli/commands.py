@@ -58,7 +58,7 @@ def _print_generated(model: Any, args: Namespace) -> None:
     text = fastai_lmfast.generate(model, args.prompt, args.words, **options)
     print(*(printable(line.strip()) for line in text.split("\n") if line.strip()), sep="\n")
 
-# %% ../../nbs/cli/commands.ipynb #4f934b39
+# %% ../../nbs/cli/commands.ipynb #5a1ed31e
 def build(args: Namespace) -> None:
     names, out, arguments = args.sources, args.out, changed_build_arguments(args)
     if len(names) > 1 and all(map(is_store, names)) and not arguments:
@@ -95,6 +95,11 @@ def generate(args: Namespace) -> None:
 _OF_ULMFIT = "emb_sz", "n_hid", "n_layers", "unlabelled", "classifier_epochs", "classifier_lr", "negatives"
 
 
+def _folders_of(model: Path) -> list[Path]:
+    "`model`, and its run if it is a run's checkpoint."
+    return [model, model.parent] if model.name.isdigit() else [model]
+
+
 def _train_classifier(args: Namespace, is_scratch: bool) -> None:
     from fastai_lmfast.cli.classify import teach_lstm_more, train_both_stages
     from fastai_lmfast.cli.encoder import EncoderRun
@@ -107,7 +112,9 @@ def _train_classifier(args: Namespace, is_scratch: bool) -> None:
     of_ulmfit = [name for name in _OF_ULMFIT if getattr(args, name) is not None]
     of_ulmfit += arguments_for(build_options, changed_build_arguments(args))  # an encoder has its own tokenizer
     earlier, out = earlier_classifier(args.model), Path(args.out or ".").expanduser()
-    if earlier and args.out and Path(args.model).expanduser().resolve() == out.resolve():
+    if earlier and args.label_col:
+        args.label_delim = args.label_delim or earlier.classifier.get("label_delim")
+    if earlier and args.out and out.resolve() in _folders_of(Path(args.model).expanduser().resolve()):
         raise ValueError(f"--out {args.out} is the classifier to go on from, which would be lost. Choose another.")
     if not args.model:
         is_encoder = not (is_scratch or of_ulmfit or (args.out and (out / "lm").is_dir()))

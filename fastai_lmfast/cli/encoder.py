@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/cli/encoder.ipynb #c57356fc
+# %% ../../nbs/cli/encoder.ipynb #794f836a
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from itertools import chain
@@ -28,12 +28,12 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
 from fastai_lmfast.checkpoint.run import TUNING, Run, RunWriter, give_up
+from fastai_lmfast.checkpoint.sources import CHECKPOINT
 from fastai_lmfast.classifying.evaluation import Evaluation
 from fastai_lmfast.classifying.learner import sequence_classifier_learner
 from fastai_lmfast.classifying.lstm import label_block
-from fastai_lmfast.cli.flags import changed_build_arguments
 from fastai_lmfast.cli.folders import first_fit, folder_named_after, note_trained, trained_keys
-from fastai_lmfast.cli.labelled import LabelledRows, earlier_classifier, warn_of_fading
+from fastai_lmfast.cli.labelled import LabelledRows, earlier_classifier, reading_like, warn_of_fading
 from fastai_lmfast.cli.train import device_for, fitting, fraction_callbacks
 from fastai_lmfast.common.arguments import as_flag
 from fastai_lmfast.common.arrays import Array, digest_of
@@ -45,7 +45,6 @@ from fastai_lmfast.errors import CheckpointError, printable
 from fastai_lmfast.fit.encoder import head_layers
 from fastai_lmfast.fit.head import Examples, calibration, folds_of, places_by_label
 from fastai_lmfast.fit.history import differences
-from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.core import check_has_valid
 from fastai_lmfast.store.ranking import is_held_out
@@ -70,7 +69,7 @@ def _is_little(n_rows: int, n_tokens: int) -> bool:
     "Whether the validation rows are worth an epoch more."
     return n_rows < FEW_ROWS or n_tokens < 200_000
 
-# %% ../../nbs/cli/encoder.ipynb #22b8af72
+# %% ../../nbs/cli/encoder.ipynb #00fe8855
 _EXAMPLES, _HEADS = "examples", "heads"
 
 
@@ -94,11 +93,13 @@ class EncoderRun:
 
     def __init__(self, args: Namespace) -> None:
         self.args, self.name, self.earlier = args, args.model or ENCODER, earlier_classifier(args.model)
-        reading = Reading.of(changed_build_arguments(args)).for_tokenizer(knows_marks=False)
-        self.rows = LabelledRows.read(reading, args)
+        reading = reading_like(self.earlier.classifier if self.earlier else {}, args)
+        self.rows = LabelledRows.read(reading.for_tokenizer(knows_marks=False), args)
         self.labels = self.rows.follow(self.earlier)
         self.rows.drop_unlabelled("are left out")
         self.rows.split(self._by_label, self.earlier)
+        if not args.valid:
+            self.rows.join_copies()
         if args.valid_pct and not args.valid:
             check_has_valid(args.valid_pct, int(self.rows.frame.is_valid.sum()), len(self.rows.frame))
         self.deciding = self._deciding()
@@ -182,7 +183,9 @@ class EncoderRun:
             return int(self.args.epochs)
         frame, store = self.rows.frame, learn.dls.train.store
         is_complete = set(chain(*frame.labels)) == set(self.labels)
-        can_judge = frame.is_valid.sum() >= 20 and len(store) >= 10 * len(self.labels)
+        # A later run validates on new rows alone, which may all be of one label.
+        is_tested = frame.labels.map(set(chain(*frame.labels[frame.is_valid])).issuperset).mean() >= 0.9
+        can_judge = is_tested and frame.is_valid.sum() >= 20 and len(store) >= 10 * len(self.labels)
         return _n_epochs(len(store), store.n_tokens) if is_complete and can_judge else 0
 
     def _fine_tune(self, learn: Any, n_epochs: int, lr: float, folder: Path, cbs: Any = None) -> None:
@@ -208,7 +211,8 @@ class EncoderRun:
         print(f"Brier score (lower is better): {old:.3f} with the head alone, and {new:.3f} fine-tuned")
         if new >= old:
             return False, frozen
-        if _is_little(len(learn.dls.train.store), learn.dls.train.store.n_tokens) and not args.valid:
+        store = learn.dls.train.store
+        if (self.earlier or _is_little(len(store), store.n_tokens)) and not args.valid:  # no new row may be wasted
             print("One more epoch, with the validation rows too")
             self._fine_tune(self._learner(False, learn.model), 1, lr / 2, self.folder / TUNING / "all")
         learn.head = learn.head.times(scale)
@@ -242,8 +246,12 @@ class EncoderRun:
             is_tuned, logits = self._is_better_tuned(learn, logits)
             if not is_tuned:
                 _put(before, trained)
+        elif self.args.epochs is None:
+            print("These rows are too few to judge fine-tuning by, so only a head is fitted. --epochs N does both.")
         if is_tuned:
-            examples = learn.examples(0, _few_of_each(learn.targets_of(learn.dls.train)))
+            own = learn.examples(0, _few_of_each(learn.targets_of(learn.dls.train)))
+            # A label without a text here keeps its examples. They are a little stale, but it would be lost without.
+            examples = own.followed_by(examples.at(examples.targets[:, own.targets.sum(0) == 0].sum(1) > 0))
         else:
             _put(heads["final"], of_head)
         Checkpoint.save(self.folder / _EXAMPLES, examples._asdict(), meta={"labels": self.labels})
@@ -260,9 +268,9 @@ class EncoderRun:
     def finish(self) -> None:
         "Do what is left to do, and print the scores."
         heads = self.folder / TUNING / _HEADS
-        is_theirs = heads.parent.exists() and not heads.exists() and any(heads.parent.glob("[!.]*"))
-        if is_theirs:
+        if heads.parent.exists() and not heads.exists() and any(heads.parent.glob("[!.]*")):
             raise CheckpointError(f"{heads.parent} is not a run's, and would be replaced. Choose another --out.")
+        CHECKPOINT.check_replaceable(self.folder / _EXAMPLES)
         if (self.folder / "lm").is_dir():
             raise CheckpointError(f"{self.folder} holds the run of an AWD-LSTM. Choose another --out.")
         with RunWriter(Run(self.folder)) as writer:

@@ -10,10 +10,10 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/cli/labelled.ipynb #1fe94824
+# %% ../../nbs/cli/labelled.ipynb #59334756
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -26,7 +26,7 @@ import torch
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.run import finished_classifier
 from fastai_lmfast.classifying.evaluation import Evaluation
-from fastai_lmfast.cli.flags import columns_named
+from fastai_lmfast.cli.flags import changed_build_arguments, columns_named
 from fastai_lmfast.cli.folders import trained_keys
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.report import counted, warn
@@ -41,7 +41,7 @@ from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.core import random_order
 
-# %% ../../nbs/cli/labelled.ipynb #42fa792e
+# %% ../../nbs/cli/labelled.ipynb #3a89455e
 @dataclass
 class LabelledRows:
     "A `frame` with each row's `text`, `pair` and `labels`, and `is_valid` once it is split."
@@ -75,7 +75,7 @@ class LabelledRows:
             n_for_training = len(open_files(args.sources, reading).files)
             frame["is_valid"] = [row.origin >> FILE_SHIFT >= n_for_training for row in rows]
         about: dict[str, Any] = {"label_col": labels.columns, "label_delim": args.label_delim}
-        if args.text_col:
+        if reading.columns:
             about |= {"text_col": list(rows[0].text_names), "mark_fields": reading.mark_fields}
         return cls(frame, labels.is_multi, about | ({"header": None} if reading.dialect.header is None else {}))
 
@@ -86,6 +86,8 @@ class LabelledRows:
             start = earlier.path and earlier.path.with_name("lm")
             advice = f", or start from its language model, as --model {start}" if start and start.is_dir() else ""
             raise ValueError(f"--model gives a text one label, and these texts have several. Leave it out{advice}.")
+        if earlier and "pair" in self.frame and earlier.classifier.get("pair") is False:
+            raise ValueError("--model reads one text, and --text-col names a pair. Leave one of them out.")
         if earlier:
             self.frame["labels"], self.is_multi = spelt_as(known, self.frame.labels), earlier.classifier["multi"]
         labels = in_order(chain(known, *self.frame.labels))
@@ -104,20 +106,37 @@ class LabelledRows:
 
     def split(self, choose: Callable[[], Array], start: Checkpoint | None) -> None:
         "Give each row a side, by `choose` unless --valid has. No row that `start` was trained on validates."
-        frame = self.frame
+        frame, keys = self.frame, text_keys(self.frame.text)
+        is_known = np.isin(keys, trained_keys(start))
         if "is_valid" in frame:
             if untrained := sorted(set(chain(*frame.labels)) - set(chain(*frame.labels[~frame.is_valid]))):
                 warn(f"The label {untrained[0]!r} is only in --valid, so it can't be learnt.")
+            if n_seen := int((is_known | np.isin(keys, keys[~frame.is_valid]))[frame.is_valid].sum()):
+                warn(f"--valid has {counted(n_seen, 'text')} that the model is trained on, so its scores are too high.")
             return
-        is_valid, is_known = choose(), np.isin(text_keys(frame.text), trained_keys(start))
+        is_valid = choose()
         if (is_valid & is_known).any():
-            order, n_valid = random_order(len(frame), get_settings().seed), is_valid.sum()
-            is_valid = np.isin(np.arange(len(frame)), order[~is_known[order]][:n_valid])
+            is_valid = self._among(~is_known, is_valid)
         trained = set(chain(*frame.labels[~is_valid]))
         for i in np.flatnonzero(is_valid):  # each label keeps an example for training
             if not trained.issuperset(frame.labels[i]):
                 is_valid[i], trained = False, trained.union(frame.labels[i])
         frame["is_valid"] = is_valid
+
+    def _among(self, is_new: Array, is_chosen: Array) -> Array:
+        "As many new rows of each label as were chosen of it, but at most half of them, since they are there to learn."
+        rows = pd.DataFrame({"kind": self.frame.labels.map(tuple), "is_new": is_new, "is_chosen": is_chosen})
+        by_kind = rows.iloc[random_order(len(rows), get_settings().seed)].groupby("kind")
+        wanted = np.minimum(by_kind.is_chosen.transform("sum"), by_kind.is_new.transform("sum") // 2)
+        return is_new & (by_kind.is_new.cumsum() <= wanted).sort_index().to_numpy()
+
+    def join_copies(self) -> None:
+        "Put each copy of a text on the side of its first, so that none which is trained on validates."
+        frame = self.frame
+        is_valid = frame.is_valid.groupby(text_keys(frame.text)).transform("first")
+        trained = set(chain(*frame.labels[~is_valid]))
+        is_needed = ~frame.labels.map(trained.issuperset)  # its label would have no example left
+        frame["is_valid"] = is_valid & ~frame.text.isin(frame.text[is_needed])
 
     @property
     def cells(self) -> pd.Series:
@@ -133,6 +152,19 @@ class LabelledRows:
 def pair_in(row: Row) -> Text:
     "The two text cells of a row."
     return as_text_or_pair([*map(row.cells.get, row.text_names), None, None][:2])
+
+
+def reading_like(about: Mapping[str, Any], args: Namespace) -> Reading:
+    "That of the flags; where they name no column, that of the table which a classifier was trained on."
+    given = changed_build_arguments(args)
+    arguments = {"mark_fields": False if "pair" in about else about.get("mark_fields")} | given
+    is_table = not open_files(args.sources, Reading.of(arguments)).has_text_files
+    if is_table and "text_col" not in given and about.get("text_col", ["text"]) != ["text"]:
+        arguments = {"header": about.get("header", "infer"), "text_col": columns_named(about["text_col"])} | arguments
+    reading = Reading.of(arguments)
+    if about.get("pair") and len(reading.columns) != 2:
+        raise ValueError("This classifier reads pairs of texts. Give a table, and name both columns with --text-col.")
+    return reading
 
 
 def earlier_classifier(model: str | None) -> Checkpoint | None:

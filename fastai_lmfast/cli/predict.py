@@ -10,7 +10,7 @@ from fastai_lmfast.errors import require_fastai
 
 require_fastai(2)
 
-# %% ../../nbs/cli/predict.ipynb #52e61197
+# %% ../../nbs/cli/predict.ipynb #70b5a69d
 import csv
 import json
 import re
@@ -19,14 +19,15 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Container, Iterable, Iterator
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
 from fastai_lmfast.classifying.classifier import TEXTS_AT_ONCE, Classifier
-from fastai_lmfast.cli.flags import changed_build_arguments, columns_named
-from fastai_lmfast.cli.labelled import LabelledRows, pair_in
+from fastai_lmfast.cli.flags import changed_build_arguments
+from fastai_lmfast.cli.labelled import LabelledRows, pair_in, reading_like
 from fastai_lmfast.cli.train import device_for
 from fastai_lmfast.common.files import as_path, replacing
 from fastai_lmfast.common.report import progress
@@ -36,7 +37,7 @@ from fastai_lmfast.read.files import Files, Row, open_files
 from fastai_lmfast.read.json_values import plain
 from fastai_lmfast.read.reading import Reading
 
-# %% ../../nbs/cli/predict.ipynb #47c205da
+# %% ../../nbs/cli/predict.ipynb #3209c888
 CHARACTERS_AT_ONCE = 8_000_000
 
 
@@ -45,18 +46,10 @@ def _opened(args: Namespace) -> Classifier:
 
 
 def _reading_for(classifier: Classifier, args: Namespace) -> Reading:
-    about, given = classifier.about, changed_build_arguments(args)
-    arguments = {"mark_fields": False if "pair" in about else about.get("mark_fields")} | given
-    source = open_files(args.sources, Reading.of(arguments))
-    if not source.has_text_files and "text_col" not in given and about.get("text_col", ["text"]) != ["text"]:
-        arguments = {"header": about.get("header", "infer"), "text_col": columns_named(about["text_col"])} | arguments
-    elif (
-        source.has_text_files and args.sources == [source.files[0].name] and not {"articles", "separator"} & set(given)
-    ):
-        arguments["articles"] = "line"  # one file of new texts; a folder has a file for each
-    reading = Reading.of(arguments)
-    if about.get("pair") and len(reading.columns) != 2:
-        raise ValueError("This classifier reads pairs of texts. Give a table, and name both columns with --text-col.")
+    reading = reading_like(classifier.about, args)
+    source, is_cut = open_files(args.sources, reading), {"articles", "separator"} & set(changed_build_arguments(args))
+    if source.has_text_files and args.sources == [source.files[0].name] and not is_cut:
+        return replace(reading, articles="line")  # one file of new texts; a folder has a file for each
     return reading
 
 

@@ -22,7 +22,7 @@ from fastai_lmfast.read.columns import choose_columns, wanted_columns
 from fastai_lmfast.read.files import Row
 from fastai_lmfast.read.source import Source
 
-# %% ../../nbs/data/labels.ipynb #35b714ee
+# %% ../../nbs/data/labels.ipynb #04080fbe
 def _as_list(cell: Any) -> Any:
     "pandas writes a list into a CSV file as Python would, and an array without the commas."
     if isinstance(cell, str) and re.fullmatch(r"""\[(['"].*['"]|[\d\s,.-]*)\]""", cell := cell.strip()):
@@ -52,11 +52,11 @@ def _in_one_spelling(rows: list[list[str]], known: Iterable[str] = ()) -> list[l
     return [sorted({spellings[label] for label in row}) for row in rows]
 
 
-def spelt_as(known: list[str], cells: Iterable[Any]) -> list[list[str]]:
+def spelt_as(known: list[str], cells: Iterable[Any], delimiter: str | None = None) -> list[list[str]]:
     "The labels in each of `cells`, spelt as a classifier has them."
     rows = [list(cell) if pd.api.types.is_list_like(cell) else None if pd.isna(cell) else cell for cell in cells]
     as_read = {read: label for label in known for read in _labels_in(label, None)}  # its 1.0 is a file's 1
-    return _in_one_spelling([[as_read.get(o, o) for o in _labels_in(row, None)] for row in rows], known)
+    return _in_one_spelling([[as_read.get(o, o) for o in _labels_in(row, delimiter)] for row in rows], known)
 
 
 def in_order(labels: Iterable[str]) -> list[str]:
@@ -64,12 +64,12 @@ def in_order(labels: Iterable[str]) -> list[str]:
     distinct = sorted(set(labels))
     return sorted(distinct, key=float) if all(re.fullmatch(r"-?\d+(\.\d+)?", o) for o in distinct) else distinct
 
-# %% ../../nbs/data/labels.ipynb #f967321f
+# %% ../../nbs/data/labels.ipynb #391054d9
 def _flags(table: list[list[list[str]]], names: Sequence[str], place: Callable[[int], str]) -> list[list[str]] | None:
     "For each row, the `names` of the columns that say yes; `None` if they aren't columns of yes and no."
     meanings, words = YES_OR_NO | {"": False, "na": False}, [["".join(cell).lower() for cell in row] for row in table]
     others = Counter(word for row in words for word in row if word not in meanings)
-    if len(others) > 1 or not any(meanings.get(word) for row in words for word in row):
+    if len(others) > 1 or (others and not any(meanings.get(word) for row in words for word in row)):
         return None
     for i, row in enumerate(words):
         for name, word in zip(names, row):

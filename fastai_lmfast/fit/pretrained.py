@@ -20,14 +20,13 @@ import torch
 from torch import nn
 
 from fastai_lmfast.checkpoint.foreign.pretrained import pretrained_preprocessor
-from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.hub import loading_options
 from fastai_lmfast.errors import CheckpointError, import_extra
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.text.recipe import HF_FILE
 
-# %% ../../nbs/fit/pretrained.ipynb #e8cde335
+# %% ../../nbs/fit/pretrained.ipynb #4d801f71
 def _check_names_no_kernel(settings: Any, where: str) -> None:
     "transformers takes an implementation such as `owner/repo` for code on the hub, which it fetches and runs."
     for name, value in settings.items() if isinstance(settings, Mapping) else ():
@@ -49,8 +48,7 @@ def load_pretrained(kind: str, name: StrPath, **options: Any) -> Any:
         return getattr(transformers, kind).from_pretrained(where, dtype=torch.float32, **loading, **options)
     except OSError as e:
         raise ValueError(
-            f"{option('model', os.fspath(name))} is neither a model's folder nor a name that loads: "
-            f"{str(e).splitlines()[0]}"
+            f"The model {os.fspath(name)!r} is neither a folder nor a name that loads: {str(e).splitlines()[0]}"
         ) from e
 
 
