@@ -303,6 +303,8 @@ def test_the_guards_of_a_run(train, capsys):
     Path("mine/examples").mkdir(parents=True)
     Path("mine/examples/notes.txt").touch()
     assert ("notes.txt" in train("--out", "mine", status=1), os.listdir("mine")) == (True, ["examples"])
+    with pytest.raises(ValueError, match="likeliest label, so threshold"):
+        Classifier.open("run").evaluate(["oak"], ["tree"], threshold=0.9)
     with pytest.warns(UserWarning, match="Left out 1 row"):
         assert list(Classifier.open("run").evaluate(["", "oak", "sail"], ["tree", "boat", "boat"]).errors.index) == [1]
 

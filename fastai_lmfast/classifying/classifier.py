@@ -230,6 +230,8 @@ class Classifier:
             raise ValueError("This model predicts numbers, which have no accuracy. Compare predict's with yours.")
         texts, is_multi = self._texts_in(texts), self.about["multi"]
         right = spelt_as(self.labels, _as_list("labels", labels), self.about.get("label_delim"))
+        if threshold is not None and not is_multi:
+            raise ValueError(f"This classifier gives a text its likeliest label, so {option('threshold')} can't apply")
         if len(right) != len(texts):
             raise ValueError(f"There are {counted(len(texts), 'text')}, but {counted(len(right), 'label')}")
         if not is_multi and (several := next((own for own in right if own[1:]), None)):

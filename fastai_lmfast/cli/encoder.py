@@ -51,7 +51,8 @@ from fastai_lmfast.store.ranking import is_held_out
 
 # %% ../../nbs/cli/encoder.ipynb #a441ef11
 ENCODER = "ibm-granite/granite-embedding-107m-multilingual"
-ENCODER_LR = 1e-4
+ENCODER_LR = 2e-4
+SOFTENING = 0.35  # of the head's logits, before fine-tuning
 FEW_ROWS = 1000
 N_REMEMBERED = 20  # examples of each label
 
@@ -184,8 +185,8 @@ class EncoderRun:
         frame, store = self.rows.frame, learn.dls.train.store
         is_complete = set(chain(*frame.labels)) == set(self.labels)
         # A later run validates on new rows alone, which may all be of one label.
-        is_tested = frame.labels.map(set(chain(*frame.labels[frame.is_valid])).issuperset).mean() >= 0.9
-        can_judge = is_tested and frame.is_valid.sum() >= 20 and len(store) >= 10 * len(self.labels)
+        is_covered = frame.labels.map(set(chain(*frame.labels[frame.is_valid])).issuperset).mean() >= 0.9
+        can_judge = is_covered and frame.is_valid.sum() >= 20 and len(store) >= 10 * len(self.labels)
         return _n_epochs(len(store), store.n_tokens) if is_complete and can_judge else 0
 
     def _fine_tune(self, learn: Any, n_epochs: int, lr: float, folder: Path, cbs: Any = None) -> None:
@@ -202,6 +203,10 @@ class EncoderRun:
         "The second stage: whether to keep the fine-tuned model or that with the `frozen` logits, and the kept one's."
         args, lr = self.args, self.args.lr or ENCODER_LR
         print(f"Fine-tuning the whole model, on {counted(len(learn.dls.train.store), 'text')}")
+        if len(frozen) and not self.rows.is_multi:
+            # A fitted head is sure of its own rows, which leaves the encoder nothing to learn from most of them.
+            # The validation rows put its confidence right again.
+            learn.head = learn.head.times(SOFTENING)
         self._fine_tune(learn, self._epochs(learn), lr, self.folder / TUNING, fraction_callbacks(args))
         if not len(frozen):
             return True, frozen

@@ -129,7 +129,7 @@ def _fit_flags(parser: ArgumentParser) -> None:
         type=_POSITIVE,
         metavar="N",
         help="the peak learning rate (default: 0.02; 0.004 for a trained AWD-LSTM; 0.0001 for a Hugging Face model; "
-        "0.0005 for an adapter)",
+        "0.0002 for an encoder; 0.0005 for an adapter)",
     )
     _flag(group, "--bs", _COUNT, None, "rows in a batch (default: 16; 8 to 32 for an encoder; 2 for conversations)")
     _flag(

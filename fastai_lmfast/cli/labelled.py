@@ -17,7 +17,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -128,7 +128,7 @@ class LabelledRows:
         rows = pd.DataFrame({"kind": self.frame.labels.map(tuple), "is_new": is_new, "is_chosen": is_chosen})
         by_kind = rows.iloc[random_order(len(rows), get_settings().seed)].groupby("kind")
         wanted = np.minimum(by_kind.is_chosen.transform("sum"), by_kind.is_new.transform("sum") // 2)
-        return is_new & (by_kind.is_new.cumsum() <= wanted).sort_index().to_numpy()
+        return cast(Array, is_new & (by_kind.is_new.cumsum() <= wanted).sort_index().to_numpy())
 
     def join_copies(self) -> None:
         "Put each copy of a text on the side of its first, so that none which is trained on validates."

@@ -23,6 +23,7 @@ from fastai_lmfast.checkpoint.foreign.pretrained import pretrained_preprocessor
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.hub import loading_options
 from fastai_lmfast.errors import CheckpointError, import_extra
+from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.text.recipe import HF_FILE
 
@@ -42,7 +43,10 @@ def load_pretrained(kind: str, name: StrPath, **options: Any) -> Any:
     "A model from a folder or from the hub, by transformers' class `kind`, in float32 for training."
     transformers, where = import_extra("transformers", "hf"), os.path.expanduser(name)
     loading = loading_options(where)
+    hides_bars = transformers.logging.is_progress_bar_enabled() and not get_settings().progress
     try:
+        if hides_bars:
+            transformers.logging.disable_progress_bar()
         settings, _ = transformers.PretrainedConfig.get_config_dict(where, local_files_only=loading["local_files_only"])
         _check_names_no_kernel(settings, where)
         return getattr(transformers, kind).from_pretrained(where, dtype=torch.float32, **loading, **options)
@@ -50,6 +54,9 @@ def load_pretrained(kind: str, name: StrPath, **options: Any) -> Any:
         raise ValueError(
             f"The model {os.fspath(name)!r} is neither a folder nor a name that loads: {str(e).splitlines()[0]}"
         ) from e
+    finally:
+        if hides_bars:
+            transformers.logging.enable_progress_bar()
 
 
 @contextmanager
