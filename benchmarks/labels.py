@@ -5,15 +5,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 from benchmarks import corpora
 from benchmarks.measure import at_least, at_most, check, duration, empty_cache, percent, seconds, table
 from fastai_lmfast import Checkpoint
+from fastai_lmfast.fit.devices import has_bfloat16
 
 METHOD = """\
 `lmfast train --label-col` with its defaults, on both cores, beside scikit-learn's `TfidfVectorizer` and `LinearSVC`
 with theirs. The time is the whole command's, with the encoder downloaded already. Banking77 is scored on its 3,080
 test rows, and IMDB on 1,000 other reviews; the defaults were chosen on neither. The calibration error is the mean gap
-between `confidence` and accuracy, over fifteen equal ranges. These are single runs.
+between `confidence` and accuracy, over fifteen equal ranges. These are single runs. Fine-tuning is in
+{precision}.
 """
 
 
@@ -55,4 +59,6 @@ def report():
     found |= {f"IMDB, {n:,} reviews": scores_of(imdb[:n], imdb[-1000:]) for n in (200, 1000)}
     check(*(at_least(f"{name}, beside TF-IDF", o[0], o[1], percent) for name, o in found.items()))
     rows = ([name, percent(a), percent(b), f"{e:.3f}", duration(t), kept] for name, (a, b, e, t, kept) in found.items())
-    return [METHOD, table(["Trained on", "Accuracy", "TF-IDF's", "Calibration error", "Time", "Kept"], *rows)]
+    precision = "bfloat16, which this CPU has" if has_bfloat16(torch.device("cpu")) else "float32"
+    header = ["Trained on", "Accuracy", "TF-IDF's", "Calibration error", "Time", "Kept"]
+    return [METHOD.format(precision=precision), table(header, *rows)]
