@@ -28,10 +28,12 @@ from fastai_lmfast.cli.main import main
 from fastai_lmfast.fit.devices import has_bfloat16
 
 METHOD = """\
-The command's default encoder on both cores, after imports and loading, in single runs. An epoch is the {n:,} training
+The command's default encoder on both cores, after imports and loading. An epoch is the {n:,} training
 rows of Banking77's {k} commonest labels, at 8 rows a batch and a peak rate of 0.00005, which are `Trainer`'s
 defaults; the accuracy is on those labels' test rows. Ours is `sequence_classifier_learner` with `FastStep`. It leaves
 the 250,002 tokens' embeddings as they are, so the last peer does too. {precision}
+The last two epochs are close, since both are spent in the same kernels of torch. They are medians of three, taken in
+turn; all else is a single run.
 """
 N_LABELS, FOLDER = 10, SCRATCH / "classifier"
 PEERS = {
@@ -98,7 +100,10 @@ def predict_memory(n_rows):
 
 
 def report():
-    peers, (ours, accuracy) = {name: apart(with_trainer, name) for name in PEERS}, apart(with_ours)
+    *slower, closest = PEERS
+    peers = {name: apart(with_trainer, name) for name in slower}
+    turns = [(apart(with_trainer, closest), apart(with_ours)) for _ in range(3)]
+    peers[closest], (ours, accuracy) = np.median(turns, axis=0)
     plain, batched, own = apart(labelling)
     few, many = (apart(predict_memory, n_rows) for n_rows in (20_000, 200_000))
     check(
