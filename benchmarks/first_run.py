@@ -1,5 +1,6 @@
 """A first run"""
 
+import compileall
 import json
 import os
 import shutil
@@ -11,10 +12,10 @@ from benchmarks import corpora
 from benchmarks.measure import SCRATCH, at_least, at_most, check, duration, table, times
 
 METHOD = """\
-Preparing both stages from a folder of reviews, with a first batch of each, in a new process with nothing compiled or
-cached, as in a hosted notebook. The clock starts once fastai is imported, so it counts our import, spaCy's, and any
-compiling. The last row is `load_learner` and one `predict` on a small classifier's export. A time is the median of
-three processes, taken in turn, except for 25,000 reviews.
+Preparing both stages from a folder of reviews, with a first batch of each, in a new process with no kernel compiled
+and nothing cached, as in a hosted notebook. The clock starts once fastai is imported, so it counts our import, spaCy's,
+and any compiling. The last row is `load_learner` and one `predict` on a small classifier's export. A time is the median
+of three processes, taken in turn, except for 25,000 reviews.
 """
 START = """
 import sys, time, warnings
@@ -54,6 +55,7 @@ def both(script, n, repeats=3):
 
 
 def report():
+    compileall.compile_dir("fastai_lmfast", quiet=1)  # as pip does for fastai; a checkout may have no bytecode
     most, ten, some, export = both(PREPARE, 25_000, 1), both(PREPARE, 10), both(PREPARE, 1000), both(PREDICT, 1000)
     check(
         at_most("Ours less stock, 10 reviews", ten[1] - ten[0], 0.5, "{:.2f} s".format),
