@@ -30,8 +30,8 @@ the language model and again for the classifier, with a first batch of each, on 
 counts worker processes. Each classifier reuses the tokens that its first stage
 wrote. A batch has 64 texts, and its time is over 100 batches for stock and over whole epochs for us. These are single
 runs, with the kernels already compiled. On a CPU the training step takes far longer than either batch.
-Of our first time, about 1.4 s is loading the kernels and 2 s tokenising. Most of the rest is Python's work for each
-file: each stage lists it, and reads it once for the cache's key and once for its text.
+Our first time is loading the kernels, tokenising, and Python's work for each file: each stage lists it, and reads it
+once for the cache's key and once for its text.
 """
 
 
