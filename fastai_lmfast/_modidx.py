@@ -1957,6 +1957,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'fastai_lmfast/fit/causal.py'),
                                           'fastai_lmfast.fit.causal.about_model': ( 'fit/causal.html#about_model',
                                                                                     'fastai_lmfast/fit/causal.py'),
+                                          'fastai_lmfast.fit.causal.add_end_ids': ( 'fit/causal.html#add_end_ids',
+                                                                                    'fastai_lmfast/fit/causal.py'),
                                           'fastai_lmfast.fit.causal.causal_groups': ( 'fit/causal.html#causal_groups',
                                                                                       'fastai_lmfast/fit/causal.py'),
                                           'fastai_lmfast.fit.causal.causal_model_in': ( 'fit/causal.html#causal_model_in',

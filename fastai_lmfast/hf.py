@@ -18,7 +18,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 import torch
 from fastai.data.core import DataLoaders
 from fastai.losses import CrossEntropyLossFlat
@@ -39,12 +38,12 @@ from fastai_lmfast.data.loader import FastLMDataLoader
 from fastai_lmfast.errors import CheckpointError, check_switch
 from fastai_lmfast.fit.adapters import adapter_names, has_adapter, merged, save_adapter
 from fastai_lmfast.fit.causal import (
+    add_end_ids,
     causal_groups,
     causal_model_in,
     check_is_causal,
     check_isolates,
     context_of,
-    end_ids,
     load_causal_model,
     logits_of,
     make_trainable_exact,
@@ -140,8 +139,7 @@ def save_causal_model(model: Any, preprocessor: Preprocessor | None, folder: Pat
     if (folder / other).exists():
         raise CheckpointError(f"{folder} holds {kind}, which would be loaded instead. Choose another folder.")
     tokenizer = _tokenizer_to_save(model, preprocessor)
-    if not (ends := {tokenizer.eos_token_id} - {None}) <= set(np.ravel(model.generation_config.eos_token_id)):
-        model.generation_config.eos_token_id = sorted({*ends, *end_ids(model)})
+    add_end_ids(model, {tokenizer.eos_token_id} - {None})
     with writing_in(folder):
         if has_adapter(model):
             save_adapter(model, folder)
@@ -193,9 +191,7 @@ def _learn_answers(learn: Any) -> None:
     if "fast_step" not in vars(learn) and is_tested(learn.dls.device):
         learn.add_cb(FastStep())  # which runs the head on the answers alone
     # A base model with a new template doesn't know that the end of a turn is where to stop.
-    ends, config = ChatTemplate(learn.dls.preprocessor.recipe).end_of_turn(), learn.model.generation_config
-    if not set(ends) <= set(np.ravel(config.eos_token_id)):
-        config.eos_token_id = sorted({*ends, *end_ids(learn.model)})
+    add_end_ids(learn.model, set(ChatTemplate(learn.dls.preprocessor.recipe).end_of_turn()))
 
 
 def _loaders_for(model: Any, dls: DataLoaders) -> tuple[DataLoaders, bool]:

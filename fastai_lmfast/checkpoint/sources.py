@@ -16,6 +16,7 @@ from typing import Any
 from fastai_lmfast.checkpoint.encoding import check_tensors, read_safetensors, split_extra, unflatten
 from fastai_lmfast.checkpoint.foreign.exports import MODEL_KEYS, classifier_in, model_in, preprocessor_in
 from fastai_lmfast.checkpoint.foreign.pretrained import (
+    ADAPTER_FILE,
     is_pretrained,
     pretrained_preprocessor,
     settings_in,
@@ -107,7 +108,7 @@ def _pretrained(folder: Path) -> Contents:
             )
     config = settings_in(folder, "config.json")
     meta: dict[str, Any] = {name: config[name] for name in ("model_type", "architectures") if name in config}
-    if adapter := settings_in(folder, "adapter_config.json"):
+    if adapter := settings_in(folder, ADAPTER_FILE):
         meta |= {"adapter": adapter.get("peft_type"), "base model": adapter.get("base_model_name_or_path")}
     preprocessor = cache(partial(pretrained_preprocessor, folder))
     classifier = partial(dict[str, Any], config.get("lmfast", {}))  # where our own classifiers say how they read

@@ -35,6 +35,7 @@ from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.fit.devices import device_of
 from fastai_lmfast.fit.encoder import Text
 from fastai_lmfast.fit.pretrained import writing_in
+from fastai_lmfast.read.columns import joined_text
 from fastai_lmfast.settings import use_settings
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
@@ -71,8 +72,8 @@ class StoredLSTM:
 
     def outputs(self, texts: Sequence[Text]) -> torch.Tensor:
         about, device = self._about, device_of(self.model)
-        joint = "{} {}" if about.get("mark_fields") is False else "xxfld 1 {} xxfld 2 {}"
-        ids, lengths = self._preprocessor.encode_all([o if isinstance(o, str) else joint.format(*o) for o in texts])
+        joined = [o if isinstance(o, str) else joined_text(o, about.get("mark_fields"), "pair", 0) for o in texts]
+        ids, lengths = self._preprocessor.encode_all(joined)
         if (stand_in := about.get("stand_in", end_token_for_padding(self._preprocessor))) is not None:
             ids = np.where(ids == PAD_ID, stand_in, ids)
         store = TokenStore(Arrays.in_memory(split_by(ids, lengths), 0, None))

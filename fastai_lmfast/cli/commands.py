@@ -156,7 +156,7 @@ def train(args: Namespace) -> None:
         raise ValueError("--too-long is for conversations, and these sources are plain text.")
     _describe(store)
     train, valid_side = sides_of(store, start, args) if valid is None else (store, valid)
-    run = run_folder(store, valid, args, *[args.too_long] * is_chat)
+    run = run_folder(store, valid, args, args.too_long) if is_chat else run_folder(store, valid, args)
     if args.no_resume:
         give_up(run)
     train_language_model(train, valid_side, start, args, run)

@@ -199,7 +199,7 @@ class EncoderRun:
         with fitting(learn, self.args, folder, "--lr"):
             learn.fit_one_cycle(n_epochs, np.array(rates), pct_start=0.15, cbs=cbs)
 
-    def _is_better_tuned(self, learn: Any, frozen: torch.Tensor) -> tuple[bool, torch.Tensor]:
+    def _is_better_tuned(self, learn: Any, n_epochs: int, frozen: torch.Tensor) -> tuple[bool, torch.Tensor]:
         "The second stage: whether to keep the fine-tuned model or that with the `frozen` logits, and the kept one's."
         args, lr = self.args, self.args.lr or ENCODER_LR
         print(f"Fine-tuning the whole model, on {counted(len(learn.dls.train.store), 'text')}")
@@ -207,7 +207,7 @@ class EncoderRun:
             # A fitted head is sure of its own rows, which leaves the encoder nothing to learn from most of them.
             # The validation rows put its confidence right again.
             learn.head = learn.head.times(SOFTENING)
-        self._fine_tune(learn, self._epochs(learn), lr, self.folder / TUNING, fraction_callbacks(args))
+        self._fine_tune(learn, n_epochs, lr, self.folder / TUNING, fraction_callbacks(args))
         if not len(frozen):
             return True, frozen
         tuned = learn.head((valid := learn.examples(1)).features)
@@ -243,12 +243,12 @@ class EncoderRun:
         heads = Checkpoint.open(work / _HEADS).weights
         of_head = list(nn.ModuleList(head_layers(learn.model)).parameters())
         examples, logits, is_tuned = Examples(heads["features"], heads["targets"]), heads["logits"], False
-        if self._epochs(learn):
+        if n_epochs := self._epochs(learn):
             warn_of_fading(self.labels, self.rows)
             _put(heads["start"], of_head)
             trained = [p for p in learn.model.parameters() if p.requires_grad]
             before = parameters_to_vector(trained)
-            is_tuned, logits = self._is_better_tuned(learn, logits)
+            is_tuned, logits = self._is_better_tuned(learn, n_epochs, logits)
             if not is_tuned:
                 _put(before, trained)
         elif self.args.epochs is None:

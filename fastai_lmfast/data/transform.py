@@ -229,9 +229,8 @@ class StoreText(Transform):
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
         frame, items.items = items.items, self._with_text(items.items, self._reading.columns)
-        if is_used_again := "preprocessor" in vars(
-            self
-        ):  # as in fastai, a block that is used again keeps its vocabulary
+        is_used_again = "preprocessor" in vars(self)
+        if is_used_again:  # as in fastai, such a block keeps its vocabulary
             self._recipe = self.preprocessor.recipe
             self._options = self._options.numbering_like(self.preprocessor)
         assert self._recipe

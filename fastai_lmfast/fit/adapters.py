@@ -53,7 +53,7 @@ def adapter_names(model: Any) -> list[str] | None:
 def base_names(model: Any, groups: Iterable[Iterable[torch.Tensor]]) -> set[str]:
     "The parameters under an adapter, which are in none of an optimizer's `groups` and so never change."
     trained = {id(p) for group in groups for p in group}
-    named = model.named_parameters(remove_duplicate=False) if getattr(model, "peft_config", None) else ()
+    named = model.named_parameters(remove_duplicate=False) if has_adapter(model) else ()
     return {name for name, p in named if id(p) not in trained and not p.requires_grad}
 
 # %% ../../nbs/fit/adapters.ipynb #4e465b89
@@ -162,7 +162,8 @@ def _write_adapter(model: Any, folder: Path) -> None:
         own = import_module("peft").get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
         tensors = {f"base_model.model.{key}": tensor.clone() for key, tensor in own.items()}
         import_module("safetensors.torch").save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-        return cast(None, model.peft_config[name].save_pretrained(folder))
+        model.peft_config[name].save_pretrained(folder)
+        return
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # peft would put a named adapter in a folder of its own
         model.save_pretrained(scratch, selected_adapters=[name], save_embedding_layers=False)
         for file in Path(scratch).rglob("adapter_*.*"):

@@ -40,6 +40,12 @@ def end_ids(model: Any) -> list[int]:
     return sorted({int(i) for ids in named if ids is not None for i in np.ravel(ids)})
 
 
+def add_end_ids(model: Any, ids: set[int]) -> None:
+    "Make `model` stop generating at `ids` too."
+    if not ids <= set(np.ravel(model.generation_config.eos_token_id)):
+        model.generation_config.eos_token_id = sorted({*ids, *end_ids(model)})
+
+
 def about_model(model: Any) -> dict[str, Any]:
     "What a checkpoint records so that a transformers model can be made again; empty for any other."
     if not hasattr(getattr(model, "config", None), "to_json_string"):

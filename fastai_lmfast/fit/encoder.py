@@ -132,9 +132,8 @@ def head_layers(model: Any) -> list[nn.Module]:
 
 def last_layer(model: Any) -> tuple[str, nn.Linear]:
     "The layer that gives the logits, and its name."
-    of_head = {
-        m for layer in head_layers(model) for m in layer.modules()
-    }  # which some models list before their encoder
+    # Some models list their head before their encoder.
+    of_head = {m for layer in head_layers(model) for m in layer.modules()}
     return [(name, m) for name, m in model.named_modules() if isinstance(m, nn.Linear) and m in of_head][-1]
 
 

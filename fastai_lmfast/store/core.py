@@ -192,12 +192,8 @@ class TokenStore:
             n_copies, rest = divmod(times, 1)
             parts += [(store.arrays, store.indices)] * n_copies
             if rest:
-                parts.append(
-                    (
-                        store.arrays,
-                        store.stretch(Fraction(0), rest, resolve_seed(seed), get_settings().cache_dir).indices,
-                    )
-                )
+                fraction = store.stretch(Fraction(0), rest, resolve_seed(seed), get_settings().cache_dir)
+                parts.append((store.arrays, fraction.indices))
         return cls(joined(parts, path, f"mixed from {counted(len(stores), 'store')}"))
 
     def __len__(self) -> int:

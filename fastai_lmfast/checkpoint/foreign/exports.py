@@ -159,12 +159,13 @@ def classifier_in(root: Any) -> dict[str, Any]:
     backwards = text.get("backwards", False)
     if (columns := text.get("_text_names")) and is_plain(columns):
         settings["text_col"] = list(map(str, columns))
-    settings["bs"] = attributes(attributes(attributes(root)["dls"])["loaders"][-1])["bs"]
+    loader = attributes(attributes(attributes(root)["dls"])["loaders"][-1])
+    settings["bs"] = loader["bs"]
     if (marks := found.get("Reading", {}).get("mark_fields")) is not None:
         settings["mark_fields"] = marks
     if (stand_in := text.get("stand_in")) is not None:
         settings["stand_in"] = stand_in
-    own = _own_transforms(attributes(attributes(attributes(root)["dls"])["loaders"][-1]))
+    own = _own_transforms(loader)
     backwards = backwards != ("reverse_text" in own)
     if own := [name for name in own if name != "reverse_text"]:
         settings["transforms"] = own
