@@ -6,6 +6,8 @@ from pathlib import Path
 
 import fastai.text.all as fa
 import golden_recipes_0_3 as recipes
+import golden_recipes_0_4 as recipes_0_4
+import numpy as np
 import pytest
 import torch
 from golden_recipes import golden_classifier_fit
@@ -19,7 +21,15 @@ from helpers import (
 )
 from learners import bigram
 
-from fastai_lmfast import Checkpoint, CheckpointError, FastLMDataLoaders, LMPreLoader, SaveCheckpoint, TokenStore
+from fastai_lmfast import (
+    Checkpoint,
+    CheckpointError,
+    Classifier,
+    FastLMDataLoaders,
+    LMPreLoader,
+    SaveCheckpoint,
+    TokenStore,
+)
 from fastai_lmfast.cli.main import main
 from fastai_lmfast.fit.causal import causal_model_in
 
@@ -166,3 +176,38 @@ def test_the_commands_classifier_of_0_3_is_finished_and_predicts(of_0_3, capsys)
     assert json.loads(Path("said.jsonl").read_text().splitlines()[0])["p_boat"] == pytest.approx(
         of_0_3["command"], abs=1e-5
     )
+
+
+@pytest.fixture
+def of_0_4():
+    shutil.copytree(GOLDEN / "0.4", ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("source", ["encoder.pkl", "encoder-export"])
+def test_the_encoders_exports_of_0_4(source, of_0_4):
+    probs = Classifier.open(source).predict(recipes_0_4.TEXTS).filter(like="p_").to_numpy()
+    assert probs == pytest.approx(np.array(of_0_4["encoder"]), abs=1e-5)
+    assert fa.load_learner("encoder.pkl").predict(recipes_0_4.TEXTS[0])[2].numpy() == pytest.approx(probs[0], abs=1e-5)
+
+
+def test_the_chat_models_exports_of_0_4(of_0_4):
+    learn = fa.load_learner("chat.pkl")
+    assert learn.predict("a sail", 6, temperature=0) == of_0_4["chat"]
+    torch.testing.assert_close(causal_model_in(Checkpoint.open("chat-export")).state_dict(), learn.model.state_dict())
+
+
+@pytest.mark.parametrize("name", ["encoder", "chat"])
+def test_the_loaders_and_unfinished_runs_of_0_4(name, of_0_4, capsys):
+    assert lists(unpickled(f"{name}-loaders.pkl").valid) == of_0_4[f"{name} batches"]
+    (learn := getattr(recipes_0_4, name)()).fit_one_cycle(2, 1e-2, cbs=SaveCheckpoint(f"{name}-unfinished"))
+    assert "resuming" in capsys.readouterr().out
+    assert list(map(float, learn.recorder.losses)) == pytest.approx(of_0_4[f"{name} losses"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", recipes_0_4.COMMANDS)
+def test_the_commands_unfinished_runs_of_0_4_are_found_and_resumed(name, of_0_4, capsys):
+    assert main(recipes_0_4.COMMANDS[name][0].split()) == 0
+    assert "resuming" in capsys.readouterr().out
+    size = sum(float(t.double().abs().sum()) for t in Checkpoint.open(of_0_4[f"{name} folder"]).weights.values())
+    assert size == pytest.approx(of_0_4[f"{name} command"], rel=1e-3)
