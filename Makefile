@@ -4,9 +4,10 @@ PYTHON_V1 ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 	$$p -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $$p && break; done)
 BIN := $(CURDIR)/.venv/bin
 V1 := $(CURDIR)/.venv-v1/bin
+FLOOR_TESTS := tests/test_whole_job.py tests/training tests/classifying tests/pretrained
 DEVICE_TESTS := tests/test_gpu.py tests/test_step.py tests/test_tuned_step.py tests/test_sampled_step.py
 
-.PHONY: demo test test-slow lint export check-export test-notebooks test-fastai2 test-fastai27 test-fastai1 test-stand-ins test-gpu bench docs
+.PHONY: demo test test-slow lint export check-export test-notebooks test-fastai2 test-fastai27 test-floors test-fastai1 test-stand-ins test-gpu bench docs
 
 demo: .venv/.base
 	$(BIN)/lmfast train
@@ -44,6 +45,10 @@ test-fastai2: .venv/.dev
 # fastai 2.7 and its fastcore go in front of the main environment, which saves installing a second torch.
 test-fastai27: .venv-27/.ready
 	PYTHONPATH=$(CURDIR)/.venv-27 EXPECTED_FASTAI=2.7 $(BIN)/pytest tests/test_whole_job.py
+
+# The lowest versions that setup.cfg allows, in an environment with a torch of its own.
+test-floors: .venv-floors/.ready
+	EXPECTED_FASTAI=2.7 .venv-floors/bin/pytest -m 'not slow' $(FLOOR_TESTS)
 
 # The variable is for fastai 1's own `load` and `load_learner`.
 test-fastai1: .venv-v1/.ready
@@ -88,6 +93,12 @@ docs: .venv/.dev
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv-27 fastai==2.7.19 'fastcore<1.8' fastprogress==1.0.3
 	@touch $@
 
+.venv-floors/.ready: setup.cfg
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/pip install -q -e '.[peft,parquet]' torch==2.6.0 transformers==4.57.6 fastai==2.7.19 fastprogress==1.0.3 \
+		'pandas<3' hypothesis ipython pytest
+	@touch $@
+
 # First an environment such as a user of fastai 1 has, then the tutorial's three commands, which must not change it.
 .venv-v1/.ready: setup.cfg
 	@test -n "$(PYTHON_V1)" || { echo 'fastai 1 needs Python 3.10 or 3.11: give one with PYTHON_V1=/path/to/python'; exit 1; }
@@ -96,7 +107,7 @@ docs: .venv/.dev
 		pandas scipy matplotlib beautifulsoup4 pyyaml requests pillow packaging ipython pytest hypothesis psutil
 	$(V1)/pip install -q --no-deps fastai==1.0.61
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' > .venv-v1/keep.txt
-	$(V1)/pip install -q -c .venv-v1/keep.txt backports.zstd chardet cloudpickle 'fastcore<=2.3.24' 'fsspec>=2026.1' lazy_loader loky 'numba<0.69' \
+	$(V1)/pip install -q -c .venv-v1/keep.txt backports.zstd chardet cloudpickle 'fastcore<=2.3.24' filelock 'fsspec>=2026.1' lazy_loader loky 'numba<0.69' \
 		platformdirs typing_extensions xxhash
 	$(V1)/pip install -q --no-deps -e .
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' | diff .venv-v1/keep.txt -

@@ -24,7 +24,7 @@ from benchmarks.measure import (
     times,
 )
 from fastai_lmfast import build_store
-from fastai_lmfast.text.kinds import recipe_of
+from fastai_lmfast.text.kinds import spec_of
 
 METHOD = """\
 From a list of texts to a store on disk, in a new process and after imports, which include loading the compiled
@@ -44,7 +44,7 @@ GPT2 = "distilbert/distilgpt2"
 
 
 def finish_imports():
-    recipe_of().engine(is_small=False)(["Loads spaCy and the kernels, and is dropped."])
+    spec_of().engine(is_small=False)(["Loads spaCy and the kernels, and is dropped."])
 
 
 def ours(name):
@@ -55,7 +55,7 @@ def ours(name):
 
 
 def known_words(name):
-    texts, engine = TEXTS[name](), recipe_of().engine(is_small=False)
+    texts, engine = TEXTS[name](), spec_of().engine(is_small=False)
 
     def one_pass():
         for start in range(0, len(texts), 750):

@@ -23,9 +23,9 @@ from benchmarks.measure import (
     times,
 )
 from fastai_lmfast import Classifier, FastStep, FastTextDataLoaders, sequence_classifier_learner
-from fastai_lmfast.cli.encoder import ENCODER
 from fastai_lmfast.cli.main import main
-from fastai_lmfast.fit.devices import has_bfloat16
+from fastai_lmfast.common.devices import has_bfloat16
+from fastai_lmfast.training.start import ENCODER
 
 METHOD = """\
 The command's default encoder on both cores, after imports and loading. An epoch is the {n:,} training

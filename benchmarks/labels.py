@@ -10,7 +10,7 @@ import torch
 from benchmarks import corpora
 from benchmarks.measure import at_least, at_most, check, duration, empty_cache, percent, seconds, table
 from fastai_lmfast import Checkpoint
-from fastai_lmfast.fit.devices import has_bfloat16
+from fastai_lmfast.common.devices import has_bfloat16
 
 METHOD = """\
 `lmfast train --label-col` with its defaults, on both cores, beside scikit-learn's `TfidfVectorizer` and `LinearSVC`

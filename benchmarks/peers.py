@@ -61,11 +61,11 @@ def nanogpt(size):
 def litdata(size):
     os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
     from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
-    from litdata.streaming import Cache
+    from litdata.streaming import StoreCache
 
     shutil.rmtree(folder := SCRATCH / "litdata", ignore_errors=True)
     folder.mkdir()
-    writer, rows = Cache(str(folder), chunk_bytes="64MB", item_loader=TokensLoader()), blocks(size)
+    writer, rows = StoreCache(str(folder), chunk_bytes="64MB", item_loader=TokensLoader()), blocks(size)
     for i, start in enumerate(range(0, len(rows), 1000)):
         writer[i] = torch.from_numpy(rows[start : start + 1000].astype(np.int32)).flatten()
     writer.done()

@@ -27,10 +27,10 @@ from benchmarks.measure import (
     times,
 )
 from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, build_store
-from fastai_lmfast.callback.probe import probe
-from fastai_lmfast.callback.signature import sketch_of_start
-from fastai_lmfast.fit.devices import has_bfloat16
-from fastai_lmfast.fit.loss import CrossEntropy, Fusion, linear_cross_entropy
+from fastai_lmfast.common.devices import has_bfloat16
+from fastai_lmfast.resume.probe import probe
+from fastai_lmfast.resume.signature import sketch_of_start
+from fastai_lmfast.step.loss import CrossEntropy, Fusion, linear_cross_entropy
 
 SMALL, NEGATIVES = {"emb_sz": 96, "n_hid": 192, "n_layers": 2}, 2048
 HAS_BFLOAT16 = has_bfloat16(torch.device("cpu"))

@@ -64,7 +64,7 @@ def check_int(name: str, value: Any, least: int | None = 0) -> int:
     return number
 
 
-def check_share(name: str, value: Any, *, zero: bool = False) -> float:
+def check_fraction(name: str, value: Any, *, zero: bool = False) -> float:
     "`value` as a `float` above 0 (or 0 itself, with `zero`) and at most 1."
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")

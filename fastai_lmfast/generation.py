@@ -17,15 +17,15 @@ import torch
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.loading import plain_name, unwrapped
-from fastai_lmfast.checkpoint.run import language_model_in
+from fastai_lmfast.checkpoint.stages import language_model_in
 from fastai_lmfast.common.arguments import option
-from fastai_lmfast.errors import CheckpointError, check_int, check_share
-from fastai_lmfast.fit.causal import causal_model_in, context_of, end_ids, preprocessor_with
-from fastai_lmfast.fit.pretrained import evaluating
+from fastai_lmfast.errors import CheckpointError, check_fraction, check_int
+from fastai_lmfast.pretrained.causal import causal_model_in, context_of, end_ids, preprocessor_with
+from fastai_lmfast.pretrained.loading import evaluating
 from fastai_lmfast.read.conversations import Unreadable, turn_in
 from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.text.chat import ChatTemplate
-from fastai_lmfast.text.huggingface import HuggingFaceRecipe
+from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
 from fastai_lmfast.text.preprocessor import Preprocessor
 
 # %% ../nbs/generation.ipynb #e3e5a1fd
@@ -95,7 +95,7 @@ def _stepper_of(model: Any) -> tuple[Stepper, list[int]]:
 def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor, bool]:
     "A stepper, its end ids, its preprocessor, and whether it was trained on conversations."
     if hasattr(model, "dls") and hasattr(model, "model"):
-        from fastai_lmfast.data.chat import ChatLoader
+        from fastai_lmfast.data.chat_dataloaders import ChatLoader
         from fastai_lmfast.data.control import preprocessor_of
 
         if getattr(model.dls.train, "backwards", False):
@@ -122,11 +122,11 @@ def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor, bool]:
 
 def _asking(messages: Any, preprocessor: Preprocessor) -> tuple[list[int], list[int]]:
     "The ids after which a model answers `messages`, and those that end its turn."
-    if not isinstance(preprocessor.recipe, HuggingFaceRecipe):
+    if not isinstance(preprocessor.tok_spec, HuggingFaceSpec):
         raise TypeError("Only a transformers model answers messages. Give this one a str to continue.")
     if not (isinstance(messages, list | tuple) and messages):
         raise TypeError(f"prompt must be a str, or a list of messages, not {repr(messages)[:60]}")
-    template = ChatTemplate(preprocessor.recipe)
+    template = ChatTemplate(preprocessor.tok_spec)
     try:
         return template.prompt(list(map(turn_in, messages))), template.end_of_turn()
     except Unreadable as e:
@@ -136,11 +136,11 @@ def _asking(messages: Any, preprocessor: Preprocessor) -> tuple[list[int], list[
 def _drawn(scores: torch.Tensor, temperature: float, top_p: float, generator: torch.Generator | None) -> int:
     if not temperature:
         return int(scores.argmax())
-    chances = ((scores - scores.max()) / temperature).softmax(0)
+    probs = ((scores - scores.max()) / temperature).softmax(0)
     if top_p < 1:
-        ranked, order = chances.sort(descending=True)
-        chances[order[ranked.cumsum(0) - ranked >= top_p]] = 0
-    return int(torch.multinomial(chances, 1, generator=generator))
+        ranked, order = probs.sort(descending=True)
+        probs[order[ranked.cumsum(0) - ranked >= top_p]] = 0
+    return int(torch.multinomial(probs, 1, generator=generator))
 
 # %% ../nbs/generation.ipynb #7f4ff05f
 def _undo_marks(text: str) -> str:
@@ -163,7 +163,7 @@ def generate(
     "`prompt`, continued. Messages get their answer alone, and so does a text from a model of conversations."
     if isinstance(temperature, bool) or not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
         raise ValueError(f"temperature must be a number of at least 0, not {temperature!r}")
-    n_tokens, top_p = check_int("n_tokens", n_tokens), check_share("top_p", top_p)
+    n_tokens, top_p = check_int("n_tokens", n_tokens), check_fraction("top_p", top_p)
     generator = None if seed is None else torch.Generator().manual_seed(resolve_seed(seed))
     step, ends, preprocessor, is_chat = _opened(model)
     if is_chat and isinstance(prompt, str):
@@ -173,11 +173,11 @@ def generate(
     else:
         given, end_of_turn = _asking(prompt, preprocessor)
         ends += end_of_turn
-    recipe, vocab = preprocessor.recipe, preprocessor.vocab
-    special = {} if recipe.has_own_vocab else {i: token for i, token in enumerate(vocab) if token.startswith("xx")}
+    tok_spec, vocab = preprocessor.tok_spec, preprocessor.vocab
+    special = {} if tok_spec.has_own_vocab else {i: token for i, token in enumerate(vocab) if token.startswith("xx")}
     unwanted = [i for i, token in special.items() if token in ("xxunk", "xxpad", "xxfake")]
-    stops = {*ends, recipe.eos_id, *(i for i, token in special.items() if token in ("xxbos", "xxeos"))}
-    given = given or [recipe.eos_id or 0]
+    stops = {*ends, tok_spec.eos_id, *(i for i, token in special.items() if token in ("xxbos", "xxeos"))}
+    given = given or [tok_spec.eos_id or 0]
     new: list[int] = []
     with torch.no_grad():
         while len(new) < n_tokens:
@@ -188,9 +188,9 @@ def generate(
             if (token := _drawn(scores, temperature, top_p, generator)) in stops:
                 break
             new.append(token)
-    if recipe.has_own_vocab or not isinstance(prompt, str):
+    if tok_spec.has_own_vocab or not isinstance(prompt, str):
         # Decoded alone, the new tokens could lose the space in front of them. The last may end inside a character.
         added = preprocessor.decode(given + new)[len(preprocessor.decode(given)) :].rstrip("\ufffd")
         return prompt + added if isinstance(prompt, str) else added.strip()
-    words = _undo_marks(preprocessor.decode(new)) if recipe.spec["fastai"] else preprocessor.decode(new)
+    words = _undo_marks(preprocessor.decode(new)) if tok_spec.spec["fastai"] else preprocessor.decode(new)
     return f"{prompt} {words}" if prompt[-1:].strip() and words else prompt + words

@@ -43,7 +43,7 @@ website:
           - settings.ipynb
           - errors.ipynb
           - generation.ipynb
-          - hf.ipynb
+          - causal_lm.ipynb
           - ray.ipynb
           - auto: common
           - auto: read
@@ -51,9 +51,12 @@ website:
           - auto: store
           - auto: stream
           - auto: checkpoint
-          - auto: fit
+          - auto: step
+          - auto: pretrained
+          - auto: resume
           - auto: data
           - auto: callback
           - auto: classifying
+          - auto: training
           - auto: v1
           - auto: cli

@@ -1,4 +1,5 @@
 import gc
+import math
 import os
 from importlib import import_module
 from pathlib import Path
@@ -45,15 +46,26 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     "Each test works in its own folder, with its own cache."
-    for name in "SEED", "N_WORKERS", "PREFETCH":
+    for name in "SEED", "N_WORKERS", "PREFETCH", "PROGRESS":
         monkeypatch.delenv(f"LMFAST_{name}", raising=False)
     monkeypatch.setenv("LMFAST_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("LMFAST_PROGRESS", "0")
+    monkeypatch.setattr("fastai_lmfast.common.report.QUIET_SECONDS", math.inf)  # a slow machine prints the same
     monkeypatch.setattr(import_module("torch").backends.cudnn, "allow_tf32", False)  # it rounds a GPU's LSTM
     monkeypatch.chdir(tmp_path)
     import_module("torch").manual_seed(
         2**60
     )  # as large as an unseeded process's, so that no test's seed reaches another
+
+
+@pytest.fixture
+def lmfast(capsys):
+    "Runs the command, checks its exit status, and returns what it printed: its errors, if it was to fail."
+
+    def call(*args, status=0):
+        assert import_module("fastai_lmfast.cli.main").main(list(map(str, args))) == status
+        return capsys.readouterr()[status != 0]
+
+    return call
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -103,7 +104,7 @@ def finish(process, status=0):
     finally:
         process.kill()
     assert process.returncode == status, out[-2000:] + err[-6000:]
-    return out
+    return re.sub(r"(?m)^tokenising: \d+%\n", "", out)  # whether a job is slow enough for these is up to the machine
 
 
 def run(code, *args, status=0, **options):

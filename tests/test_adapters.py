@@ -8,7 +8,6 @@ import peft
 import pytest
 import torch
 import transformers
-from test_cli import lmfast  # noqa: F401
 from tiny import chat_tok, llama
 
 from fastai_lmfast import (
@@ -20,9 +19,8 @@ from fastai_lmfast import (
     causal_lm_learner,
     generate,
 )
-from fastai_lmfast.fit.causal import causal_model_in
+from fastai_lmfast.pretrained.causal import causal_model_in
 
-# ruff: noqa: F811
 TEXTS, IDS = [f"the boat {i} a sail" for i in range(12)], torch.tensor([[5, 9, 3, 2, 7]])
 N_TOKENS = len(chat_tok())
 SIZES = {"vocab_size": N_TOKENS, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}

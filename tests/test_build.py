@@ -176,7 +176,7 @@ def test_processes_that_build_at_once_do_the_work_once():
 
 def test_a_killed_worker_or_a_failing_rule_leaves_nothing():
     with use_settings(n_workers=2):
-        with pytest.raises(LMFastError, match="exit code -9"):
+        with pytest.raises(LMFastError, match="worker process died"):
             quick(sentences(3000), rules=[lambda t: os.kill(os.getpid(), 9) if t.endswith(" 2000.") else t])
         with pytest.raises(ZeroDivisionError) as caught:
             quick(sentences(3000), rules=[lambda t: 1 / 0])

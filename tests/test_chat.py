@@ -15,7 +15,6 @@ from helpers import GOLDEN, TESTS, flip, run_on_two_ranks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import Crash
-from test_cli import lmfast  # noqa: F401
 from test_encoder import CrashAt
 from tiny import MARKING, PLAIN, chat_tok, llama
 
@@ -31,9 +30,8 @@ from fastai_lmfast import (
     causal_lm_learner,
     generate,
 )
-from fastai_lmfast.fit import loss as fused
+from fastai_lmfast.step import loss as fused
 
-# ruff: noqa: F811
 CASES, TOK = TESTS / "faults/chat", chat_tok()
 SUMS = [{"prompt": "wave" * (i % 7) + f" {i}?", "completion": " sail" * (i % 5 * 3) + str(i)} for i in range(23)]
 
@@ -241,8 +239,8 @@ def test_showing_and_predicting(capsys):
     learn.show_batch()
     learn.show_results(max_n=1)
     assert "</turn>⟧" in capsys.readouterr().out
-    chances, targets = learn.get_preds()
-    assert chances.shape[:2] == targets.shape
+    probs, targets = learn.get_preds()
+    assert probs.shape[:2] == targets.shape
     learn.lr_find(num_it=8, show_plot=False, suggest_funcs=None)
     learn.export()
     assert fa.load_learner("export.pkl").predict("wave", 5, 0) == learn.predict("wave", 5, 0)

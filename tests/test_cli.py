@@ -7,18 +7,8 @@ import pytest
 from helpers import GOLDEN, flip, sentences
 
 from fastai_lmfast import Checkpoint, get_settings
-from fastai_lmfast.cli.main import main
 
 SMALL = ["--emb-sz", "16", "--n-hid", "16", "--n-layers", "1", "--words", "5"]
-
-
-@pytest.fixture
-def lmfast(capsys):
-    def call(*args, status=0):
-        assert main(list(map(str, args))) == status
-        return capsys.readouterr()[status != 0]
-
-    return call
 
 
 def perplexities(out):

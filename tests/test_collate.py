@@ -99,6 +99,9 @@ def test_200_broken_off_epochs_leak_nothing(mode):
     def usage(n_epochs):
         for _ in range(n_epochs):
             next(iter(dl))
+        for thread in threading.enumerate():
+            if thread.name == "QueueFeederThread":  # loky's, which closes its pipe as it ends
+                thread.join(10)
         gc.collect()
         return psutil.Process().num_fds(), psutil.Process().memory_info().rss
 

@@ -19,7 +19,6 @@ from helpers import articles_of, flip, lists, random_store, sentences
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import Crash, CrashAt, classifier, frame, lm, weights
-from test_cli import lmfast  # noqa: F401
 
 from fastai_lmfast import (
     CheckpointError,
@@ -33,10 +32,8 @@ from fastai_lmfast import (
     use_settings,
 )
 from fastai_lmfast import FastTextDataLoaders as D
-from fastai_lmfast.cli import train as command
 from fastai_lmfast.cli.main import main
 
-# ruff: noqa: F811
 SPLIT = {"tok_tfm": fa.BaseTokenizer(), "bs": 2}
 SIZES = ["--emb-sz", 4, "--n-hid", 4, "--n-layers", 1, "--epochs", 1, "--bs", 4, "--seq-len", 12, "--words", 0]
 
@@ -114,8 +111,8 @@ def test_validation_the_command_and_the_top_losses_agree_with_predict(trained, l
     losses = -own[range(len(rows)), (rows.label == "odd").astype(int).tolist()].log()
     assert learn.validate()[0] == pytest.approx(losses.mean().item(), abs=1e-5)
     worst = losses.argsort(descending=True)
-    inputs, chances, _, _, shown = fa.Interpretation.from_learner(learn)[worst]
-    assert [chances.flatten().tolist(), shown.tolist()] == [
+    inputs, probs, _, _, shown = fa.Interpretation.from_learner(learn)[worst]
+    assert [probs.flatten().tolist(), shown.tolist()] == [
         pytest.approx(t.flatten().tolist(), abs=1e-5) for t in (own[worst], losses[worst])
     ]
     assert [int((row != 1).sum()) for row in inputs] == rows.text_length.iloc[worst].tolist()
@@ -176,7 +173,7 @@ def test_weights_are_never_loaded_onto_other_words():
         lm(D.from_df(frame(), is_lm=True, text_vocab=other, bs=4)).load("whole")
     stock = lm(fa.TextDataLoaders.from_df(frame(), is_lm=True, text_vocab=dls.vocab, bs=4, num_workers=0), 1)
     assert weights(stock.load("whole")) == weights(first)
-    assert "MeetLoaders" not in str([*stock.cbs, *first.cbs])
+    assert "PatchLearner" not in str([*stock.cbs, *first.cbs])
 
 
 @pytest.mark.parametrize(
@@ -215,7 +212,7 @@ def sides(monkeypatch):
         seen.append((set(train.article_keys), set(valid.article_keys)))
         return from_store(train, valid, **options)
 
-    monkeypatch.setattr(command.FastLMDataLoaders, "from_store", noting)
+    monkeypatch.setattr(FastLMDataLoaders, "from_store", noting)
     return seen
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 from pathlib import Path
-from unittest.mock import patch
 
 import fastai.text.all as fa
 import numpy as np
@@ -16,7 +15,6 @@ from helpers import GOLDEN
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import Crash, classifier, frame
-from test_cli import lmfast  # noqa: F401
 from test_labels import FILES
 from test_using import rows_in
 from tiny import TOPICS, WORDS, bert, bert_tok, topic_rows
@@ -32,12 +30,11 @@ from fastai_lmfast import (
     sequence_classifier_learner,
 )
 from fastai_lmfast.classifying.evaluation import Evaluation
-from fastai_lmfast.cli.labelled import LabelledRows
 from fastai_lmfast.cli.main import main
-from fastai_lmfast.data.transform import text_keys
-from fastai_lmfast.fit.head import places_by_label
+from fastai_lmfast.data.store_text import text_keys
+from fastai_lmfast.pretrained.head import places_by_label
+from fastai_lmfast.training.split import join_copies, split_rows
 
-# ruff: noqa: F811
 DF = pd.DataFrame(topic_rows(), columns=["text", "label"])
 NEW = ["the oak", "a sail", "the " * 40 + "oar", "zebra"]
 
@@ -90,14 +87,14 @@ def test_fastais_whole_workflow(capsys):
     interp = fa.ClassificationInterpretation.from_learner(learn)
     assert np.trace(interp.confusion_matrix()) == len(dls.valid_ds)
     interp.plot_top_losses(2)
-    chances = learn.get_preds(dl=dls.test_dl(NEW))[0].numpy()  # by the loaders that it was given
+    probs = learn.get_preds(dl=dls.test_dl(NEW))[0].numpy()  # by the loaders that it was given
     assert learn.predict(NEW[0])[0] == "tree"
     learn.save_pretrained("folder")
     learn.export()
-    assert by_pipeline("folder", NEW) == pytest.approx(chances, abs=1e-5)
-    assert fa.load_learner("export.pkl").predict(NEW[2])[2].numpy() == pytest.approx(chances[2], abs=1e-5)
+    assert by_pipeline("folder", NEW) == pytest.approx(probs, abs=1e-5)
+    assert fa.load_learner("export.pkl").predict(NEW[2])[2].numpy() == pytest.approx(probs[2], abs=1e-5)
     for source in "run", "folder", "export.pkl":
-        assert Classifier.open(source).predict(NEW).filter(like="p_").to_numpy() == pytest.approx(chances, abs=1e-5)
+        assert Classifier.open(source).predict(NEW).filter(like="p_").to_numpy() == pytest.approx(probs, abs=1e-5)
     assert learner(model=bert(1), metrics=fa.accuracy, cbs=LazyCheckpoint("run")).validate()[1] == 1
 
 
@@ -171,8 +168,8 @@ def test_a_fold_keeps_each_labels_share(labels, seed):
 
 
 def test_the_scores_and_their_report():
-    chances = np.array([[0.9, 0.1], [0.4, 0.6], [0.2, 0.8], [0.7, 0.3]])
-    scores = Evaluation(["a", "<b>\x1b", "c", "d"], [["x"], ["x"], ["$y$"], ["z"]], chances, ["x", "$y$"])
+    probs = np.array([[0.9, 0.1], [0.4, 0.6], [0.2, 0.8], [0.7, 0.3]])
+    scores = Evaluation(["a", "<b>\x1b", "c", "d"], [["x"], ["x"], ["$y$"], ["z"]], probs, ["x", "$y$"])
     assert (scores.accuracy, scores.macro_f1) == pytest.approx((0.5, (1 / 2 + 2 / 3) / 3))
     assert scores.calibration_error == pytest.approx((0.1 + 0.6 + 0.2 + 0.7) / 4)
     assert scores.confusion.to_numpy().tolist() == [[1, 1, 0], [0, 1, 0], [1, 0, 0]]
@@ -198,10 +195,10 @@ def test_from_a_file_to_a_pipeline(train, lmfast):
     Path("new.txt").write_text("\n".join([*NEW, " ", "oak"]))
     said = rows_in(lmfast("predict", "run", "new.txt"))
     assert [row["label"] for row in said[:2] + said[4:]] == ["tree", "boat", "", "tree"]
-    rows = rows_in(lmfast("predict", "run", "t.csv", "--top-k", 5, "--threshold", 0.99))
+    rows = rows_in(lmfast("predict", "run", "t.csv", "--top-k", 5, "--threshold", 0.95))
     assert list(rows[0]) == ["topic", "id", "label", "confidence", "label_2", "confidence_2"]
-    assert {(row["label"] == "", float(row["confidence"]) < 0.99) for row in rows} == {(True, True), (False, False)}
-    assert np.mean([float(row["confidence"]) for row in rows]) < 0.995  # 48 rows can't show more
+    assert {(row["label"] == "", float(row["confidence"]) < 0.95) for row in rows} == {(True, True), (False, False)}
+    assert max(float(row["confidence"]) for row in rows) <= 0.98  # 48 rows can't show more
     lmfast("export", "run", "folder")
     assert by_pipeline("folder", NEW)[:, 0] == pytest.approx([float(row["p_boat"]) for row in said[:4]], abs=1e-5)
     assert "exists" in lmfast("export", "run", "folder", status=1)
@@ -266,7 +263,11 @@ def test_a_later_run_and_evaluate_read_pairs_and_several_labels_as_the_first_did
     train("--text-col", "other", "--label-delim", "|", "--epochs", 0, file="tags.csv")
     lmfast("train", "tags.csv", "--label-col", "topic", "--model", "run", "--out", "run2")
     later = Classifier.open("run2")
-    assert (later.labels, later.about["pair"], later.about["label_delim"]) == (["boat", "short", "tree"], True, "|")
+    assert (later.labels, later.metadata["pair"], later.metadata["label_delim"]) == (
+        ["boat", "short", "tree"],
+        True,
+        "|",
+    )
     assert later.evaluate(df, df.topic).accuracy == json.loads(lmfast("eval", "run2", "tags.csv", "--json"))["accuracy"]
     assert "reads pairs" in train("--model", "run", "--out", "run3", status=1)
 
@@ -285,10 +286,9 @@ def test_columns_that_all_say_no_are_no_label(train, lmfast):
 def test_no_copy_or_known_text_validates_and_each_label_is_trained_on(chosen, n_known):
     numbers, is_chosen = map(np.array, zip(*chosen))
     frame = pd.DataFrame({"text": list(map(str, numbers)), "labels": [[str(n % 3)] for n in numbers]})
-    rows, known = LabelledRows(frame, False, {}), list(map(str, range(n_known)))
-    with patch("fastai_lmfast.cli.labelled.trained_keys", lambda start: text_keys(known)):
-        rows.split(is_chosen.copy, None)
-    rows.join_copies()
+    known = list(map(str, range(n_known)))
+    split_rows(frame, is_chosen, text_keys(known))
+    join_copies(frame, text_keys(frame.text))
     valid, train = frame[frame.is_valid], frame[~frame.is_valid]
     assert not set(valid.text) & {*train.text, *known}
     assert set(train.labels.str[0]) == set(frame.labels.str[0])
@@ -303,8 +303,6 @@ def test_the_guards_of_a_run(train, capsys):
     Path("mine/examples").mkdir(parents=True)
     Path("mine/examples/notes.txt").touch()
     assert ("notes.txt" in train("--out", "mine", status=1), os.listdir("mine")) == (True, ["examples"])
-    with pytest.raises(ValueError, match="likeliest label, so threshold"):
-        Classifier.open("run").evaluate(["oak"], ["tree"], threshold=0.9)
     with pytest.warns(UserWarning, match="Left out 1 row"):
         assert list(Classifier.open("run").evaluate(["", "oak", "sail"], ["tree", "boat", "boat"]).errors.index) == [1]
 

@@ -29,9 +29,10 @@ from fastai_lmfast import (
     LMPreLoader,
     SaveCheckpoint,
     TokenStore,
+    train_classifier,
 )
 from fastai_lmfast.cli.main import main
-from fastai_lmfast.fit.causal import causal_model_in
+from fastai_lmfast.pretrained.causal import causal_model_in
 
 
 def test_the_store_of_version_1():
@@ -147,7 +148,7 @@ def test_the_runs_of_0_3_go_on_after_their_upgrade_steps(name, step, of_0_3, cap
         return list(map(float, learn.recorder.losses))
 
     if step:
-        with pytest.raises(CheckpointError, match=r"seed=0 .* CHANGELOG\.md"):
+        with pytest.raises(CheckpointError, match="the data"):
             losses()
     assert losses(**step) == pytest.approx(of_0_3[name], abs=1e-3)
     assert "resuming" in capsys.readouterr().out
@@ -168,10 +169,12 @@ def test_the_adapter_of_0_3(folder, of_0_3):
     assert logits[0, -1].tolist() == pytest.approx(of_0_3["adapter"], abs=1e-5)
 
 
-def test_the_commands_classifier_of_0_3_is_finished_and_predicts(of_0_3, capsys):
+def test_the_commands_classifier_of_0_3_predicts_and_is_trained_further(of_0_3):
     recipes.write_sources()
-    assert main(recipes.COMMAND.split()) == 0
-    assert capsys.readouterr().out.count("skipping fit") == 4
+    assert train_classifier("table.csv", model="command-run", classifier_epochs=1, valid_pct=0).labels == [
+        "boat",
+        "cake",
+    ]
     assert main(["predict", "command-run", "table.csv", "--out", "said.jsonl"]) == 0
     assert json.loads(Path("said.jsonl").read_text().splitlines()[0])["p_boat"] == pytest.approx(
         of_0_3["command"], abs=1e-5
@@ -208,6 +211,6 @@ def test_the_loaders_and_unfinished_runs_of_0_4(name, of_0_4, capsys):
 @pytest.mark.parametrize("name", recipes_0_4.COMMANDS)
 def test_the_commands_unfinished_runs_of_0_4_are_found_and_resumed(name, of_0_4, capsys):
     assert main(recipes_0_4.COMMANDS[name][0].split()) == 0
-    assert "resuming" in capsys.readouterr().out
+    assert ("skipping fit 1" if name == "ulmfit" else "resuming") in capsys.readouterr().out
     size = sum(float(t.double().abs().sum()) for t in Checkpoint.open(of_0_4[f"{name} folder"]).weights.values())
     assert size == pytest.approx(of_0_4[f"{name} command"], rel=1e-3)

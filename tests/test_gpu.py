@@ -26,7 +26,7 @@ from fastai_lmfast import (
     generate,
 )
 from fastai_lmfast.cli.main import main
-from fastai_lmfast.fit.devices import is_tested
+from fastai_lmfast.common.devices import is_tested
 
 on_each_device = pytest.mark.parametrize("device", [GPU, STAND_IN])
 

@@ -27,8 +27,8 @@ from fastai_lmfast import (
     causal_lm_learner,
 )
 from fastai_lmfast.cli.main import main
-from fastai_lmfast.text.huggingface import HuggingFaceEngine
-from fastai_lmfast.text.kinds import recipe_of
+from fastai_lmfast.text.huggingface_spec import HuggingFaceEngine
+from fastai_lmfast.text.kinds import spec_of
 
 HARD = json.loads((TESTS / "hard_texts.json").read_text())
 NAME = "distilbert/distilgpt2"
@@ -209,7 +209,7 @@ def test_distilgpt2_goes_the_whole_way_round(tok):
 def test_gigatoken_gives_the_same_ids_and_is_dropped_if_not(tok, monkeypatch):
     texts = [f"{text} {hard}" for text, hard in zip(sentences(5000), cycle(HARD))]
     expected = [[*ids, tok.eos_token_id] for ids in tok(texts).input_ids]
-    assert recipe_of(tok).engine(is_small=False)._fast
+    assert spec_of(tok).engine(is_small=False)._fast
     assert articles_of(build_store(texts, "fast", tok=tok)) == expected
     honest = HuggingFaceEngine._by_gigatoken
     monkeypatch.setattr(

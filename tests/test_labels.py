@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from fastai_lmfast import FastLMDataLoaders, SourceError, build_store, read_articles
 from fastai_lmfast import FastTextDataLoaders as D
-from fastai_lmfast.cli.flags import make_parser
-from fastai_lmfast.cli.labelled import LabelledRows
+from fastai_lmfast.classifying.labelled_rows import LabelledRows
 from fastai_lmfast.cli.main import main
 from fastai_lmfast.read.reading import Reading
 
@@ -32,8 +31,7 @@ def by_from_csv(file, columns="label", **options):
 
 
 def by_the_command(file, columns="label"):
-    args = make_parser().parse_args(["train", str(file), *(f"--label-col={name}" for name in fa.L(columns))])
-    frame = LabelledRows.read(Reading.of({}), args).frame
+    frame = LabelledRows.read(file, Reading.of({}), columns).frame
     return list(zip(frame.text, frame.labels))
 
 

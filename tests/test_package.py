@@ -16,10 +16,12 @@ ROWS = [
     {"store"},
     {"stream"},
     {"checkpoint"},
-    {"fit"},
-    {"data", "callback"},
+    {"step", "pretrained"},
+    {"data", "resume", "callback"},
     {"v1"},
-    {"generation", "hf", "classifying", "ray", "cli"},
+    {"generation", "causal_lm", "classifying", "saved", "ray"},
+    {"training"},
+    {"cli"},
 ]
 ROW_OF = {part: i for i, row in enumerate(ROWS) for part in row}
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.relative_to(PACKAGE).parts[0].startswith("_")]
@@ -46,7 +48,7 @@ def test_each_part_imports_only_from_its_own_row_and_those_above():
 
 
 def test_what_both_fastais_share_imports_neither():
-    shared = [path for path in MODULES if path.parent.name == "fit"]
+    shared = [path for path in MODULES if path.parent.name in ("step", "cuda", "pretrained", "stream")]
     assert shared
     assert [path.name for path in shared if re.search(r"^(from|import) fastai\b", path.read_text(), re.MULTILINE)] == []
 
@@ -65,6 +67,8 @@ NOT_OURS |= {
     "_modules",
     "_cache",
     "_asdict",
+    "_call_queue",
+    "_reader",
 }
 
 

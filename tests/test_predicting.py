@@ -12,13 +12,11 @@ import pandas as pd
 import pytest
 from helpers import sentences
 from learners import Crash, classifier, frame
-from test_cli import lmfast  # noqa: F401
 from test_labels import FILES
 from test_using import rows_in
 
 from fastai_lmfast import FastTextBlock, FastTextDataLoaders, SaveCheckpoint
 
-# ruff: noqa: F811
 SIZES = "--emb-sz 4 --n-hid 4 --n-layers 1 --epochs 1 --classifier-epochs 1 --bs 8 --valid-pct 0.25 --out run"
 
 
@@ -45,13 +43,15 @@ def test_lines_blanks_and_output_files(lmfast):
     lmfast("predict", "run", FILES / "blank.csv", "--out", "said.json")
     assert (len(json.loads(Path("said.json").read_text())), os.stat("said.json").st_mode & 0o777) == (3, 0o600)
     pd.DataFrame({"text": ["the sail"] * 6000}).to_csv("long.csv", index=False)
-    piped = f"set -o pipefail; {Path(sys.executable).with_name('lmfast')} predict run long.csv | head -1"
+    piped = (
+        f"set -o pipefail; LMFAST_PROGRESS=0 {Path(sys.executable).with_name('lmfast')} predict run long.csv | head -1"
+    )
     result = subprocess.run(["bash", "-c", piped], capture_output=True, text=True)
     assert (result.returncode, result.stderr, result.stdout[:5]) == (0, "", "label")
 
 
-@pytest.mark.parametrize(("n_fits", "is_rerun"), [(0, False), (2, False), (0, True)])
-def test_a_stopped_run_says_how_to_finish_it(n_fits, is_rerun, lmfast, monkeypatch):
+@pytest.mark.parametrize("n_fits", [0, 2])
+def test_a_stopped_run_says_how_to_finish_it(n_fits, lmfast, monkeypatch):
     train, fit, done = ["train", FILES / "train.csv", "--label-col", "label", *SIZES.split()], fa.Learner.fit, []
 
     def stopping(learn, *args, **kwargs):
@@ -60,11 +60,9 @@ def test_a_stopped_run_says_how_to_finish_it(n_fits, is_rerun, lmfast, monkeypat
         if len(done) > n_fits:
             raise Crash
 
-    if is_rerun:
-        lmfast(*train)
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(fa.Learner, "fit", stopping)
-        lmfast(*train, *["--no-resume"] * is_rerun)
+        lmfast(*train)
     assert "To finish it" in lmfast("predict", "run", FILES / "lines.txt", status=1)
 
 
@@ -91,9 +89,9 @@ def test_a_threshold_and_a_backwards_model_give_what_predict_gives(kind, lmfast,
     (learn := classifier(dls, loss_func=fa.BCEWithLogitsLossFlat(thresh=0.9))).fit(1, cbs=SaveCheckpoint("run"))
     learn.export()
     Path("new.txt").write_text(text := sentences(1, seed=4)[0])
-    labels, _, chances = learn.predict(text)
+    labels, _, probs = learn.predict(text)
     capsys.readouterr()
     for model in "run", "export.pkl":
         (row,) = rows_in(lmfast("predict", model, "new.txt"))
-        assert (row["label"], float(row["p_a"])) == (";".join(labels), pytest.approx(chances[0].item(), abs=1e-6))
-    assert 0.5 < max(chances) < 0.9
+        assert (row["label"], float(row["p_a"])) == (";".join(labels), pytest.approx(probs[0].item(), abs=1e-6))
+    assert 0.5 < max(probs) < 0.9

@@ -140,8 +140,7 @@ def test_a_full_disk_costs_only_the_cache_of_compiled_code(monkeypatch):
 
 def test_another_hosts_recent_draft_is_left_alone():
     (draft := Path(f"{files.DRAFT_PREFIX}x")).mkdir()
-    (draft / "locked").touch()
-    (draft / "lock").write_text("process 7 on another-node")
+    (draft / "locked").write_text("another-node")
     files.sweep(Path())
     assert draft.exists()
     for path in *draft.iterdir(), draft:
@@ -150,7 +149,10 @@ def test_another_hosts_recent_draft_is_left_alone():
     assert not draft.exists()
 
 
-def test_a_log_gets_a_few_lines_of_progress(capsys):
+def test_a_log_gets_a_few_lines_of_progress(capsys, monkeypatch):
+    build_store(sentences(20), rules=[], tok=lambda texts: map(str.split, texts))
+    assert capsys.readouterr().out == ""  # a short job shows none
+    monkeypatch.setattr("fastai_lmfast.common.report.QUIET_SECONDS", 0)
     with use_settings(progress=True, n_workers=0):
         build_store(sentences(20_000), rules=[], tok=lambda texts: map(str.split, texts))
     assert 1 <= len(capsys.readouterr().out.splitlines()) <= 4

@@ -28,7 +28,7 @@ from fastai_lmfast import (
     SourceError,
     generate,
 )
-from fastai_lmfast.data.sorted import FastSortedDL
+from fastai_lmfast.data.sorted_dl import FastSortedDL
 
 D, FAULTS, NOTICE = FastTextDataLoaders, TESTS / "faults", "fastai's own loader"
 
@@ -300,8 +300,7 @@ def test_errors_name_the_cause_and_their_advice_works():
         (FastTextBlock.from_folder(path), fa.CategoryBlock), get_items=fa.get_files, get_y=fa.parent_label
     )
     assert len(block.dataloaders(path, bs=2).train_ds) == 4
-    with pytest.raises(SourceError, match="fastText's format"):
-        D.from_csv(FAULTS / "fasttext.txt")
+    assert D.from_csv(FAULTS / "fasttext.txt", valid_pct=0, bs=1).vocab[1] == ["boat", "cake", "old"]
     with pytest.raises(SourceError, match="Choose with label_col="):
         D.from_df(frame(), label_col="stars")
     with pytest.raises(ValueError, match="is_lm=True"):

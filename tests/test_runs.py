@@ -182,7 +182,7 @@ def test_a_second_job_is_refused_before_it_trains_and_ctrl_c_frees_the_folder():
     """
 
     def start_another(cb):
-        assert f"Another job (process {os.getpid()} " in run(other_job)
+        assert "Another job is training" in run(other_job)
         assert checkpoints() == []
         raise Crash
 
@@ -193,7 +193,7 @@ def test_a_second_job_is_refused_before_it_trains_and_ctrl_c_frees_the_folder():
     assert Checkpoint.open("run").meta["finished"]
 
 
-@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP])
 def test_a_file_system_without_locks(code, monkeypatch):
     def no_locks(*args):
         raise OSError(code, os.strerror(code))

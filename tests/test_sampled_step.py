@@ -26,10 +26,10 @@ from fastai_lmfast import (
     TokenPerplexity,
     TokenStore,
 )
-from fastai_lmfast.cli import train
 from fastai_lmfast.cli.main import main
-from fastai_lmfast.fit.loss import CrossEntropy, Fusion, linear_cross_entropy
-from fastai_lmfast.fit.lstm import lstm_in
+from fastai_lmfast.step.loss import CrossEntropy, Fusion, linear_cross_entropy
+from fastai_lmfast.step.lstm import lstm_in
+from fastai_lmfast.training import fitting as train
 
 V = 300
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")

@@ -23,7 +23,7 @@ from fastai_lmfast import (
     SaveCheckpoint,
     TokenLoss,
 )
-from fastai_lmfast.fit import loss as fused
+from fastai_lmfast.step import loss as fused
 
 DEVICES = ["cpu", GPU]
 
@@ -447,7 +447,7 @@ def test_the_kernel_compiles_for_an_h100():
         os.environ["TRITON_CACHE_DIR"] = "triton"
         import triton
         from triton.backends.compiler import GPUTarget
-        from fastai_lmfast.fit.kernel import _softmax
+        from fastai_lmfast.step.cuda.softmax import _softmax
         constants = dict(n=60008, block=8192, has_gradient=True)
         types = ["*fp16", "i32", "*i64", *["*fp32"] * 4, *["constexpr"] * 3]
         source = triton.compiler.ASTSource(_softmax, dict(zip(_softmax.arg_names, types)), constants)

@@ -18,7 +18,7 @@ from learners import with_special_case
 from fastai_lmfast import LMFastError, SourceError, TokenStore, build_store, read_articles
 from fastai_lmfast.text.fast import memo
 from fastai_lmfast.text.fast.shapes import named_runs
-from fastai_lmfast.text.kinds import recipe_of, saved_recipe
+from fastai_lmfast.text.kinds import saved_spec, spec_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Shuffling")
 HARD = json.loads((TESTS / "hard_texts.json").read_text())
@@ -33,7 +33,7 @@ def stock(lang):
 
 @cache
 def engine(lang):
-    return recipe_of(lang=lang).engine(is_small=False)
+    return spec_of(lang=lang).engine(is_small=False)
 
 
 def assert_same_tokens(texts, lang="en"):
@@ -254,11 +254,11 @@ def test_a_tokenizer_or_rule_of_the_wrong_shape(options, message):
 
 
 def test_a_file_cannot_name_code_to_run():
-    spec = dict(recipe_of().spec)
+    spec = dict(spec_of().spec)
     with pytest.raises(LMFastError, match="bind"):
-        saved_recipe({**spec, "rules": ["tokenize_folder"]}, {}).engine()
+        saved_spec({**spec, "rules": ["tokenize_folder"]}, {}).engine()
     with pytest.raises(ValueError, match="language code"):
-        saved_recipe({**spec, "lang": "en.examples"}, {}).engine()
+        saved_spec({**spec, "lang": "en.examples"}, {}).engine()
 
 
 def test_long_words_pass_below_the_limit_and_are_placed_above_it():

@@ -13,8 +13,8 @@ from test_step import DEVICES, CpuAutocast
 from torch import nn
 
 from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, LazyCheckpoint, SaveCheckpoint
-from fastai_lmfast.fit import graphs
-from fastai_lmfast.fit.loss import CrossEntropy, Fusion, linear_cross_entropy, softmax_by_torch
+from fastai_lmfast.step.cuda import graphs
+from fastai_lmfast.step.loss import CrossEntropy, Fusion, linear_cross_entropy, softmax_by_torch
 
 on_each_device = pytest.mark.parametrize("device", DEVICES)
 with_triton = pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.stand_in), GPU])
@@ -60,7 +60,7 @@ def with_all_else(learn):
     learn.fine_tune(1, 1e-2, cbs=fa.GradientAccumulation(12))
     learn.save("model")
     learn.export()
-    assert b"fastai_lmfast.fit.graphs" not in fa.Path("export.pkl").read_bytes()
+    assert b"fastai_lmfast.step.cuda.graphs" not in fa.Path("export.pkl").read_bytes()
 
 
 FITS = {"unfrozen": lambda learn: learn.fit(2, 1e-2), "frozen": frozen, "with all else": with_all_else}
@@ -86,9 +86,9 @@ def test_the_weights_are_the_plain_learners(kind, fit, precision, device, replay
 
 @pytest.mark.gpu
 def test_both_are_on_by_default_on_a_tested_device(replays, monkeypatch, capsys):
-    from fastai_lmfast.fit import kernel
+    from fastai_lmfast.step.cuda import softmax as kernel
 
-    monkeypatch.setattr("fastai_lmfast.callback.step.is_tested", lambda device: True)
+    monkeypatch.setattr("fastai_lmfast.callback.fast_step.is_tested", lambda device: True)
     calls, softmax = [], kernel.softmax_by_triton
     monkeypatch.setattr(kernel, "softmax_by_triton", lambda *args: calls.append(args) or softmax(*args))
     (learn := learner("lm", "cuda", FastStep())).fit(1)
@@ -160,7 +160,7 @@ def test_a_failure_is_an_error_if_demanded_and_one_notice_if_not(device, monkeyp
     st.sampled_from([torch.float32, torch.float16]),
 )  # fmt: skip
 def test_the_kernel_is_torchs_softmax(device, n_rows, n_tokens, smoothing, has_bias, dtype):
-    from fastai_lmfast.fit.kernel import softmax_by_triton
+    from fastai_lmfast.step.cuda.softmax import softmax_by_triton
 
     torch.manual_seed(n_rows)
     head, targets = nn.Linear(5, n_tokens, has_bias).to(device), torch.randint(n_tokens, [n_rows], device=device)

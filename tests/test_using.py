@@ -13,13 +13,11 @@ import pytest
 import torch
 from helpers import GOLDEN, sentences
 from learners import Crash, classifier, frame, lm, weights
-from test_cli import lmfast  # noqa: F401
 from test_huggingface import causal_lm_learner, tiny, tiny_dls
 
 from fastai_lmfast import Checkpoint, FastTextDataLoaders, SaveCheckpoint, generate
 from fastai_lmfast.cli.main import main
 
-# ruff: noqa: F811
 SMALL = ["--emb-sz", 16, "--n-hid", 16, "--n-layers", 1, "--epochs", 1, "--classifier-epochs", 2, "--seq-len", 12]
 
 
@@ -130,9 +128,9 @@ def test_predict_gives_the_probabilities_of_get_preds_from_every_kind_of_source(
     for model, source in [*(("run", source) for source in sources), ("export.pkl", ["new.csv"])]:
         lmfast("predict", model, *source, "--out", "said.jsonl")
         said = list(map(json.loads, Path("said.jsonl").read_text().splitlines()))
-        chances = torch.tensor([[row[f"p_{label}"] for label in dls.vocab[1]] for row in said[:-1]])
+        probs = torch.tensor([[row[f"p_{label}"] for label in dls.vocab[1]] for row in said[:-1]])
         assert not said[-1]["label"]
-        torch.testing.assert_close(chances, expected[:-1].as_subclass(torch.Tensor), atol=1e-5, rtol=0)
+        torch.testing.assert_close(probs, expected[:-1].as_subclass(torch.Tensor), atol=1e-5, rtol=0)
         assert said[1].get("n", 1) == ("1" if source == ["new.csv"] else 1)
         assert isinstance(said[0]["label"], list) == is_multi
     assert Checkpoint.open(GOLDEN / "run-0.2").labels is None

@@ -20,3 +20,12 @@ jobs:
       - name: Make room for two environments with torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: make test
+  floors:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-floors

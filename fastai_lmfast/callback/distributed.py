@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/callback/distributed.ipynb #f923d6b8
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(2)
-
 # %% ../../nbs/callback/distributed.ipynb #4db908bb
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +13,7 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.torch_core import defaults
 
-from fastai_lmfast.fit.group import rank_and_world
+from fastai_lmfast.common.ranks import rank_and_world
 
 # %% ../../nbs/callback/distributed.ipynb #75c99a2b
 class EnsureDistributed(Callback):

@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/callback/loop.ipynb #f955cb13
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(2)
-
 # %% ../../nbs/callback/loop.ipynb #7b42acb4
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,9 +15,9 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import MixedPrecision
 
-from fastai_lmfast.data.base import WholeBatchLoader
+from fastai_lmfast.common.patch import Patch
+from fastai_lmfast.data.batch_loader import BatchLoader
 from fastai_lmfast.data.control import StockControl, control_of
-from fastai_lmfast.fit.shadow import Shadow
 
 # %% ../../nbs/callback/loop.ipynb #ff2cf4dc
 def _with_events(learn: Any, body: Callable[[], None], event: str, *args: Any, **kwargs: Any) -> None:
@@ -50,8 +45,8 @@ class LoopCallback(Callback):
         self._join(self.learn)
 
     def _join(self, learn: Any) -> None:
-        if learn is not None and not isinstance(vars(learn).get("_with_events"), Shadow):
-            Shadow(learn, "_with_events", partial(_with_events, learn)).put()
+        if learn is not None and not isinstance(vars(learn).get("_with_events"), Patch):
+            Patch(learn, "_with_events", partial(_with_events, learn)).put()
 
     def _leave(self) -> None:
         if self.learn is not None and not any(isinstance(cb, LoopCallback) and cb is not self for cb in self.cbs):
@@ -81,7 +76,7 @@ def real_loader(dl: Any) -> Any:
     return dl.dl if type(dl).__name__ == "DistributedDL" else dl
 
 
-def control(dl: Any) -> WholeBatchLoader | StockControl:
+def control(dl: Any) -> BatchLoader | StockControl:
     "The control of the loader behind any wrappers."
     return control_of(real_loader(dl))
 

@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = ['TokenLoss', 'TokenPerplexity']
 
-# %% ../../nbs/callback/metrics.ipynb #c83747dd
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(2)
-
 # %% ../../nbs/callback/metrics.ipynb #b90eded8
 import math
 from typing import Any

@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = ['Throughput']
 
-# %% ../../nbs/callback/throughput.ipynb #5f63bbc8
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(2)
-
 # %% ../../nbs/callback/throughput.ipynb #33ecbf08
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +15,7 @@ from fastai.torch_core import item_find
 from fastcore.foundation import L
 
 from fastai_lmfast.callback.loop import FitCallback, LoopCallback
-from fastai_lmfast.fit.group import rank_and_world
+from fastai_lmfast.common.ranks import rank_and_world
 
 # %% ../../nbs/callback/throughput.ipynb #580037bf
 class Throughput(LoopCallback, FitCallback):

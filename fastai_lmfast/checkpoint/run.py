@@ -17,14 +17,13 @@ from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
 from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, first_whole, numbered
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.common.files import LockHeld, StrPath, as_path, drafted, locked, remove_folder, write_whole
+from fastai_lmfast.common.files import LockHeld, drafted, locked, remove_folder
 from fastai_lmfast.common.manifest import MANIFEST
 from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import CheckpointError
 
 # %% ../../nbs/checkpoint/run.ipynb #7032272b
 BEST = "best"
-TUNING = "tuning"  # the folder in which `lmfast train` works on an encoder, until it has finished
 Signature = dict[str, Any]  # all that tells one fit from another
 
 
@@ -72,61 +71,11 @@ class Run:
                     shutil.copyfile(folder / name, draft.folder / name)
                 draft.publish(target)
 
-
-def language_model_in(path: StrPath) -> Path:
-    "`lmfast train` keeps a classifier's language model in the run's folder `lm`. Any other path stands for itself."
-    folder = as_path(path)
-    is_classifiers = numbered(folder / "lm") and (not numbered(folder) or Checkpoint.open(folder).labels)
-    return folder / "lm" if is_classifiers else folder
-
-
-def run_or_its_start(path: str) -> Path:
-    "Until a classifier has a checkpoint, its run stands for its language model's, or for its encoder's fine-tuning."
-    folder = Path(path).expanduser()
-    stages = [stage for stage in (folder / "lm", folder / TUNING) if numbered(stage)]
-    return stages[0] if stages and not numbered(folder) else folder
-
-
-_GIVEN_UP = "given-up"
-
-
-def _newest_number(run: Path) -> int:
-    return max((int(folder.name) for folder in numbered(run)), default=0)
-
-
-def give_up(run: Path) -> None:
-    if number := _newest_number(run):
-        write_whole(run / _GIVEN_UP, str(number).encode())
-
-
-def is_given_up(run: Path) -> bool:
-    "Whether all the checkpoints in `run` are from before a `--no-resume`."
-    with suppress(OSError, ValueError):
-        if int((run / _GIVEN_UP).read_text()) == _newest_number(run):
-            return True
-        (run / _GIVEN_UP).unlink()
-    return False
-
-
-N_ULMFIT_FITS = 3  # of the command's AWD-LSTM classifier
-
-
-def finished_classifier(path: Path) -> Checkpoint:
-    "The checkpoint that `path` stands for. A run of `lmfast train` gives only its last."
-    is_run = (path / "lm").is_dir() or (path / TUNING).is_dir() or bool(numbered(path))
-    if not is_run:
-        return Checkpoint.open(path)
-    if numbered(path) and not is_given_up(path) and not (path / TUNING).is_dir():
-        checkpoint = Checkpoint.open(path)
-        n_fits = N_ULMFIT_FITS if (path / "lm").is_dir() else checkpoint.classifier.get("fits")
-        if not n_fits or (checkpoint.meta.get("finished") and checkpoint.meta.get("fit") == n_fits):
-            return checkpoint
-    raise CheckpointError(
-        f"The run in {path} was stopped before its classifier was finished. To finish it, run its lmfast train "
-        "command again, without --no-resume; or name one of its numbered checkpoints."
-    )
-
 # %% ../../nbs/checkpoint/run.ipynb #8ddf981a
+def another_job_in(run: Path) -> CheckpointError:
+    return CheckpointError(f"Another job is training in {run}. Wait for it to end, or use another folder.")
+
+
 class RunWriter(ExitStack):
     "The one writer of `run`, until it is closed."
 
@@ -138,10 +87,8 @@ class RunWriter(ExitStack):
             self._path.mkdir(parents=True, exist_ok=True)
             if not self.enter_context(locked(self._path / ".lock")):
                 warn(f"The file system of {self._path} has no locks, so nothing stops a second job from writing there.")
-        except LockHeld as holder:
-            raise CheckpointError(
-                f"Another job ({holder}) is training in {self._path}. Wait for it to end, or use another folder."
-            ) from None
+        except LockHeld:
+            raise another_job_in(self._path) from None
         except OSError as e:
             self.unwritable = CheckpointError(
                 f"Can't write in {self._path}: {e.strerror}. Check the folder's permissions, or use another folder."

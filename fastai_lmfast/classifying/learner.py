@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = ['SequenceClassifierLearner', 'sequence_classifier_learner']
 
-# %% ../../nbs/classifying/learner.ipynb #3e7e2e2d
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(2)
-
 # %% ../../nbs/classifying/learner.ipynb #a5ce7eca
 import json
 import os
@@ -33,15 +28,17 @@ from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import StrPath, as_path
-from fastai_lmfast.common.report import progress
-from fastai_lmfast.data.base import transforms_in
-from fastai_lmfast.data.control import about_classifier, label_names
-from fastai_lmfast.data.labelled import labels_of
-from fastai_lmfast.data.sorted import FastSortedDL
-from fastai_lmfast.data.transform import EncoderText, store_text_in
+from fastai_lmfast.common.patch import Patch
+from fastai_lmfast.common.ranks import from_first_process
+from fastai_lmfast.common.report import counted, progress, warn
+from fastai_lmfast.data.batch_loader import transforms_in
+from fastai_lmfast.data.control import classifier_metadata, label_names
+from fastai_lmfast.data.labelled_texts import labels_of
+from fastai_lmfast.data.sorted_dl import FastSortedDL
+from fastai_lmfast.data.store_text import EncoderText, store_text_in
 from fastai_lmfast.errors import check_switch
-from fastai_lmfast.fit.encoder import (
-    EncoderInput,
+from fastai_lmfast.pretrained.encoder import (
+    LARGE_VOCAB,
     encoder_groups,
     give_labels,
     head_layers,
@@ -50,15 +47,14 @@ from fastai_lmfast.fit.encoder import (
     save_encoder,
     with_head,
 )
-from fastai_lmfast.fit.group import from_first_process
-from fastai_lmfast.fit.head import Examples, Head, folds_of
-from fastai_lmfast.fit.pretrained import check_tokens_fit
-from fastai_lmfast.fit.shadow import Shadow
+from fastai_lmfast.pretrained.encoder_input import DeclaredReading, EncoderInput, declared_reading
+from fastai_lmfast.pretrained.head import Examples, Head, calibration, confidence_cap, folds_of
+from fastai_lmfast.pretrained.loading import check_tokens_fit
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.text.huggingface import HuggingFaceRecipe
+from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
 
 # %% ../../nbs/classifying/learner.ipynb #e23fc2cd
-LARGE_VOCAB = 100_000  # tokens; only a multilingual encoder has so many
+ENCODER_LR = 2e-4  # for fine-tuning under a fitted head
 
 
 def _text_of(dl: Any) -> Any:
@@ -88,14 +84,15 @@ class CallEncoder(LoopCallback):
     def do_batch(self, body: Callable[[], None]) -> None:
         if isinstance(self.learn.model, torch.nn.DataParallel):
             raise ValueError("An encoder can't run under parallel_ctx. Use distrib_ctx, with a process for each GPU.")
-        model, arguments = unwrapped(self.learn.model), self.learn.encoder_input.arguments
+        model, encoder_input = unwrapped(self.learn.model), self.learn.encoder_input
         forward = model.forward
 
         def call(*batch: torch.Tensor, **named: Any) -> Any:
-            # fastai passes a batch by position. A call by name is someone else's.
-            return forward(*batch, **named) if named else forward(**arguments(*batch), return_dict=True).logits.float()
+            if named:  # fastai passes a batch by position, so this is someone else's call
+                return forward(*batch, **named)
+            return encoder_input.logits(model, forward, encoder_input.arguments(*batch))
 
-        with Shadow(model, "forward", call):
+        with Patch(model, "forward", call):
             body()
 
 
@@ -109,14 +106,15 @@ class SequenceClassifierLearner(Learner):
     "The `Learner` that `sequence_classifier_learner` makes."
 
     has_new_head = False  # whether its head was drawn at random
+    has_fitted_head = False  # whether `fit_head` has made its head
 
     @property
     def encoder_input(self) -> EncoderInput:
         return cast(EncoderInput, _text_of(self.dls.train).encoder_input)
 
     @property
-    def about(self) -> dict[str, Any]:
-        return about_classifier(self.dls, self.model, self.loss_func) or {}
+    def metadata(self) -> dict[str, Any]:
+        return classifier_metadata(self.dls, self.model, self.loss_func) or {}
 
     # A loader may come from the `dls` that were given, which pad for an AWD-LSTM.
     def validate(self, ds_idx: int = 1, dl: Any = None, cbs: Any = None) -> Any:
@@ -134,7 +132,7 @@ class SequenceClassifierLearner(Learner):
         last, seen = last_layer(model)[1], []
         with (
             layer.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0])),
-            Shadow(last, "forward", lambda features: seen.pop()),  # so they come out as the logits
+            Patch(last, "forward", lambda features: seen.pop()),  # so they come out as the logits
             progress("embedding") if store.n_tokens > 30_000 else nullcontext(lambda share: None) as show,
         ):
             return self.encoder_input.outputs(model, store, show)
@@ -174,7 +172,7 @@ class SequenceClassifierLearner(Learner):
     def head(self) -> Head:
         layer = last_layer(unwrapped(self.model))[1]
         bias = None if layer.bias is None else layer.bias.detach().cpu().clone()
-        return Head(layer.weight.detach().cpu().clone(), bias, self.about["multi"])
+        return Head(layer.weight.detach().cpu().clone(), bias, self.metadata["multi"])
 
     @head.setter
     def head(self, head: Head) -> None:
@@ -185,17 +183,45 @@ class SequenceClassifierLearner(Learner):
         self.clear_new_head()
         examples = self.examples(0)
         folds = folds_of(examples.targets, self.dls.train.store.article_keys, self.dls.train.seed)
-        self.head = self.head.tuned(examples, folds).fitted(examples)
+        head = self.head.cross_validated(examples, folds)[0].fitted(examples)
+        if self.has_new_head:
+            head = head.times(confidence_cap(head(examples.features), len(folds), head.is_multi))
+        self.head, self.has_fitted_head = head, True
+
+    def fit_under_head(self, n_epochs: int, lr: float = ENCODER_LR, **kwargs: Any) -> None:
+        # One cycle for the whole model, gentle enough for a head that is fitted already.
+        self.create_opt()
+        self.opt.set_hypers(eps=1e-6)  # under a fitted head the gradients are small, and fastai's 1e-5 would damp them
+        lrs = [*[lr] * (len(self.opt.param_lists) - 1), lr / 10]
+        self.fit_one_cycle(n_epochs, np.array(lrs), **({"pct_start": 0.15} | kwargs))
+
+    def fine_tune(self, epochs: int, base_lr: float | None = None, *args: Any, **kwargs: Any) -> None:
+        "fastai's `fine_tune`. After `fit_head` there is no frozen stage, since that would wreck the fitted head."
+        if not self.has_fitted_head:
+            return cast(None, super().fine_tune(epochs, base_lr or 2e-3, *args, **kwargs))
+        if args or kwargs.keys() & {"freeze_epochs", "lr_mult"}:
+            raise ValueError("After fit_head there is no frozen stage, so leave out freeze_epochs and lr_mult.")
+        self.unfreeze()
+        self.fit_under_head(epochs, base_lr or self.lr, **kwargs)
 
     def calibrate(self) -> None:
         "Scale the head so that its probabilities are right on the validation rows. No text's likeliest label changes."
-        if not len((valid := self.examples(1)).targets):
-            raise ValueError("There are no validation rows to calibrate on. Make the loaders with a valid_pct above 0.")
-        self.head = self.head.times(self.head.scale_for(valid))
+        is_copy = np.isin(self.dls.valid.store.article_keys, self.dls.train.store.article_keys)
+        if is_copy.all():
+            raise ValueError(
+                "There are no validation rows to calibrate on, other than copies of training rows. Make the loaders "
+                "with a valid_pct above 0."
+            )
+        if is_copy.any():
+            warn(f"Calibrating without {counted(int(is_copy.sum()), 'validation row')} that the training rows repeat.")
+        head, valid = self.head, self.examples(1, np.flatnonzero(~is_copy))
+        self.head = head.times(calibration(head(valid.features), valid.targets, head.is_multi)[1])
 
     def save_pretrained(self, path: StrPath) -> None:
         "Write the model and its tokenizer, for `from_pretrained`, `pipeline` and `Classifier.open`."
-        from_first_process(partial(save_encoder, unwrapped(self.model), self.encoder_input, self.about, as_path(path)))
+        from_first_process(
+            partial(save_encoder, unwrapped(self.model), self.encoder_input, self.metadata, as_path(path))
+        )
 
 # %% ../../nbs/classifying/learner.ipynb #113eb5e6
 @delegates(Learner.__init__)  # type: ignore[untyped-decorator]
@@ -203,7 +229,9 @@ def sequence_classifier_learner(
     dls: DataLoaders,  # A classifier's, from this library, with the model's tokenizer as `tok_tfm`
     model: Any,  # A transformers encoder or classifier; or its name, its folder, or a run
     *,
-    max_len: int | None = None,  # Tokens that are read of a text; by default the tokenizer's limit
+    max_len: int | None = None,  # Tokens that are read of a text; by default the limit that the model declares
+    pooling: str
+    | None = None,  # "mean" or "max" of the tokens' outputs, or "token"; by default the model's own, at its own length
     train_embeddings: bool | None = None,  # Of the tokens; by default unless there are over 100,000
     **kwargs: Any,
 ) -> SequenceClassifierLearner:
@@ -211,27 +239,32 @@ def sequence_classifier_learner(
     if not (isinstance(dls, DataLoaders) and all(map(_text_of, dls.loaders))):
         raise TypeError(f"dls must be a classifier's loaders, such as FastTextDataLoaders, not {repr(dls)[:60]}")
     text = _text_of(dls.train)
-    recipe = text.preprocessor.recipe
-    if not isinstance(recipe, HuggingFaceRecipe) or recipe.spec["rules"] or text.backwards:
+    tok_spec = text.preprocessor.tok_spec
+    if not isinstance(tok_spec, HuggingFaceSpec) or tok_spec.spec["rules"] or text.backwards:
         raise ValueError(
             "An encoder reads its own tokenizer's ids. Make the loaders with the model's name or tokenizer as tok_tfm, "
             "and without rules or backwards."
         )
-    if not (about := about_classifier(dls, nn.Identity(), None)):
+    if not (metadata := classifier_metadata(dls, nn.Identity(), None)):
         raise ValueError(
             "The loaders have no labels. Give them a CategoryBlock, MultiCategoryBlock or RegressionBlock."
         )
-    model, has_head = load_encoder(model) if isinstance(model, str | os.PathLike) else with_head(model)
+    name = model if isinstance(model, str | os.PathLike) else None
+    model, has_head = load_encoder(name) if name else with_head(model)
+    declared = DeclaredReading(pooling) if pooling else declared_reading(model, name)
     check_tokens_fit(model, [dl.store for dl in dls.loaders])
-    encoder_input = EncoderInput.of(model, text.preprocessor, len(text.column_names) == 2, max_len)
+    encoder_input = EncoderInput.of(
+        model, text.preprocessor, len(text.column_names) == 2, max_len or declared.max_len, declared.pooling
+    )
     model.float().config.pad_token_id = encoder_input.pad_idx
-    if "labels" in about:
-        problem = f"{'multi' if about['multi'] else 'single'}_label_classification"
-        knows_labels = give_labels(model, list(map(str, about["labels"])), problem)
+    if "labels" in metadata:
+        problem = f"{'multi' if metadata['multi'] else 'single'}_label_classification"
+        knows_labels = give_labels(model, list(map(str, metadata["labels"])), problem)
     else:
         knows_labels = give_labels(model, [f"LABEL_{i}" for i in range(get_c(dls))], "regression")
     text = EncoderText(text, encoder_input, json.loads(model.config.to_json_string()))
     dls = type(dls)(*(_for_encoder(dl, text) for dl in dls.loaders), path=dls.path, device=dls.device)
+    encoder_input.warn_of_truncation()
     words = model.get_input_embeddings().weight
     if train_embeddings is None:  # Adam on them would be most of a step, and would part them from other languages'
         train_embeddings = len(words) <= LARGE_VOCAB and words.requires_grad

@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/classifying/lstm.ipynb #411231c3
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(2)
-
 # %% ../../nbs/classifying/lstm.ipynb #c1d9fa53
 import re
 from collections.abc import Sequence
@@ -27,14 +22,14 @@ from fastai.text.models.core import get_text_classifier
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.common.arrays import split_by
+from fastai_lmfast.common.devices import device_of
 from fastai_lmfast.common.files import replacing
 from fastai_lmfast.data.control import read_as_recorded
-from fastai_lmfast.data.text_loaders import FastTextDataLoaders
-from fastai_lmfast.data.transform import PAD_ID, end_token_for_padding
+from fastai_lmfast.data.store_text import PAD_ID, end_token_for_padding
+from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders
 from fastai_lmfast.errors import CheckpointError
-from fastai_lmfast.fit.devices import device_of
-from fastai_lmfast.fit.encoder import Text
-from fastai_lmfast.fit.pretrained import writing_in
+from fastai_lmfast.pretrained.encoder_input import Text
+from fastai_lmfast.pretrained.loading import writing_in
 from fastai_lmfast.read.columns import joined_text
 from fastai_lmfast.settings import use_settings
 from fastai_lmfast.store.core import TokenStore
@@ -58,56 +53,58 @@ class StoredLSTM:
     "The AWD-LSTM classifier in `checkpoint`."
 
     def __init__(self, checkpoint: Checkpoint, preprocessor: Preprocessor) -> None:
-        self._about, self._preprocessor, shapes = checkpoint.classifier, preprocessor, checkpoint.weights.shapes
+        self._metadata, self.preprocessor, shapes = checkpoint.classifier, preprocessor, checkpoint.weights.shapes
         head = {name: shape for name, shape in shapes.items() if name.startswith("1.layers.") and len(shape) == 2}
         # A layer of the head has one more part, and so other names, if it has dropout.
         output_p, *ps = (0.1 if name.endswith(".2.weight") else 0.0 for name in sorted(head))
         *lin_ftrs, self.n_out = (head[name][0] for name in sorted(head))
         config = awd_lstm_clas_config | lstm_sizes(checkpoint) | {"output_p": output_p}
-        options = {name: self._about.get(name) for name in ("seq_len", "max_len", "pad_idx", "y_range")}
+        options = {name: self._metadata.get(name) for name in ("seq_len", "max_len", "pad_idx", "y_range")}
         self.model = get_text_classifier(
             AWD_LSTM, len(preprocessor.vocab), self.n_out, config=config, lin_ftrs=lin_ftrs, ps=ps, **options
         )
         checkpoint.load_into(self.model.eval())
 
     def outputs(self, texts: Sequence[Text]) -> torch.Tensor:
-        about, device = self._about, device_of(self.model)
-        joined = [o if isinstance(o, str) else joined_text(o, about.get("mark_fields"), "pair", 0) for o in texts]
-        ids, lengths = self._preprocessor.encode_all(joined)
-        if (stand_in := about.get("stand_in", end_token_for_padding(self._preprocessor))) is not None:
+        metadata, device = self._metadata, device_of(self.model)
+        joined = [o if isinstance(o, str) else joined_text(o, metadata.get("mark_fields"), "pair", 0) for o in texts]
+        ids, lengths = self.preprocessor.encode_all(joined)
+        if (stand_in := metadata.get("stand_in", end_token_for_padding(self.preprocessor))) is not None:
             ids = np.where(ids == PAD_ID, stand_in, ids)
         store = TokenStore(Arrays.in_memory(split_by(ids, lengths), 0, None))
-        padding, bs = Padding(about["pad_idx"], True, about["seq_len"]), about.get("bs", BS)
+        padding, bs = Padding(metadata["pad_idx"], True, metadata["seq_len"]), metadata.get("bs", BS)
         order, scores = sorted_order(store.lengths, bs, None), torch.empty(len(texts), self.n_out)
         with torch.no_grad():
             for which in np.split(order, range(bs, len(order), bs)):
-                batch = padding.batch(store, which, padding.in_whole_chunks(int(lengths[which[0]])), about["backwards"])
+                batch = padding.batch(
+                    store, which, padding.in_whole_chunks(int(lengths[which[0]])), metadata["backwards"]
+                )
                 scores[which] = self.model(torch.from_numpy(batch).to(device))[0].cpu()
         return scores
 
     def loaders(self, rows: pd.DataFrame, labels: list[Any] | None, **options: Any) -> Any:
         "Loaders on a table's `text` and its next column, which read as this model does."
-        about, preprocessor = self._about, self._preprocessor
+        metadata, preprocessor = self._metadata, self.preprocessor
         dls = FastTextDataLoaders.from_df(
             rows,
-            y_block=label_block(labels, about["multi"]) if labels else RegressionBlock(self.n_out),
+            y_block=label_block(labels, metadata["multi"]) if labels else RegressionBlock(self.n_out),
             text_vocab=preprocessor.vocab,
-            tok_tfm=preprocessor.recipe,
-            seq_len=about["seq_len"],
-            backwards=about["backwards"],
+            tok_tfm=preprocessor.tok_spec,
+            seq_len=metadata["seq_len"],
+            backwards=metadata["backwards"],
             **options,
         )
-        read_as_recorded(dls, about)
+        read_as_recorded(dls, metadata)
         return dls
 
     def export(self, folder: Path) -> None:
         "Write fastai's `export.pkl`. A Learner needs loaders, and an export empties them, so two made-up rows serve."
-        about, labels = self._about, self._about.get("labels")
-        cell = [0.0] * self.n_out if not labels else labels[:1] if about["multi"] else labels[0]
+        metadata, labels = self._metadata, self._metadata.get("labels")
+        cell = [0.0] * self.n_out if not labels else labels[:1] if metadata["multi"] else labels[0]
         rows = pd.DataFrame({"text": ["a", "b"], "label": [cell] * 2, "is_valid": [False, True]})
         with use_settings(progress=False):
-            dls = self.loaders(rows, labels, valid_col="is_valid", bs=1, val_bs=about.get("bs", BS), device="cpu")
-        loss = BCEWithLogitsLossFlat(thresh=about.get("threshold", 0.5)) if about.get("multi") else None
+            dls = self.loaders(rows, labels, valid_col="is_valid", bs=1, val_bs=metadata.get("bs", BS), device="cpu")
+        loss = BCEWithLogitsLossFlat(thresh=metadata.get("threshold", 0.5)) if metadata.get("multi") else None
         with writing_in(folder), replacing(folder / "export.pkl") as aside:
             TextLearner(dls, self.model, loss_func=loss).export(aside)
 

@@ -45,9 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         _report("error", e)
         return 1
     except KeyboardInterrupt:
-        flag = " without --no-resume" if getattr(args, "no_resume", False) else ""
+        flag = " without --no-resume" if not getattr(args, "resume", True) else ""
         _report(
-            "interrupted", f"run the same command{flag} to go on" if args.command == "train" else "nothing was changed"
+            "interrupted", f"run the same command{flag} to resume" if args.command == "train" else "nothing was changed"
         )
         return 130
     return 0

@@ -10,7 +10,7 @@ import inspect
 import json
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import is_dataclass
 from functools import wraps
@@ -55,6 +55,18 @@ def arguments_for(function: Callable[..., Any], arguments: Mapping[str, Any]) ->
     parameters = inspect.signature(function).parameters.values()
     return {p.name: arguments[p.name] for p in parameters if p.name in arguments and p.default is not p.empty}
 
+
+def changed_arguments(arguments: Mapping[str, Any], *functions: Callable[..., Any]) -> dict[str, Any]:
+    "Those `arguments` that are optional parameters of `functions`, and differ from their defaults."
+    parameters = [p for function in functions for p in inspect.signature(function).parameters.values()]
+    given = [p for p in parameters if p.default is not p.empty and p.name in arguments]
+    return {
+        p.name: value
+        for p in given
+        if (value := arguments[p.name]) is not p.default
+        and not (isinstance(value, str | int | float) and value == p.default)
+    }
+
 # %% ../../nbs/common/arguments.ipynb #7d4b408b
 Spelling = Callable[[str, object], str]  # takes an option's name, and its value or `...`
 
@@ -84,7 +96,7 @@ def option(name: str, value: object = ...) -> str:
 
 def for_python(advice: str) -> str:
     "`advice`, or nothing for someone at a terminal."
-    return "" if _spelling.get() is as_flag else advice
+    return "" if option("any").startswith("--") else advice
 
 
 @contextmanager
@@ -95,3 +107,9 @@ def spelt(spelling: Spelling) -> Iterator[None]:
         yield
     finally:
         _spelling.reset(token)
+
+
+def renamed_options(**names: str) -> AbstractContextManager[None]:
+    "Call some options by other `names` in a block's messages, as a caller that hands them on does."
+    spelling = _spelling.get()
+    return spelt(lambda name, value: spelling(names.get(name, name), value))

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/common/files.ipynb #58705725
 import ctypes
 import errno
-import fcntl
 import os
 import re
 import shutil
@@ -16,90 +15,36 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 from fastai_lmfast.errors import LMFastError, without_credentials
 
-# %% ../../nbs/common/files.ipynb #3feb01d8
-_held: set[int] = set()  # file descriptors
-
-
-def _let_go() -> None:
-    while _held:
-        os.close(_held.pop())
-
-
-os.register_at_fork(after_in_child=_let_go)
-
-
+# %% ../../nbs/common/files.ipynb #5bcd7ac9
 class LockHeld(Exception):
-    "Someone else has the lock."
-
-
-def _name(pid: int) -> str:
-    return f"process {pid} on {socket.gethostname()}"
-
-
-def holder(path: Path) -> str:
-    "Who has the lock `path`, in words."
-    with suppress(OSError):
-        return path.read_text(errors="replace")[:200] or "another process"
-    return "another process"
-
-
-def _ancestors() -> Iterator[int]:
-    "The ids of this process's parent and, where the system has a `/proc`, of all further ones."
-    pid = os.getppid()
-    with suppress(OSError):
-        while pid:
-            yield pid
-            pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-
-
-def is_held_by_ancestor(path: Path) -> bool:
-    "Whether this process descends from the holder, who may well be waiting for it."
-    return holder(path) in map(_name, _ancestors())
-
-# %% ../../nbs/common/files.ipynb #2801a53d
-def _acquire(path: Path, wait: bool) -> int | None:
-    "The locked file's descriptor, or `None` on a file system without locks."
-    while True:
-        with ExitStack() as unless_locked:
-            fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            unless_locked.callback(os.close, fd)
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except BlockingIOError:
-                raise LockHeld(holder(path)) from None
-            except OSError:
-                path.unlink(missing_ok=True)
-                return None
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(fd), path.stat()):
-                    unless_locked.pop_all()
-                    return fd
+    "Another process or thread has the lock."
 
 
 @contextmanager
 def locked(path: Path, wait: bool = False) -> Iterator[bool]:
-    "Hold the lock `path` for a block, which is told `False` if the file system has no locks."
-    if (fd := _acquire(path, wait)) is None:
-        yield False
-        return
-    _held.add(fd)
+    "Hold the lock `path` for a block. The block gets `False` if the file system has no locks."
+    filelock = import_module("filelock")  # not at the top, so that opening a store doesn't wait for it
+    lock = filelock.FileLock(path, blocking=wait, thread_local=False)
     try:
-        with suppress(OSError):  # on a full disk the lock works without a name
-            os.ftruncate(fd, 0)
-            os.write(fd, _name(os.getpid()).encode())
-        yield True
+        lock.acquire()
+    except filelock.Timeout:
+        raise LockHeld(path) from None
+    except OSError as e:
+        if e.errno not in (errno.ENOLCK, errno.ENOTSUP):
+            raise
+    try:
+        yield lock.is_locked
     finally:
-        if fd in _held:  # not in a forked child
-            _held.remove(fd)
-            with suppress(OSError):
-                path.unlink()
-            os.close(fd)
+        with suppress(OSError):
+            path.unlink()  # a waiting process sees that its file is gone, and makes another
+        lock.release()
 
 # %% ../../nbs/common/files.ipynb #8cf72e72
 StrPath = str | os.PathLike[str]
@@ -172,8 +117,7 @@ class Draft:
 # %% ../../nbs/common/files.ipynb #69ef3130
 def _may_be_alive(scratch: Path) -> bool:
     "Whether another host has written here today. NFS can keep each host's locks to itself."
-    host = holder(scratch / "lock").partition(" on ")[2]
-    if host in ("", socket.gethostname()):
+    if (scratch / "locked").read_text(errors="replace") in ("", socket.gethostname()):
         return False
     return any(time.time() - path.stat().st_mtime < 24 * 3600 for path in [scratch, *scratch.rglob("*")])
 
@@ -198,7 +142,7 @@ def drafted(parent: Path, error: type[LMFastError]) -> Iterator[Draft]:
         draft = Draft(Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=parent)))
         with locked(draft.scratch / "lock") as has_lock:
             if has_lock:  # without one, nobody can tell that this writer has died, and the draft is never swept
-                (draft.scratch / "locked").touch()
+                (draft.scratch / "locked").write_text(socket.gethostname())
             draft.folder.mkdir()
             yield draft
     except OSError as e:
@@ -235,7 +179,7 @@ def replacing(path: Path) -> Iterator[Path]:
         aside.unlink(missing_ok=True)
 
 
-def write_whole(path: Path, *parts: bytes | memoryview) -> None:
+def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
     "Write a file that is either absent or complete."
     with replacing(path) as aside, aside.open("wb") as file:
         file.writelines(parts)

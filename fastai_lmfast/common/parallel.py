@@ -10,18 +10,16 @@ import gc
 import multiprocessing
 import os
 import pickle
-import queue
 import signal
 import sys
 import threading
-import traceback
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
-from itertools import count, islice
-from multiprocessing.connection import Connection, wait
+from itertools import islice
 from typing import Any
 
 import cloudpickle
@@ -63,107 +61,50 @@ def threads(job: Job, n_workers: int) -> Iterator[Submit]:
     finally:
         executor.shutdown(cancel_futures=True)
 
-# %% ../../nbs/common/parallel.ipynb #e5bc693c
-def _portable(error: BaseException) -> BaseException:
-    "`error`, or a stand-in if it wouldn't survive pickling."
-    try:
-        pickle.loads(cloudpickle.dumps(error))
-    except Exception:
-        return RuntimeError(f"{type(error).__name__}: {error}")
-    return error
+# %% ../../nbs/common/parallel.ipynb #c998e492
+_job: Job  # in a worker process, what it runs
 
 
-def _serve(job: Job, pipe: Connection, inherited: list[Connection]) -> None:
-    "A worker process's whole life."
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends us
+def _exit_with(parent: int) -> None:
+    "End this worker once its parent has gone. A parent that is killed can't end its workers itself."
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)
+
+
+def _start_worker(job: Job, parent: int) -> None:
+    global _job
+    _job = job
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends its workers
     gc.freeze()  # collecting the parent's objects would be slow, and would copy its pages
-    for parents_end in inherited:
-        parents_end.close()
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
-    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-
-    def carry(take: Callable[[], bytes], give: Callable[[bytes], None]) -> None:
-        with suppress(EOFError, OSError):
-            while True:
-                give(take())
-        os._exit(0)  # the parent has gone
-
-    # With a thread at each end of the pipe, neither the work nor the parent ever waits for the other to read.
-    for ends in (pipe.recv_bytes, inbox.put), (outbox.get, pipe.send_bytes):
-        threading.Thread(target=carry, args=ends, daemon=True).start()
-    sys.setswitchinterval(0.0005)  # they need the GIL for each piece of a large message
-    while True:
-        try:
-            outbox.put(cloudpickle.dumps((job(pickle.loads(inbox.get())), None)))
-        except Exception as e:
-            outbox.put(cloudpickle.dumps((_portable(e), traceback.format_exc())))
-
-# %% ../../nbs/common/parallel.ipynb #6e25afa0
-class _WorkerTraceback(Exception):
-    "Shows a worker's traceback above the error that it raised."
+    threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
 
 
-class _Worker:
-    def __init__(self, job: Job, siblings: list["_Worker"]) -> None:
-        method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-        context: Any = (
-            multiprocessing.get_context("fork")
-            if method == "fork"
-            else import_module("loky.backend.context").get_context("loky")
-        )
-        self.pipe, workers_end = context.Pipe()
-        inherited = [self.pipe, *(w.pipe for w in siblings)] if method == "fork" else []
-        self.process = context.Process(target=_serve, args=(job, workers_end, inherited), daemon=True)
-        self.process.start()
-        workers_end.close()
-
-    def send(self, item: Any) -> None:
-        with suppress(OSError):  # a dead worker is reported when its turn comes
-            self.pipe.send_bytes(pickle.dumps(item, pickle.HIGHEST_PROTOCOL))
-
-    def result(self) -> Any:
-        try:
-            if self.pipe not in wait([self.pipe, self.process.sentinel]):
-                raise EOFError
-            reply = self.pipe.recv_bytes()
-        except (EOFError, OSError):
-            self.process.join(5)
-            raise LMFastError(
-                f"A worker process died with exit code {self.process.exitcode}. It may have run out of memory. "
-                f"With {option('n_workers', 0)} the work runs here."
-            ) from None
-        value, trace = pickle.loads(reply)
-        if trace:
-            raise value from _WorkerTraceback(f"\n{trace}")
-        return value
-
-    def stop(self) -> None:
-        if self.process.is_alive():
-            os.kill(self.process.pid, signal.SIGKILL)  # loky's processes have no `kill`
-        self.process.join()
-        self.pipe.close()
+def _run_job(item: Any) -> Any:
+    return _job(item)
 
 
 @contextmanager
 def processes(job: Job, n_workers: int) -> Iterator[Submit]:
-    "A pool of processes, each started when its first item comes."
-    workers: list[_Worker] = []
-    turns = count()
-
-    def submit(item: Any) -> Callable[[], Any]:
-        turn = next(turns) % n_workers
-        if turn == len(workers):
-            workers.append(_Worker(job, workers))
-        workers[turn].send(item)
-        return workers[turn].result
-
+    "A pool of processes."
+    loky = import_module("loky")  # not at the top, since a small or cached build never needs it
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    context = multiprocessing.get_context("fork") if method == "fork" else loky.backend.get_context("loky")
+    executor = loky.ProcessPoolExecutor(
+        n_workers, context=context, initializer=_start_worker, initargs=(job, os.getpid())
+    )
     try:
-        yield submit
+        yield lambda item: executor.submit(_run_job, item).result
+    except loky.BrokenProcessPool as e:
+        raise LMFastError(
+            f"A worker process died. It may have run out of memory. With {option('n_workers', 0)} the work runs here."
+        ) from e
     finally:
-        for worker in workers:
-            worker.stop()
+        items_pipe = executor._call_queue._reader
+        executor.shutdown(kill_workers=True)
+        items_pipe.close()  # or loky's thread waits for ever to finish sending a large item to the killed workers
 
 # %% ../../nbs/common/parallel.ipynb #e88f6450
 def ordered_map(job: Job, items: Iterable[Any], n_workers: int, pool: Pool) -> Generator[Any, None, None]:
@@ -172,8 +113,10 @@ def ordered_map(job: Job, items: Iterable[Any], n_workers: int, pool: Pool) -> G
         yield from map(job, items)
         return
     items = iter(items)
-    with pool(job, n_workers) as submit:
-        pending = deque(map(submit, islice(items, n_workers * job.settings.prefetch)))
+    if not (first_items := list(islice(items, n_workers * job.settings.prefetch))):
+        return
+    with pool(job, min(n_workers, len(first_items))) as submit:
+        pending = deque(map(submit, first_items))
         while pending:
             result = pending.popleft()()
             pending.extend(map(submit, islice(items, 1)))

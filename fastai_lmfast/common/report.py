@@ -7,14 +7,15 @@ __all__ = []
 
 # %% ../../nbs/common/report.ipynb #25e22c34
 import html
+import logging
 import os
 import re
 import sys
 import tempfile
+import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -30,14 +31,30 @@ def warn(message: str, category: type[UserWarning] = UserWarning) -> None:
     warnings.warn(printable(message), category, stacklevel=level)
 
 
-def _is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+class _StdoutHandler(logging.Handler):
+    "Prints to `sys.stdout` as it is at that moment. A `StreamHandler` would miss `redirect_stdout`."
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), flush=True)
+
+
+logger = logging.getLogger("fastai_lmfast")
+logger.propagate = False  # or a program that has configured logging would show each notice twice
+if not logger.handlers:
+    logger.addHandler(_StdoutHandler())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+def shows_progress() -> bool:
+    "Whether this process shows notices and progress bars."
+    return get_settings().progress and os.environ.get("RANK", "0") == "0"
 
 
 def notice(message: str) -> None:
     "Tell the user what is being done."
-    if _is_first_process():
-        print(printable(message))
+    if shows_progress():
+        logger.info(printable(message))
 
 # %% ../../nbs/common/report.ipynb #c72f3d4f
 def can_redraw(stream: Any) -> bool:
@@ -45,23 +62,34 @@ def can_redraw(stream: Any) -> bool:
     return stream.isatty() or "ipykernel" in sys.modules
 
 
+QUIET_SECONDS = 1.0
+
+
 @contextmanager
 def progress(comment: str) -> Iterator[Callable[[float], None]]:
-    "A function that takes the share of the work done, and shows it if the settings allow."
-    if not (get_settings().progress and _is_first_process()):
-        yield lambda share: None
-    elif not can_redraw(sys.stdout):
-        log_once = cache(lambda quarters: quarters and print(f"{comment}: {25 * quarters}%", flush=True))
-        yield lambda share: log_once(int(4 * share))
-    else:
-        from fastprogress.fastprogress import progress_bar
+    "A function that takes the fraction of the work that is done, and shows it if the settings allow."
+    is_shown, started = shows_progress(), time.monotonic()
+    bar: Any = None
+    n_quarters = 0
 
-        bar = progress_bar(range(100), leave=False)
-        bar.comment = comment
-        bar.update(0)
-        try:
-            yield lambda share: bar.update(min(max(int(100 * share), 1), 99))  # 0 and 100 would restart and end the bar
-        finally:
+    def show(fraction: float) -> None:
+        nonlocal bar, n_quarters
+        if not is_shown or time.monotonic() - started < QUIET_SECONDS:
+            return
+        if can_redraw(sys.stdout):
+            if bar is None:
+                bar = import_module("fastprogress.fastprogress").progress_bar(range(100), leave=False)
+                bar.comment = comment
+                bar.update(0)
+            bar.update(min(max(int(100 * fraction), 1), 99))  # 0 and 100 would restart and end the bar
+        elif int(4 * fraction) > n_quarters:
+            n_quarters = int(4 * fraction)
+            notice(f"{comment}: {25 * n_quarters}%")
+
+    try:
+        yield show
+    finally:
+        if bar is not None:
             bar.on_iter_end()
 
 # %% ../../nbs/common/report.ipynb #f3bee10b
@@ -75,6 +103,12 @@ def as_text(rows: Mapping[str, str] | list[tuple[str, str]]) -> str:
     pairs = rows.items() if isinstance(rows, Mapping) else rows
     width = max(len(printable(name)) for name, _ in pairs)
     return "\n".join(f"{printable(name):<{width}}  {printable(value)}" for name, value in pairs)
+
+
+def table_row(cells: Iterable[Any], names: Iterable[str]) -> str:
+    "A row of fastai's table of metrics, for a log. `names` are its columns."
+    texts = (f"{cell:.6f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    return "  ".join(text.ljust(max(len(name), 8)) for text, name in zip(texts, names)).rstrip()
 
 
 def as_html(rows: Mapping[str, str]) -> str:

@@ -1,0 +1,5 @@
+"""fastai 2 loaders."""
+
+from fastai_lmfast.errors import require_fastai
+
+require_fastai(2)

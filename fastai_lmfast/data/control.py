@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/control.ipynb #dadca06e
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(2)
-
 # %% ../../nbs/data/control.ipynb #a86ed044
 import inspect
 import random
@@ -31,11 +26,12 @@ from fastai.text.models.core import SentenceEncoder
 from fastcore.foundation import L
 
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.data.base import Part, WholeBatchLoader, read_past, seeded, transform_name, transforms_in
-from fastai_lmfast.data.dataset import StoreDataset
-from fastai_lmfast.data.learner import text_vocab
-from fastai_lmfast.data.sorted import FastSortedDL
-from fastai_lmfast.data.transform import (
+from fastai_lmfast.common.ranks import rank_and_world
+from fastai_lmfast.data.batch_loader import BatchLoader, Part, read_past, seeded, transform_name, transforms_in
+from fastai_lmfast.data.learner_patches import text_vocab
+from fastai_lmfast.data.sorted_dl import FastSortedDL
+from fastai_lmfast.data.store_dataset import StoreDataset
+from fastai_lmfast.data.store_text import (
     EncoderText,
     StoreText,
     end_token_for_padding,
@@ -43,10 +39,9 @@ from fastai_lmfast.data.transform import (
     store_text_in,
     transformed,
 )
-from fastai_lmfast.fit.group import rank_and_world
-from fastai_lmfast.fit.schedule import Schedule, Window, usage
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.text.kinds import recipe_of
+from fastai_lmfast.stream.schedule import Schedule, Window, usage
+from fastai_lmfast.text.kinds import spec_of
 from fastai_lmfast.text.preprocessor import Preprocessor
 
 # %% ../../nbs/data/control.ipynb #86276e5c
@@ -64,7 +59,7 @@ def preprocessor_of(dataset: Any) -> Preprocessor | None:
         return ours.preprocessor
     vocab = next((t.vocab for t in transforms if isinstance(t, Numericalize)), None)
     tokenizer = next((t for t in transforms if isinstance(t, Tokenizer)), None)
-    return None if vocab is None else Preprocessor(vocab, tokenizer and recipe_of(tokenizer))
+    return None if vocab is None else Preprocessor(vocab, tokenizer and spec_of(tokenizer))
 
 
 def _label_transform(dls: Any, kind: type) -> Any:
@@ -96,7 +91,7 @@ def _plain(value: Any) -> Any:
 def other_blocks_identity(dl: Any) -> str:
     "A digest of what a text loader has beside its texts. Whole batches' labels are in its `data_identity` already."
     dataset = dl.dataset
-    is_known = isinstance(dl, WholeBatchLoader) and not dl.need_for_rows()
+    is_known = isinstance(dl, BatchLoader) and not dl.need_for_rows()
     if is_known or not (isinstance(dataset, Datasets) and preprocessor_of(dataset)):
         return ""
     with seeded():  # a getter may draw
@@ -104,42 +99,42 @@ def other_blocks_identity(dl: Any) -> str:
     return digest_of(_plain(cells))
 
 
-def about_classifier(dls: Any, model: Any, loss_func: Any) -> dict[str, Any] | None:
+def classifier_metadata(dls: Any, model: Any, loss_func: Any) -> dict[str, Any] | None:
     "What a checkpoint needs, besides the weights and the preprocessor, to label a text."
-    about: dict[str, Any]
+    metadata: dict[str, Any]
     if (labels := label_names(dls)) is not None:
-        about = {"labels": labels, "multi": type(_categories(dls)).__name__.endswith("MultiCategorize")}
+        metadata = {"labels": labels, "multi": type(_categories(dls)).__name__.endswith("MultiCategorize")}
     elif _label_transform(dls, RegressionSetup):
-        about = {"numbers": True}
+        metadata = {"numbers": True}
         if limits := next((m for m in model.modules() if isinstance(m, SigmoidRange)), None):
-            about["y_range"] = [float(limits.low), float(limits.high)]
+            metadata["y_range"] = [float(limits.low), float(limits.high)]
     else:
         return None
-    about["bs"] = dls.loaders[-1].bs
-    about["backwards"] = _is_backwards(dls.train_ds)
+    metadata["bs"] = dls.loaders[-1].bs
+    metadata["backwards"] = _is_backwards(dls.train_ds)
     if (text := store_text_in(dls.train_ds.tls[0])) and text.stand_in is not None:
-        about["stand_in"] = text.stand_in
+        metadata["stand_in"] = text.stand_in
     valid = dls.loaders[-1]
     of_ids = list(dropwhile(lambda f: not isinstance(f, StoreText | Numericalize), _transforms(dls.train_ds)))[1:]
     changing = [f for pipeline in (of_ids, valid.after_item, valid.after_batch) for f in transforms_in(pipeline)]
     if own := [name for f in changing if f.split_idx != 0 and (name := transform_name(f)) != "reverse_text"]:
-        about["transforms"] = own
+        metadata["transforms"] = own
     if isinstance(threshold := getattr(loss_func, "thresh", None), float):
-        about["threshold"] = threshold
+        metadata["threshold"] = threshold
     if text and text.marks_fields is not None:
-        about["mark_fields"] = text.marks_fields
+        metadata["mark_fields"] = text.marks_fields
     if text and text.column_names:
-        about["text_col"] = list(map(str, text.column_names))
+        metadata["text_col"] = list(map(str, text.column_names))
     for encoder in (module for module in model.modules() if isinstance(module, SentenceEncoder)):
-        about |= {"seq_len": encoder.bptt, "max_len": encoder.max_len, "pad_idx": encoder.pad_idx}
-    return about | (dict(text.noted) if text else {}) | (text.about if isinstance(text, EncoderText) else {})
+        metadata |= {"seq_len": encoder.bptt, "max_len": encoder.max_len, "pad_idx": encoder.pad_idx}
+    return metadata | (dict(text.noted) if text else {}) | (text.about if isinstance(text, EncoderText) else {})
 
 
-def read_as_recorded(dls: Any, about: Mapping[str, Any]) -> None:
-    "Make a classifier's loaders use the stand-in for padding that a checkpoint, which says `about`, was trained with."
-    text = store_text_in(dls.train_ds.tls[0]) if about and isinstance(dls.train_ds, Datasets) else None
+def read_as_recorded(dls: Any, metadata: Mapping[str, Any]) -> None:
+    "Make a classifier's loaders read the padding's id as the checkpoint with that `metadata` did."
+    text = store_text_in(dls.train_ds.tls[0]) if metadata and isinstance(dls.train_ds, Datasets) else None
     if text and text.stand_in is not None:
-        recorded = about.get("stand_in", end_token_for_padding(text.preprocessor))
+        recorded = metadata.get("stand_in", end_token_for_padding(text.preprocessor))
         if recorded is not None and recorded != text.stand_in:
             text.stand_in = recorded
             for dl in dls.loaders:
@@ -256,5 +251,5 @@ class StockControl:
         return read_past(batches, done)
 
 
-def control_of(dl: Any) -> WholeBatchLoader | StockControl:
-    return dl if isinstance(dl, WholeBatchLoader) else StockControl(dl)
+def control_of(dl: Any) -> BatchLoader | StockControl:
+    return dl if isinstance(dl, BatchLoader) else StockControl(dl)

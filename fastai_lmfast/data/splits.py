@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/splits.ipynb #cfad18ed
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(2)
-
 # %% ../../nbs/data/splits.ipynb #8ab505e9
 import os
 from collections.abc import Iterable, Sequence

@@ -42,12 +42,6 @@ def _matches(columns: Sequence[Any], name: str) -> list[int]:
     return exact or [i for i, column in enumerate(columns) if loose(column) == loose(name)]
 
 
-_FASTTEXT = (
-    "That is fastText's format, in which each line starts with its labels. "
-    "Save it as a CSV file with one column for the text and one for the labels"
-)
-
-
 def choose_columns(columns: Sequence[Any], wanted: list[Column], where: object, name: str = "text_col") -> list[int]:
     "The positions of the `wanted` columns; by default the only column, or the one called `text`."
     named = [i for i, column in enumerate(columns) if str(column).strip()]
@@ -62,8 +56,7 @@ def choose_columns(columns: Sequence[Any], wanted: list[Column], where: object, 
         if len(found) != 1:
             listing = ", ".join(repr(str(c)[:40]) for c in columns[:30])
             problem = f"{len(found)} columns called {column!r}" if found else f"no column {column!r}"
-            way_out = _FASTTEXT if listing.startswith("'__label__") else f"Choose with {option(name)}"
-            raise SourceError(f"{where} has {problem}. Its columns are {listing}. {way_out}.")
+            raise SourceError(f"{where} has {problem}. Its columns are {listing}. Choose with {option(name)}.")
         positions += found
     return positions
 
@@ -94,6 +87,29 @@ def is_conversation(cell: Any) -> bool:
     return (
         isinstance(cell, list) and bool(cell) and isinstance(cell[0], Mapping) and {"role", "content"} <= set(cell[0])
     )
+
+
+def one_text_a_record(records: Iterable[tuple[int, Any]], wanted: list[Column]) -> Iterator[tuple[int, Any]]:
+    "`records`, with a copy of a record for each text that it lists, as a chatbot's intent lists its phrases."
+    records = iter(records)
+    head, names = list(islice(records, 1000)), set(map(loose, wanted or ["text"]))
+
+    def listed(record: Any) -> tuple[Any, list[str]] | None:
+        for key, cell in record.items() if isinstance(record, Mapping) and len(names) == 1 else ():
+            if isinstance(cell, list) and loose(key) in names and all(isinstance(text, str) for text in cell):
+                return key, cell
+        return None
+
+    # A list of single words may be the tokens of one text, so that is left for `joined_text` to refuse.
+    lists = filter(None, (listed(record) for _, record in head))
+    if not any(len(text.split()) > 1 for _, texts in lists for text in texts):
+        yield from chain(head, records)
+        return
+    for number, record in chain(head, records):
+        if found := listed(record):
+            yield from ((number, {**record, found[0]: text}) for text in found[1])
+        else:
+            yield number, record
 
 
 def record_rows(records: Iterable[tuple[int, Any]], wanted: list[Column], where: object) -> Cells:

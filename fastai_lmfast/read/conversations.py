@@ -141,16 +141,16 @@ class Conversations(Source):
         self._source = cast(Files | Items, given if isinstance(given, Source) else open_source(given, reading))
         super().__init__(self._source.name, reading)
 
-    def whole_records(self) -> Iterator[tuple[int, Any]]:
+    def raw_records(self) -> Iterator[tuple[int, Any]]:
         keys = [c for c in self.reading.columns if isinstance(c, str)] or [*_LISTS, *chain(*_PAIRS)]
-        return self._source.whole_records(keys)
+        return self._source.raw_records(keys)
 
     def fault(self, origin: int, cause: Unreadable) -> SourceError:
         return SourceError(f"{self._source.place(origin)}: {cause}. Mend or remove that record.")
 
     def each(self) -> Iterator[tuple[int, Conversation]]:
         "Each conversation, with its origin."
-        for origin, record in self.whole_records():
+        for origin, record in self.raw_records():
             try:
                 yield origin, Conversation.of(plain(record), self.reading.columns)
             except Unreadable as e:
@@ -161,7 +161,7 @@ class Conversations(Source):
     def digest(self) -> str:
         if isinstance(self._source, Files):
             return self._source.digest()
-        records = [record for _, record in self.whole_records()]
+        records = [record for _, record in self.raw_records()]
         return xxhash.xxh3_128_hexdigest(json.dumps([self.reading.key(), records], default=plain).encode())
 
     def stamp(self) -> str | None:
@@ -173,5 +173,5 @@ class Conversations(Source):
     def place(self, origin: int) -> str:
         return self._source.place(origin)
 
-    def share_read(self) -> float:
-        return self._source.share_read()
+    def fraction_read(self) -> float:
+        return self._source.fraction_read()

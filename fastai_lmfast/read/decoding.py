@@ -135,6 +135,13 @@ def _guesses(sample: bytes) -> Any:
     return chardet.detect_all(sample, ignore_threshold=True, max_bytes=1 << 20, **options)
 
 
+def _non_ascii_lines(sample: bytes) -> Iterator[bytes]:
+    "The lines of `sample` that aren't ASCII, without the middle of any long ASCII stretch in them."
+    for line in sample.splitlines():
+        if not line.isascii():
+            yield re.sub(rb"[\0-\x7f]{200,}", lambda stretch: stretch[0][:20] + stretch[0][-20:], line)
+
+
 def _encoding_of(sample: bytes, given: str | None, where: str, note: Note) -> str:
     is_utf8 = _is_mostly_utf8(sample)
     if is_utf8 and not given and not _is_binary(sample):  # as nearly always; asking would take longer than tokenising
@@ -142,7 +149,7 @@ def _encoding_of(sample: bytes, given: str | None, where: str, note: Note) -> st
     # Text may well start with "BM" or "MZ", which `chardet` takes for a picture's or a program's signature.
     # And a few accents would drown in plain lines.
     is_marked = _is_binary(sample) or sample.startswith((*_BOMS, b"%PDF-"))
-    shown = sample if is_marked else b"\n".join([b"\n", *(line for line in sample.splitlines() if not line.isascii())])
+    shown = sample if is_marked else b"\n".join([b"\n", *_non_ascii_lines(sample)])
     found, *others = _guesses(shown)
     encoding, is_known_format = found["encoding"], found["mime_type"] not in _NO_FORMAT
     if given and not sample.startswith(_BOMS) and not is_known_format:

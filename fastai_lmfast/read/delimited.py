@@ -206,28 +206,42 @@ def _find_layout(samples: dict[str, list[Row]], names: set[str]) -> tuple[str, i
     return best.delimiter if best.minus_width < -1 else _NO_DELIMITER, best.header_line, bool(named)
 
 
-def _without_last_delimiters(header: list[str], sample: list[Row]) -> list[str]:
-    "`header`, without the columns that are only there because each line ends in the delimiter."
+def _named_width(header: list[str], sample: list[Row]) -> int:
+    "The width of `header` without its last columns, if those have no name and few rows use them."
     width = len(header)
     while width > 1 and not header[width - 1].strip():
         if 2 * sum(bool(_filled(cells[width - 1 : width])) for _, cells in sample) >= len(sample) - 1:
             break
         width -= 1
-    return header[:width]
+    return width
 
 
-def _body(rows: Iterator[Row], header: list[str], delimiter: str, where: object) -> Iterator[Row]:
-    width = len(header)
+def _too_wide(row: Row, expected: str, delimiter: str, where: object) -> SourceError:
+    return SourceError(
+        f"{where}, line {row[0]:,} has {len(row[1])} cells, but {expected}. Put quotation marks around text that "
+        f"holds {delimiter!r}, or name the file's own with {option('quotechar')} or {option('delimiter')}."
+    )
+
+
+def _check_first_row(first: Row, sample: list[Row], delimiter: str, where: object) -> None:
+    "Without a header, the first row gives the table's width. Raise if it alone is wider than the rest."
+    widths = [len(cells) for number, cells in sample if number > first[0]]
+    if len(widths) >= 3 and len(set(widths)) == 1 and widths[0] > 1 and _filled(first[1][widths[0] :]):
+        raise _too_wide(first, f"the other rows have {widths[0]}", delimiter, where)
+
+
+def _body(
+    rows: Iterator[Row], header: list[str], width: int, delimiter: str, where: object, note: Note
+) -> Iterator[Row]:
+    "The `rows`, each cut or padded to `width` cells."
     for number, cells in rows:
-        if width > 1 and cells[0].lstrip("\ufeff") == header[0] and cells[1:width] == header[1:]:
+        if width > 1 and cells[0].lstrip("\ufeff") == header[0] and cells[1:width] == header[1:width]:
             continue  # files that were joined end to end each brought their header
         if len(cells) != width:
             if _filled(cells[width:]):
-                raise SourceError(
-                    f"{where}, line {number:,} has {len(cells)} cells, but the header has {width}. Put quotation marks "
-                    f"around text that holds {delimiter!r}, "
-                    f"or name the file's own with {option('quotechar')} or {option('delimiter')}."
-                )
+                if len(cells) > len(header):
+                    raise _too_wide((number, cells), f"the header has {len(header)}", delimiter, where)
+                note("unnamed", number)
             cells = cells[:width] + [""] * (width - len(cells))
         yield number, cells
 
@@ -270,10 +284,11 @@ def delimited_table(
                 f"{where} has no header, and a space follows {delimiter!r} in every row, as it would in a text. "
                 f"If it parts cells, pass {option('delimiter', delimiter)}; if not, {option('delimiter', chr(9))}."
             )
+        _check_first_row((number, header), sample, delimiter, where)
         rows = chain([(number, header)], rows)
         header = [_NO_DELIMITER] * len(header)  # which no row repeats
-        return [str(i) for i in range(len(header))], _body(rows, header, delimiter, where)
+        return [str(i) for i in range(len(header))], _body(rows, header, len(header), delimiter, where, note)
     if dialect.header == "infer" and not named and "text" not in map(loose, header):
         note("header", number)
-    header = _without_last_delimiters(header, sample)
-    return header, _body(rows, header, delimiter, where)
+    width = _named_width(header, sample)
+    return header[:width], _body(rows, header, width, delimiter, where, note)

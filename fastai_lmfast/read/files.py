@@ -24,7 +24,7 @@ from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import SourceError, import_extra, without_credentials
-from fastai_lmfast.read.columns import Column, choose_columns, joined_text, loose, record_rows
+from fastai_lmfast.read.columns import Column, choose_columns, joined_text, loose, one_text_a_record, record_rows
 from fastai_lmfast.read.cutting import CUTTERS, between_markers, lines_of, split_at
 from fastai_lmfast.read.decoding import CHUNK_BYTES, chunks_of, text_of
 from fastai_lmfast.read.delimited import delimited_table
@@ -55,6 +55,7 @@ def _text(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool) -> 
 
 def _json(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool) -> Rows:
     records = json_records(text_of(raw, how.encoding, how.errors, where, note), how.field, how.columns, where)
+    records = one_text_a_record(records, how.columns)
     if not whole:
         yield from ((number, texts, {}, ()) for number, texts in record_rows(records, how.columns, where))
         return
@@ -67,7 +68,25 @@ def _json(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool) -> 
         yield number, texts, cells, list(cells) if is_only_text and len(names) < len(cells) else names
 
 
+def is_fasttext(raw: IO[bytes], where: str) -> bool:
+    "Whether each line starts with its labels and a space, as in `__label__boat The sail is up`."
+    return bool(re.match(rb"(\xef\xbb\xbf)?\s*__label__[^\s,;|]+[ \t]", next(chunks_of(raw, where), b"")))
+
+
+def _fasttext(raw: IO[bytes], how: Reading, where: str, note: Note) -> Rows:
+    "fastText's format, as a table with the columns `text` and `label`."
+    names = [["text", "label"][i] for i in choose_columns(["text", "label"], how.columns, where)]
+    for number, line in split_at("\n", text_of(raw, how.encoding, how.errors, where, note), where):
+        if line.strip():
+            labels, text = re.findall(r"__label__(\S+)", line), re.sub(r"__label__\S+\s*", "", line).strip()
+            cells = {"text": text, "label": labels if labels[1:] else "".join(labels)}
+            yield number, [cells[name] for name in names], cells, names
+
+
 def _delimited(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool, is_tsv: bool) -> Rows:
+    if is_fasttext(raw, where):
+        yield from _fasttext(raw, how, where, note)
+        return
     lines = lines_of(text_of(raw, how.encoding, how.errors, where, note), where)
     header, rows = delimited_table(lines, is_tsv, how.dialect, how.columns, where, note)
     positions, expected = choose_columns(header, how.columns, where) if header else [], None
@@ -87,7 +106,8 @@ def _parquet(raw: IO[bytes], how: Reading, where: str, note: Note, whole: bool) 
         columns = [c for c in table.schema_arrow.names if not c.startswith("__index_level_")]
         names = [columns[i] for i in choose_columns(columns, how.columns, where)]
         batches = table.iter_batches(256, columns=columns if whole else list(set(names)))
-        for number, cells in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+        records = enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1)
+        for number, cells in one_text_a_record(records, list(names)):
             yield number, [cells[name] for name in names], cells, names
     except (arrow.ArrowException, OSError) as e:
         raise SourceError(f"Can't read {where} as Parquet: {e}") from None
@@ -193,7 +213,7 @@ class Files(Source):
                 cells = {name: without_half_pairs(o) if isinstance(o, str) else o for name, o in cells.items()}
             yield Row(origin, text, cells, names)
 
-    def whole_records(self, keys: Sequence[Column]) -> Iterator[tuple[int, Any]]:
+    def raw_records(self, keys: Sequence[Column]) -> Iterator[tuple[int, Any]]:
         "Each record of the tables, with its origin, and no cell taken for text. A record has one of `keys`."
         how = replace(self.reading, columns=self.reading.columns or [0])
         for i, (file, kind) in enumerate(zip(self.files, self.formats)):
@@ -213,7 +233,7 @@ class Files(Source):
         unit = "row" if self.formats[i] == "parquet" else "line"
         return f"{self.files[i].name}, {unit} {number:,}" if number else self.files[i].name
 
-    def share_read(self) -> float:
+    def fraction_read(self) -> float:
         i, raw = self._current
         at = self._ends[i] + raw.tell() if raw and not raw.closed else self._ends[i + 1]
         return min(at, self._ends[i + 1]) / (self._ends[-1] or 1)

@@ -18,8 +18,18 @@ import xxhash
 
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import SourceError, without_credentials
-from fastai_lmfast.read.columns import Cells, Column, choose_columns, is_conversation, join_rows, record_rows
-from fastai_lmfast.read.files import open_files
+from fastai_lmfast.read.columns import (
+    Cells,
+    Column,
+    choose_columns,
+    is_conversation,
+    join_rows,
+    joined_text,
+    one_text_a_record,
+    record_rows,
+)
+from fastai_lmfast.read.files import Row, open_files
+from fastai_lmfast.read.json_values import plain
 from fastai_lmfast.read.notes import Records
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source
@@ -58,6 +68,10 @@ def _replay(path: Path) -> Records:
             yield number, file.read(size).decode(errors="surrogatepass")
 
 # %% ../../nbs/read/items.ipynb #28d5bfa8
+class Locations(tuple[str, ...]):
+    "Strings that are paths, globs or URLs. A plain list of strings is a list of texts."
+
+
 class Items(Source):
     "A DataFrame, or an iterable of texts or of records."
 
@@ -74,7 +88,7 @@ class Items(Source):
         whose = " of a DataFrame" if is_frame(self._items) else ""
         return f"{counted(self._total, self._unit)}{whose}"
 
-    def _rows(self) -> Cells:
+    def _text_cells(self) -> Cells:
         items, wanted = self._items, self.reading.columns
         if is_frame(items):
             return enumerate(zip(*(items.iloc[:, i] for i in choose_columns(list(items.columns), wanted, self.name))))
@@ -86,11 +100,22 @@ class Items(Source):
         elif type(self._items) is list and set(map(type, self._items)) == {str} and not self.reading.mark_fields:
             records = enumerate(self._items)  # the commonest source needs no look at its cells
         else:
-            records = join_rows(self._rows(), self.reading.mark_fields, f"{self.name}, {self._unit}")
+            records = join_rows(self._text_cells(), self.reading.mark_fields, f"{self.name}, {self._unit}")
         for self._at, text in records:
             yield self._at, text
 
-    def whole_records(self, keys: Sequence[Column]) -> Iterator[tuple[int, Any]]:
+    def rows(self) -> Iterator[Row]:
+        "Each row of a DataFrame with all its cells, also if its text is blank."
+        names = list(map(str, self._items.columns))
+        text_names = [names[i] for i in choose_columns(names, self.reading.columns, self.name)]
+        records = (dict(zip(names, map(plain, cells))) for cells in self._items.itertuples(index=False, name=None))
+        for number, cells in one_text_a_record(enumerate(records), list(text_names)):
+            text = joined_text(
+                [cells[name] for name in text_names], self.reading.mark_fields, f"{self.name}, row", number
+            )
+            yield Row(number, text if text.isascii() else self.mended(text, number), cells, text_names)
+
+    def raw_records(self, keys: Sequence[Column]) -> Iterator[tuple[int, Any]]:
         "Each row or item as it is, with its origin."
         records = self._items.to_dict("records") if is_frame(self._items) else self._items
         for self._at, record in enumerate(records):
@@ -104,7 +129,7 @@ class Items(Source):
     def place(self, origin: int) -> str:
         return f"{self.name}, {self._unit} {origin:,}"
 
-    def share_read(self) -> float:
+    def fraction_read(self) -> float:
         return self._at / max(self._total, 1)
 
     def digest(self) -> str:
@@ -118,10 +143,22 @@ def _is_address(item: object) -> bool:
     return isinstance(item, str) and bool(re.fullmatch(r"\w+://\S+|\S*\*\S*\.\w+", item) or os.path.isdir(item))
 
 
+def locations_in(source: Any) -> Locations | None:
+    "The paths, globs or URLs that `source` is, or `None` if it is data in memory."
+    if isinstance(source, str | os.PathLike):
+        return Locations([os.fspath(source)])
+    if not (isinstance(source, list | tuple) and source and all(isinstance(o, str | os.PathLike) for o in source)):
+        return None
+    are_files = all(isinstance(o, os.PathLike) or _is_address(o) or os.path.isfile(o) for o in source)
+    return Locations(map(os.fspath, source)) if are_files or isinstance(source, Locations) else None
+
+
 def open_source(source: Any, reading: Reading) -> Source:
     "The `Source` for a path, a glob, a URL, a list of `Path`s, a DataFrame or an iterable of texts."
     if isinstance(source, str | os.PathLike):
         return open_files([source], reading)
+    if isinstance(source, Locations):
+        return open_files(source, reading)
     if isinstance(source, bytes | Mapping) or not isinstance(source, Iterable):
         raise TypeError(f"source must be a path, a list of Paths, a DataFrame or texts, not {repr(source)[:60]}")
     if is_frame(source):

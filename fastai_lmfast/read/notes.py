@@ -36,6 +36,11 @@ def _wording(kind: str) -> tuple[str, str]:
             "Read the quotation marks of {count} as text, not as CSV quoting; the first is {place}. "
             f"If a TSV file's marks are quoting, pass {option('quotechar', chr(34))}.",
         ),
+        "unnamed": (
+            "row",
+            "Left out the cells of {count} in columns that have no name; the first is {place}. If they belong to "
+            "the text, put quotation marks around it.",
+        ),
         "title": ("line", "Skipped {count} above the header as a title; the first is {place}."),
         "header": (
             "line",

@@ -46,7 +46,7 @@ class Source:
         "An origin in words."
         raise NotImplementedError
 
-    def share_read(self) -> float:
+    def fraction_read(self) -> float:
         "How far the current pass has got."
         raise NotImplementedError
 
@@ -105,8 +105,8 @@ class Subset(Source):
     def place(self, origin: int) -> str:
         return self._whole.place(origin)
 
-    def share_read(self) -> float:
-        return self._whole.share_read()
+    def fraction_read(self) -> float:
+        return self._whole.fraction_read()
 
     def digest(self) -> str:
         return self._whole.digest() + xxhash.xxh3_128_hexdigest(self._mask.tobytes())

@@ -21,25 +21,25 @@ from fastai_lmfast.common.files import StrPath, as_path, drafted
 from fastai_lmfast.common.report import counted, progress, warn
 from fastai_lmfast.errors import SourceError, StoreError
 from fastai_lmfast.read.conversations import Conversations, Unreadable
-from fastai_lmfast.read.items import open_source
+from fastai_lmfast.read.items import Locations, locations_in, open_source
 from fastai_lmfast.read.notes import Notes
 from fastai_lmfast.read.reading import Reading, reading_of
 from fastai_lmfast.read.source import Source
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.store.cache import Cache, load_array, save_array
+from fastai_lmfast.store.cache import StoreCache, load_array, save_array
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.format import STORE, WITH_MASK, ids_key
-from fastai_lmfast.store.options import BuildOptions, build_options, recipe_and_options
+from fastai_lmfast.store.format import STORE, WITH_MASK, ids_key, is_store
+from fastai_lmfast.store.options import BuildOptions, build_options, spec_and_options
 from fastai_lmfast.store.tokenize import Workers, text_batches, write_store
 from fastai_lmfast.store.writer import StoreWriter, publish_store
 from fastai_lmfast.text.chat import ChatTemplate
-from fastai_lmfast.text.huggingface import HuggingFaceRecipe, is_huggingface
-from fastai_lmfast.text.kinds import recipe_of
+from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec, is_huggingface
+from fastai_lmfast.text.kinds import spec_of
 from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.recipe import Recipe
+from fastai_lmfast.text.spec import TokenizerSpec
 
 # %% ../../nbs/store/build.ipynb #8ab2cd6b
-READER_VERSION = 4  # part of every key: raise it when the same file comes to give other articles or tokens
+READER_VERSION = 5  # part of every key: raise it when the same file comes to give other articles or tokens
 
 
 class Built(NamedTuple):
@@ -49,7 +49,7 @@ class Built(NamedTuple):
     origins: Array
 
 
-def _content_digest(source: Source, cache: Cache) -> str:
+def _content_digest(source: Source, cache: StoreCache) -> str:
     "The digest of `source`, without reading it if nothing has touched it since the last time."
     stamp = source.stamp()
     if stamp and (known := cache.record(stamp).get("digest")):
@@ -60,7 +60,7 @@ def _content_digest(source: Source, cache: Cache) -> str:
     return digest
 
 
-def _already_built(cache: Cache, key: str, target: Path, in_cache: bool, source: Source) -> Built | None:
+def _already_built(cache: StoreCache, key: str, target: Path, in_cache: bool, source: Source) -> Built | None:
     record = cache.record(key)
     origins = load_array(cache.build_file(key, "origins")) if in_cache else np.zeros(0, np.int64)
     if record and origins is not None:
@@ -75,13 +75,13 @@ def _already_built(cache: Cache, key: str, target: Path, in_cache: bool, source:
 MAX_SEARCHED = 2_000_000  # articles; the index of more would take much memory
 
 
-def _numbering(recipe_key: str, vocab: Sequence[str]) -> str:
-    return digest_of([STORE.version, READER_VERSION, recipe_key, list(vocab)])
+def _numbering(spec_key: str, vocab: Sequence[str]) -> str:
+    return digest_of([STORE.version, READER_VERSION, spec_key, list(vocab)])
 
 
-def _first_store_with(vocab: Sequence[str], recipe_key: str, cache: Cache) -> TokenStore | None:
+def _first_store_with(vocab: Sequence[str], spec_key: str, cache: StoreCache) -> TokenStore | None:
     "The first store that had `vocab`. A classifier's texts are usually its language model's, and are there."
-    if key := cache.record(_numbering(recipe_key, vocab)).get("store"):
+    if key := cache.record(_numbering(spec_key, vocab)).get("store"):
         with suppress(StoreError):
             store = TokenStore.open(cache.stores / key)
             if len(store) <= MAX_SEARCHED and store.vocab == list(vocab):
@@ -102,31 +102,37 @@ def _warn_about(store: TokenStore, source: Source) -> None:
 
 # %% ../../nbs/store/build.ipynb #e8136cd6
 def build(
-    source: Source, recipe: Recipe, options: BuildOptions, path: StrPath | None = None, workers: Workers | None = None
+    source: Source,
+    tok_spec: TokenizerSpec,
+    options: BuildOptions,
+    path: StrPath | None = None,
+    workers: Workers | None = None,
 ) -> Built:
     "The store of `source`, built unless it has been."
-    cache, given = Cache(get_settings().cache_dir), None if path is None else as_path(path)
-    source.reading = source.reading.for_tokenizer(knows_marks=not recipe.has_own_vocab)
+    cache, given = StoreCache(get_settings().cache_dir), None if path is None else as_path(path)
+    source.reading = source.reading.for_tokenizer(knows_marks=not tok_spec.has_own_vocab)
     if given:
         STORE.check_replaceable(given)
     parent = given.parent if given else cache.stores
     with ExitStack() as stack:
         if source.one_pass:
             source.spool(stack.enter_context(drafted(parent, StoreError)).scratch / "texts")
-        recipe_key = recipe.key()
-        key = digest_of([STORE.version, READER_VERSION, recipe_key, vars(options), _content_digest(source, cache)])
+        spec_key = tok_spec.key()
+        key = digest_of([STORE.version, READER_VERSION, spec_key, vars(options), _content_digest(source, cache)])
         target = given or parent / key
         stack.enter_context(cache.building(key))
-        built = _already_built(cache, key, target, not given, source) if recipe_key else None
-        if not (built and recipe.is_saved_whole):
-            trained = recipe.trained(lambda: [text for batch in text_batches(source, options) for text in batch.texts])
+        built = _already_built(cache, key, target, not given, source) if spec_key else None
+        if not (built and tok_spec.is_saved_whole):
+            trained = tok_spec.trained(
+                lambda: [text for batch in text_batches(source, options) for text in batch.texts]
+            )
         if not built:
             with drafted(parent, StoreError) as draft:
                 earlier = None
-                if recipe_key and options.vocab and recipe.is_saved_whole:
-                    earlier = _first_store_with(options.vocab, recipe_key, cache)
+                if spec_key and options.vocab and tok_spec.is_saved_whole:
+                    earlier = _first_store_with(options.vocab, spec_key, cache)
                 origins = write_store(source, trained, options, workers or Workers(), draft, earlier)
-                if not (recipe_key or given):  # named by its tokens, so that it replaces no store that has others
+                if not (spec_key or given):  # named by its tokens, so that it replaces no store that has others
                     target = parent / (key := STORE.open(draft.folder)[0]["checksum"])
                 if given:
                     publish_store(draft, target)
@@ -137,11 +143,11 @@ def build(
             cache.remember(
                 key, {"identity": built.store.identity, "source": source.label(), "notes": source.notes.seen}
             )
-            if recipe_key and not (given or earlier or recipe.has_own_vocab):
-                cache.remember(_numbering(recipe_key, built.store.vocab or []), {"store": key})
+            if spec_key and not (given or earlier or tok_spec.has_own_vocab):
+                cache.remember(_numbering(spec_key, built.store.vocab or []), {"store": key})
     _warn_about(built.store, source)
     saved = built.store.any_preprocessor()
-    built.store.arrays.preprocessor = Preprocessor(saved.vocab, recipe.joined_with(saved.recipe))
+    built.store.arrays.preprocessor = Preprocessor(saved.vocab, tok_spec.joined_with(saved.tok_spec))
     return built
 
 
@@ -149,14 +155,26 @@ def build_with(
     source: Any, path: StrPath | None, arguments: Mapping[str, object], workers: Workers | None = None
 ) -> TokenStore:
     "`build_store`, on any `workers`."
-    recipe, options = recipe_and_options(arguments)
-    return build(open_source(source, Reading.of(arguments)), recipe, options, path, workers).store
+    tok_spec, options = spec_and_options(arguments)
+    return build(open_source(source, Reading.of(arguments)), tok_spec, options, path, workers).store
+
+
+def given_store(source: Any, arguments: Mapping[str, object], path: StrPath | None = None) -> TokenStore | None:
+    "The store that `source` already is, or `None` if it is text. Several stores are joined."
+    locations = locations_in(source)
+    if not (isinstance(source, TokenStore) or (locations and all(map(is_store, locations)))):
+        return None
+    if arguments:
+        name = locations[0] if locations else "The source"
+        raise ValueError(f"{name} is already a store, so {option(min(arguments))} can't change it.")
+    stores = list(map(TokenStore.open, locations)) if locations else [source]
+    return TokenStore.concat(stores, path) if stores[1:] else stores[0]
 
 
 def build_alike(source: Source, like: TokenStore, options: BuildOptions) -> TokenStore:
     "The store of `source`, with the tokenizer and the vocabulary of `like`."
     preprocessor = like.any_preprocessor()
-    return build(source, preprocessor.recipe, options.numbering_like(preprocessor)).store
+    return build(source, preprocessor.tok_spec, options.numbering_like(preprocessor)).store
 
 # %% ../../nbs/store/build.ipynb #3ae51e4b
 def _add_conversations(writer: StoreWriter, source: Conversations, template: ChatTemplate) -> None:
@@ -180,7 +198,7 @@ def _add_conversations(writer: StoreWriter, source: Conversations, template: Cha
                     raise source.fault(origin, e) from None
             if adding:
                 adding.result()
-                show(source.share_read())
+                show(source.fraction_read())
             adding = thread.submit(add, [origin for origin, _ in group], rendered)
         if not adding:
             raise SourceError(f"{source.name} holds no conversations.")
@@ -189,15 +207,15 @@ def _add_conversations(writer: StoreWriter, source: Conversations, template: Cha
 
 def build_conversations(source: Conversations, tok: Any) -> TokenStore:
     "The store of `source`, with a mask, built unless it has been."
-    if not (is_huggingface(tok) or isinstance(tok, HuggingFaceRecipe)):
+    if not (is_huggingface(tok) or isinstance(tok, HuggingFaceSpec)):
         raise TypeError(f"tok must be a Hugging Face tokenizer, or its name or folder, not {repr(tok)[:60]}")
-    cache, recipe = Cache(get_settings().cache_dir), cast(HuggingFaceRecipe, recipe_of(tok))
-    preprocessor = Preprocessor(recipe.own_vocab(), recipe)
-    key = digest_of([WITH_MASK, READER_VERSION, recipe.key(), _content_digest(source, cache)])
+    cache, tok_spec = StoreCache(get_settings().cache_dir), cast(HuggingFaceSpec, spec_of(tok))
+    preprocessor = Preprocessor(tok_spec.own_vocab(), tok_spec)
+    key = digest_of([WITH_MASK, READER_VERSION, tok_spec.key(), _content_digest(source, cache)])
     with cache.building(key):
         if not (built := _already_built(cache, key, cache.stores / key, False, source)):
             with drafted(cache.stores, StoreError) as draft, StoreWriter(draft) as writer:
-                _add_conversations(writer, source, ChatTemplate(recipe))
+                _add_conversations(writer, source, ChatTemplate(tok_spec))
                 identity = writer.finish(preprocessor)
                 draft.publish(cache.stores / key)
             cache.remember(key, {"identity": identity, "source": source.label(), "notes": source.notes.seen})
@@ -214,4 +232,6 @@ def build_store(
     **kwargs: Any,
 ) -> TokenStore:
     "Tokenise `source` into a `TokenStore`, or open the one that the same text and options gave before."
+    if isinstance(source, Locations) and source[1:] and (joined := given_store(source, kwargs, path)) is not None:
+        return joined
     return build_with(source, path, kwargs)

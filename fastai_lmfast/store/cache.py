@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/store/cache.ipynb #6e7b6afb
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,8 +19,8 @@ import numpy as np
 import xxhash
 
 from fastai_lmfast.common.arrays import Array
-from fastai_lmfast.common.files import LockHeld, is_held_by_ancestor, locked, remove_folder, sweep, write_whole
-from fastai_lmfast.common.report import notice
+from fastai_lmfast.common.files import LockHeld, locked, remove_folder, sweep, write_atomically
+from fastai_lmfast.common.report import counted, notice
 from fastai_lmfast.errors import StoreError, without_credentials
 from fastai_lmfast.settings import default_cache_dir
 
@@ -28,7 +29,7 @@ def save_array(path: Path, array: Array) -> None:
     "Keep an int64 `array`, if the disk allows."
     data = np.ascontiguousarray(array, "<i8").data
     with suppress(OSError):
-        write_whole(path, data, xxhash.xxh3_64_digest(data))
+        write_atomically(path, data, xxhash.xxh3_64_digest(data))
 
 
 def load_array(path: Path) -> Array | None:
@@ -47,7 +48,7 @@ def _is_key(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Cache:
+class StoreCache:
     "The cache in `root`."
 
     root: Path
@@ -79,21 +80,23 @@ class Cache:
 
     def remember(self, key: str, record: dict[str, Any]) -> None:
         with suppress(OSError):
-            write_whole(self.build_file(key, "json"), json.dumps(record).encode())
+            write_atomically(self.build_file(key, "json"), json.dumps(record).encode())
 
     @contextmanager
     def building(self, key: str) -> Iterator[None]:
         "Wait until no other process is building `key`, and keep the others waiting. A killed holder lets go."
-        lock = self.build_file(key, "lock")
+        lock = self.build_file(key, "lock")  # filelock makes its folder
         with ExitStack() as stack:
-            with suppress(OSError):  # a read-only cache can still be read
-                lock.parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    stack.enter_context(locked(lock))
-                except LockHeld as holder:
-                    if not is_held_by_ancestor(lock):  # building twice is safe, and waiting for a parent is not
-                        notice(f"Waiting for {holder}, which is building the same store.")
+            # A parent's build may be waiting for this very process. Building twice is safe, and a deadlock is not.
+            if os.environ.get(variable := f"LMFAST_BUILDING_{key}", str(os.getpid())) == str(os.getpid()):
+                with suppress(OSError):  # a read-only cache can still be read
+                    try:
+                        stack.enter_context(locked(lock))
+                    except LockHeld:
+                        notice("Waiting for another process, which is building the same store.")
                         stack.enter_context(locked(lock, wait=True))
+                os.environ[variable] = str(os.getpid())
+                stack.callback(os.environ.pop, variable, None)
             yield
 
     def entries(self) -> list[Path]:
@@ -110,6 +113,23 @@ class Cache:
         if name != recorded:
             self.remember(store.name, record | {"source": name})
         return name
+
+    def size_of(self, store: Path) -> int:
+        "In bytes."
+        return sum(file.stat().st_size for file in store.iterdir())
+
+    def find(self, name: str | None) -> Path:
+        "The one cached store whose key starts with `name`, or whose source's name holds it."
+        if not name:
+            raise ValueError("Say which store, by its key or its name. `lmfast cache` lists them.")
+        stores = self.entries()
+        exact = [store for store in stores if name in (store.name, str(store), self.name_of(store))]
+        matches = exact or [store for store in stores if store.name.startswith(name) or name in self.name_of(store)]
+        if len(matches) != 1:
+            raise ValueError(
+                f"{counted(len(matches), 'cached store')} match {name!r}. Give a key that `lmfast cache` lists."
+            )
+        return matches[0]
 
     def remove(self, store: Path) -> None:
         remove_folder(store, StoreError)

@@ -22,16 +22,16 @@ from fastai_lmfast.common.arguments import for_python, option
 from fastai_lmfast.common.arrays import Array, digest_of, frozen
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.report import as_html, as_text, counted, warn
-from fastai_lmfast.errors import StoreError, check_share, check_switch
+from fastai_lmfast.errors import StoreError, check_fraction, check_switch
 from fastai_lmfast.settings import get_settings, resolve_seed, users_seed
-from fastai_lmfast.store.cache import Cache, load_array, save_array
+from fastai_lmfast.store.cache import StoreCache, load_array, save_array
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.store.joining import joined, times_in_mixture
 from fastai_lmfast.store.ranking import exact, is_held_out, window
 from fastai_lmfast.store.token_files import imported
 from fastai_lmfast.store.writer import add_ids, new_store
 from fastai_lmfast.text.preprocessor import Preprocessor, preprocessor_for
-from fastai_lmfast.text.recipe import NO_RECIPE
+from fastai_lmfast.text.spec import NO_SPEC
 
 # %% ../../nbs/store/core.ipynb #28f1e924
 VALID_PCT = 0.2  # fastai's default
@@ -282,7 +282,7 @@ class TokenStore:
         if share == 1:
             return self
         name = ["window", str(start % 1), str(share), seed]
-        path = Cache(cache_dir).selection(digest_of([self.identity, name]))
+        path = StoreCache(cache_dir).selection(digest_of([self.identity, name]))
         positions = load_array(path)
         if positions is None or (len(positions) and not 0 <= positions.min() <= positions.max() < len(self)):
             save_array(path, positions := window(self.article_keys, self.lengths, seed, start, share))
@@ -305,7 +305,7 @@ class TokenStore:
         stable: bool | None = None,  # Decide each article's side by its content; by default if the store was joined
     ) -> tuple[Self, Self]:
         "Training and validation views: those that fastai's `RandomSplitter` would choose, or stable ones."
-        share, seed = check_share("valid_pct", valid_pct, zero=True), resolve_seed(seed)
+        share, seed = check_fraction("valid_pct", valid_pct, zero=True), resolve_seed(seed)
         if self.splits_stably(stable):
             return self.stable_side(share, seed, False), self.stable_side(share, seed, True)
         cut, order = int(share * len(self)), random_order(len(self), seed)
@@ -315,7 +315,7 @@ class TokenStore:
 
     def fraction(self, fraction: float, seed: int | None = None) -> Self:
         "A view with `fraction` of the tokens, in whole articles. With one seed, smaller fractions lie inside larger."
-        share = exact(check_share("fraction", fraction))
+        share = exact(check_fraction("fraction", fraction))
         return self.stretch(Fraction(0), share, resolve_seed(seed), get_settings().cache_dir)
 
     def save(self, path: StrPath) -> Self:
@@ -415,8 +415,8 @@ def _check_joinable(stores: Iterable[TokenStore]) -> list[TokenStore]:
                 f"stores[{i}] and stores[0] have different vocabularies. Build it with vocab=stores[0].vocab, "
                 "or with the same tok."
             )
-    recipes = [store.preprocessor.recipe for store in stores if store.preprocessor]
-    if len({digest_of(recipe.spec) for recipe in recipes if recipe != NO_RECIPE}) > 1:
+    recipes = [store.preprocessor.tok_spec for store in stores if store.preprocessor]
+    if len({digest_of(tok_spec.spec) for tok_spec in recipes if tok_spec != NO_SPEC}) > 1:
         raise ValueError(
             "The stores have one vocabulary, but not one tokenizer and rules, so new text could be encoded like only "
             "one of them. Build them with the same tok and rules."

@@ -21,7 +21,7 @@ from fastai_lmfast.common.blobs import FileBlob
 from fastai_lmfast.common.manifest import MANIFEST, Format
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor
-from fastai_lmfast.text.recipe import HF_SETTINGS
+from fastai_lmfast.text.spec import HF_SETTINGS
 
 # %% ../../nbs/store/format.ipynb #13450510
 WITH_MASK = 2  # the version of a store of conversations; a release that knew no mask would train on their prompts

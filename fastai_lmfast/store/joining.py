@@ -21,7 +21,7 @@ from fastai_lmfast.errors import check_int
 from fastai_lmfast.store.format import CHUNK, Arrays
 from fastai_lmfast.store.ranking import exact
 from fastai_lmfast.store.writer import StoreWriter, groups_of, new_store
-from fastai_lmfast.text.recipe import NO_RECIPE
+from fastai_lmfast.text.spec import NO_SPEC
 
 # %% ../../nbs/store/joining.ipynb #5b1696f1
 def _end_to_end(values: Array, runs: list[slice]) -> Array:
@@ -52,7 +52,7 @@ def joined(parts: Sequence[tuple[Arrays, Array]], path: StrPath | None, label: s
         for part in parts:
             _copy(writer, *part)
 
-    can_encode = (o.preprocessor for o in sources if o.preprocessor and o.preprocessor.recipe != NO_RECIPE)
+    can_encode = (o.preprocessor for o in sources if o.preprocessor and o.preprocessor.tok_spec != NO_SPEC)
     preprocessor, n_ids = next(can_encode, sources[0].preprocessor), max(arrays.n_ids for arrays in sources)
     return new_store(path, label, preprocessor, fill, n_ids, is_joined)
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from fastai_lmfast.common.arguments import arguments_for
-from fastai_lmfast.errors import check_int, check_share
+from fastai_lmfast.errors import check_fraction, check_int
 from fastai_lmfast.settings import resolve_seed
-from fastai_lmfast.text.kinds import recipe_of
+from fastai_lmfast.text.kinds import spec_of
 from fastai_lmfast.text.preprocessor import Preprocessor, check_vocab
-from fastai_lmfast.text.recipe import Recipe
 from fastai_lmfast.text.rules import Rule
+from fastai_lmfast.text.spec import TokenizerSpec
 
 # %% ../../nbs/store/options.ipynb #7ea7fee2
 MIN_FREQ, MAX_VOCAB = 3, 60000  # fastai 2's defaults
@@ -34,7 +34,7 @@ class BuildOptions:
 
     def numbering_like(self, preprocessor: Preprocessor) -> "BuildOptions":
         "These options, for more text that is to get the ids of `preprocessor`."
-        return self if preprocessor.recipe.has_own_vocab else replace(self, vocab=preprocessor.vocab)
+        return self if preprocessor.tok_spec.has_own_vocab else replace(self, vocab=preprocessor.vocab)
 
 
 def build_options(
@@ -47,20 +47,20 @@ def build_options(
     max_vocab: Annotated[int, "The most tokens in the vocabulary"] = MAX_VOCAB,
     vocab: Annotated[Iterable[str] | None, "Use this vocabulary instead of making one"] = None,
     sample: Annotated[float, "Keep about this share of the articles, chosen by the seed"] = 1.0,
-) -> tuple[Recipe, BuildOptions]:
+) -> tuple[TokenizerSpec, BuildOptions]:
     "All that decides a store besides its text, checked."
-    sample, recipe = check_share("sample", sample), recipe_of(tok, rules, lang)
+    sample, tok_spec = check_fraction("sample", sample), spec_of(tok, rules, lang)
     min_freq, max_vocab = check_int("min_freq", min_freq), check_int("max_vocab", max_vocab, 1)
     vocab = None if vocab is None else check_vocab(vocab)
-    if vocab and (own := recipe.own_vocab()):
+    if vocab and (own := tok_spec.own_vocab()):
         if vocab != own:
             raise ValueError("vocab can't be given with a Hugging Face tokenizer, which has its own")
         vocab = None
     if vocab:
         min_freq = max_vocab = 0
-    return recipe, BuildOptions(vocab, min_freq, max_vocab, sample, resolve_seed(seed) if sample < 1 else 0)
+    return tok_spec, BuildOptions(vocab, min_freq, max_vocab, sample, resolve_seed(seed) if sample < 1 else 0)
 
 
-def recipe_and_options(arguments: Mapping[str, object], seed: int | None = None) -> tuple[Recipe, BuildOptions]:
+def spec_and_options(arguments: Mapping[str, object], seed: int | None = None) -> tuple[TokenizerSpec, BuildOptions]:
     "`build_options`, from any function's keyword arguments."
     return build_options(seed, **arguments_for(build_options, arguments))

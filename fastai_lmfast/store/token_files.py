@@ -25,7 +25,7 @@ from fastai_lmfast.errors import SourceError, check_int
 from fastai_lmfast.read.listing import Fetcher, File, list_files
 from fastai_lmfast.store.format import CHUNK, Arrays
 from fastai_lmfast.store.writer import StoreWriter, add_checked, groups_of, new_store
-from fastai_lmfast.text.huggingface import is_huggingface
+from fastai_lmfast.text.huggingface_spec import is_huggingface
 from fastai_lmfast.text.preprocessor import Preprocessor, preprocessor_for
 
 # %% ../../nbs/store/token_files.ipynb #2a8dfd4f
@@ -209,7 +209,7 @@ def imported(
     if eos is not None:
         eos = check_int("eos", eos)
     elif preprocessor:
-        eos, bos = preprocessor.recipe.eos_id, preprocessor.recipe.spec.get("bos_id")
+        eos, bos = preprocessor.tok_spec.eos_id, preprocessor.tok_spec.spec.get("bos_id")
     if vocab_size and eos and eos >= vocab_size:
         raise ValueError(f"eos={eos} is outside the vocabulary of {vocab_size:,} tokens")
     if dtype is not None and np.dtype(dtype).kind not in "iu":

@@ -29,7 +29,7 @@ from fastai_lmfast.store.options import BuildOptions
 from fastai_lmfast.store.ranking import in_sample
 from fastai_lmfast.store.writer import StoreWriter
 from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.recipe import LARGE_TEXT, Engine, Recipe
+from fastai_lmfast.text.spec import LARGE_TEXT, Engine, TokenizerSpec
 from fastai_lmfast.text.tokenized import Tokenized, text_from, unpack, vocab_index
 from fastai_lmfast.text.words import MAX_MARKS, WordTooLong
 
@@ -63,7 +63,7 @@ class TextBatch(NamedTuple):
     texts: list[str]
     origins: Array
     keys: Array
-    share_read: float
+    fraction_read: float
 
 
 def text_batches(source: Source, options: BuildOptions) -> Iterator[TextBatch]:
@@ -74,7 +74,7 @@ def text_batches(source: Source, options: BuildOptions) -> Iterator[TextBatch]:
         if (kept := in_sample(keys, options.seed, options.sample)).any():
             n_batches += 1
             yield TextBatch(
-                list(compress(texts, kept.tolist())), np.array(origins)[kept], keys[kept], source.share_read()
+                list(compress(texts, kept.tolist())), np.array(origins)[kept], keys[kept], source.fraction_read()
             )
     if not n_batches and options.sample < 1:
         raise SourceError(
@@ -145,7 +145,7 @@ def _copied(
 
 
 def _tokenized(
-    source: Source, recipe: Recipe, options: BuildOptions, workers: Workers, earlier: TokenStore | None
+    source: Source, tok_spec: TokenizerSpec, options: BuildOptions, workers: Workers, earlier: TokenStore | None
 ) -> Generator[tuple[TextBatch, Tokenized], None, None]:
     batches, settings = text_batches(source, options), get_settings()
     if earlier:
@@ -153,7 +153,7 @@ def _tokenized(
             return source.check_unchanged()
         batches = chain(new, batches)
     head, n_characters = _enough_to_judge(batches)
-    prepare = _Prepare(recipe.engine_maker(n_characters))
+    prepare = _Prepare(tok_spec.engine_maker(n_characters))
     engine = prepare.engine
     in_flight: deque[TextBatch] = deque()
 
@@ -170,7 +170,7 @@ def _tokenized(
     ):
         try:
             for tokenized in map(engine.finish, prepared):
-                show(in_flight[0].share_read)
+                show(in_flight[0].fraction_read)
                 yield in_flight.popleft(), tokenized
         except WordTooLong as e:
             place = source.place(_refused(engine, in_flight[0]))
@@ -262,18 +262,18 @@ class Tally:
 # %% ../../nbs/store/tokenize.ipynb #d7ed7efa
 def write_store(
     source: Source,
-    recipe: Recipe,
+    tok_spec: TokenizerSpec,
     options: BuildOptions,
     workers: Workers,
     draft: Draft,
     earlier: TokenStore | None = None,
 ) -> Array:
     "Write the store of `source` in `draft`, and return each article's origin. `earlier` gives a text the same ids."
-    vocab, origins = options.vocab or recipe.own_vocab(), []
+    vocab, origins = options.vocab or tok_spec.own_vocab(), []
     index = cache(lambda: vocab_index(options.vocab or []))  # ids that are copied from `earlier` need none
     with StoreWriter(draft) as writer, (draft.scratch / "batches").open("w+b") as file:
         tally = Tally(file)
-        with closing(_tokenized(source, recipe, options, workers, earlier)) as results:
+        with closing(_tokenized(source, tok_spec, options, workers, earlier)) as results:
             for batch, tokenized in results:
                 origins.append(batch.origins)
                 if vocab:
@@ -283,8 +283,8 @@ def write_store(
                 else:
                     tally.add(tokenized, batch.keys)
         if not vocab:
-            vocab = recipe.make_vocab(tally.most_common(options.max_vocab, options.min_freq), options.max_vocab)
+            vocab = tok_spec.make_vocab(tally.most_common(options.max_vocab, options.min_freq), options.max_vocab)
             for ids, lengths, keys in tally.renumbered(vocab):
                 writer.add(ids, lengths, keys)
-        writer.finish(Preprocessor(vocab, recipe))
+        writer.finish(Preprocessor(vocab, tok_spec))
     return np.concatenate(origins)

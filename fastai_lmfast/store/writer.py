@@ -23,7 +23,7 @@ from fastai_lmfast.common.manifest import MANIFEST
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.store.cache import Cache
+from fastai_lmfast.store.cache import StoreCache
 from fastai_lmfast.store.format import (
     CHUNK,
     DTYPES,
@@ -112,7 +112,7 @@ def new_store(
     is_joined: bool = False,
 ) -> Arrays:
     "The store that `fill` writes: in `path`, or else in the cache, where it is listed as `label`."
-    target, cache = None if path is None else as_path(path), Cache(get_settings().cache_dir)
+    target, cache = None if path is None else as_path(path), StoreCache(get_settings().cache_dir)
     if target:
         STORE.check_replaceable(target)
     with drafted(target.parent if target else cache.stores, StoreError) as draft, StoreWriter(draft) as writer:

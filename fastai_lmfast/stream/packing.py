@@ -73,7 +73,7 @@ class Packing:
         arrays, indices = self._store.arrays, self._indices
         assert arrays.mask is not None and arrays.preprocessor
         x, positions, y = batch = np.empty((3, len(rows), width), np.int64)
-        x[:], y[:] = arrays.preprocessor.recipe.eos_id or 0, IGNORED
+        x[:], y[:] = arrays.preprocessor.tok_spec.eos_id or 0, IGNORED
         for i, row in enumerate(rows):
             lengths, n = self._lengths[row], self.n_tokens(row)
             tokens = ranges(arrays.offsets[indices[row]], lengths)

@@ -18,7 +18,7 @@ import numpy as np
 
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.read.conversations import Conversation, Turn, Unreadable
-from fastai_lmfast.text.huggingface import HuggingFaceRecipe
+from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
 
 # %% ../../nbs/text/chat.ipynb #8263a27a
 Span = tuple[int, int]
@@ -33,10 +33,10 @@ def _n_shared(a: str, b: str) -> int:
 class ChatTemplate:
     "That of a Hugging Face tokenizer. Without one, a question and its answer are joined as they stand."
 
-    def __init__(self, recipe: HuggingFaceRecipe) -> None:
-        self._recipe, self._tokenizer = recipe, recipe.tokenizer
-        self._templates = recipe.settings.get("chat_template")
-        self._tokens = {name: o for name, o in recipe.settings.items() if name.endswith("_token")}
+    def __init__(self, tok_spec: HuggingFaceSpec) -> None:
+        self._recipe, self._tokenizer = tok_spec, tok_spec.tokenizer
+        self._templates = tok_spec.settings.get("chat_template")
+        self._tokens = {name: o for name, o in tok_spec.settings.items() if name.endswith("_token")}
         added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
         self._specials = tuple(sorted(added, key=len, reverse=True))
 

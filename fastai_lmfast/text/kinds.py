@@ -11,11 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 from fastai_lmfast.errors import fastai_major
-from fastai_lmfast.text.fastai1 import Fastai1Recipe, fastai1_recipe
-from fastai_lmfast.text.fastai2 import OwnRecipe, SentencePieceRecipe, SpacyRecipe, SplitRecipe, fastai2_recipe
-from fastai_lmfast.text.huggingface import HuggingFaceRecipe, huggingface_recipe, is_huggingface
-from fastai_lmfast.text.recipe import NoRecipe, Recipe
+from fastai_lmfast.text.fastai1_spec import Fastai1Spec, fastai1_spec
+from fastai_lmfast.text.fastai2_spec import CustomSpec, SentencePieceSpec, SpacySpec, SplitSpec, fastai2_spec
+from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec, huggingface_spec, is_huggingface
 from fastai_lmfast.text.rules import Rule, fastai2_default, is_fastais
+from fastai_lmfast.text.spec import NoSpec, TokenizerSpec
 
 # %% ../../nbs/text/kinds.ipynb #b4143a99
 def _rule_list(rules: Any) -> list[Rule]:
@@ -25,45 +25,47 @@ def _rule_list(rules: Any) -> list[Rule]:
     return listed
 
 
-def recipe_of(tok: Any = None, rules: Any = None, lang: str = "en") -> Recipe:
+def spec_of(tok: Any = None, rules: Any = None, lang: str = "en") -> TokenizerSpec:
     "The recipe for `build_store`'s arguments."
-    if isinstance(tok, Recipe):
+    if isinstance(tok, TokenizerSpec):
         return tok
     tok = tok() if isinstance(tok, type) else tok
     if is_fastais(tok, 2, "Tokenizer"):
         tok, rules = tok.tok, tok.rules if rules is None else rules
     rules = None if rules is None else _rule_list(rules)
     if is_huggingface(tok):
-        return huggingface_recipe(tok).with_rules(rules or [])
+        return huggingface_spec(tok).with_rules(rules or [])
     if fastai_major() == 1:
-        return fastai1_recipe(tok, rules, lang)
+        return fastai1_spec(tok, rules, lang)
     if rules is None:
         rules = [] if is_fastais(tok, 2, "TokenizeWithRules") else fastai2_default("text_proc_rules")
-    return fastai2_recipe(tok, lang).with_rules(rules)
+    return fastai2_spec(tok, lang).with_rules(rules)
 
 
-_KINDS: dict[str, type[Recipe]] = {
-    "none": NoRecipe,
-    "spacy": SpacyRecipe,
-    "split": SplitRecipe,
-    "sentencepiece": SentencePieceRecipe,
-    "huggingface": HuggingFaceRecipe,
+_KINDS: dict[str, type[TokenizerSpec]] = {
+    "none": NoSpec,
+    "spacy": SpacySpec,
+    "split": SplitSpec,
+    "sentencepiece": SentencePieceSpec,
+    "huggingface": HuggingFaceSpec,
 }
 
 
-def saved_recipe(spec: Mapping[str, Any], files: Mapping[str, bytes], tok: Any = None, rules: Any = None) -> Recipe:
+def saved_spec(
+    spec: Mapping[str, Any], files: Mapping[str, bytes], tok: Any = None, rules: Any = None
+) -> TokenizerSpec:
     "The recipe that a file or a pickle holds."
-    return (Fastai1Recipe if spec["fastai"] == 1 else _KINDS.get(spec["kind"], OwnRecipe))(spec, files, tok, rules)
+    return (Fastai1Spec if spec["fastai"] == 1 else _KINDS.get(spec["kind"], CustomSpec))(spec, files, tok, rules)
 
 # %% ../../nbs/text/kinds.ipynb #afd2c11b
-def rebound(recipe: Recipe, tok: Any, rules: Any) -> Recipe:
-    "`recipe` with `tok` or `rules`, where given, in place of its own."
-    given = recipe_of(tok, rules)
-    if isinstance(recipe, NoRecipe):  # no rules were recorded, so the defaults apply
+def rebound(tok_spec: TokenizerSpec, tok: Any, rules: Any) -> TokenizerSpec:
+    "`tok_spec` with `tok` or `rules`, where given, in place of its own."
+    given = spec_of(tok, rules)
+    if isinstance(tok_spec, NoSpec):  # no rules were recorded, so the defaults apply
         return given
     if tok is not None:
-        kept = {key: recipe.spec[key] for key in ("rules", "bos", "eos") if key in recipe.spec}
-        recipe = replace(given, spec={**given.spec, **kept}, rules=recipe.rules)
+        kept = {key: tok_spec.spec[key] for key in ("rules", "bos", "eos") if key in tok_spec.spec}
+        tok_spec = replace(given, spec={**given.spec, **kept}, rules=tok_spec.rules)
     if rules is not None or hasattr(tok, "pre_rules") or is_fastais(tok, 2, "Tokenizer"):
-        recipe = replace(recipe, spec={**recipe.spec, "rules": given.spec["rules"]}, rules=given.rules)
-    return recipe
+        tok_spec = replace(tok_spec, spec={**tok_spec.spec, "rules": given.spec["rules"]}, rules=given.rules)
+    return tok_spec

@@ -18,9 +18,9 @@ import xxhash
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.blobs import Blob
 from fastai_lmfast.common.manifest import Format
-from fastai_lmfast.text.huggingface import HuggingFaceEngine, is_huggingface
-from fastai_lmfast.text.kinds import rebound, recipe_of, saved_recipe
-from fastai_lmfast.text.recipe import HF_FILE, HF_SETTINGS, NO_RECIPE, SMALL_TEXT, SPM_FILE, Engine, Recipe
+from fastai_lmfast.text.huggingface_spec import HuggingFaceEngine, is_huggingface
+from fastai_lmfast.text.kinds import rebound, saved_spec, spec_of
+from fastai_lmfast.text.spec import HF_FILE, HF_SETTINGS, NO_SPEC, SMALL_TEXT, SPM_FILE, Engine, TokenizerSpec
 from fastai_lmfast.text.tokenized import Tokenized, utf8, vocab_index
 
 # %% ../../nbs/text/preprocessor.ipynb #9adddc23
@@ -42,8 +42,8 @@ def check_vocab(vocab: Any) -> list[str]:
 class Preprocessor:
     "A vocabulary and the tokenizer that goes with it. Get one from a store or a checkpoint."
 
-    def __init__(self, vocab: Iterable[str], recipe: Recipe | None = None) -> None:
-        self.vocab, self.recipe = check_vocab(vocab), recipe or NO_RECIPE
+    def __init__(self, vocab: Iterable[str], tok_spec: TokenizerSpec | None = None) -> None:
+        self.vocab, self.tok_spec = check_vocab(vocab), tok_spec or NO_SPEC
         self._engines: dict[Any, Engine] = {}  # by the call that made them
         self._n_characters = 0  # in the batches that weren't small
         self._lock = threading.Lock()  # an engine has state
@@ -55,7 +55,7 @@ class Preprocessor:
     def _engine_for(self, n_characters: int) -> Engine:
         if is_large := n_characters >= SMALL_TEXT:
             self._n_characters += n_characters
-        make = self.recipe.engine_maker(self._n_characters if is_large else 0)
+        make = self.tok_spec.engine_maker(self._n_characters if is_large else 0)
         if (call := (make.func, make.args)) not in self._engines:
             self._engines[call] = make()
         return self._engines[call]
@@ -81,7 +81,7 @@ class Preprocessor:
 
     def encode_prompt(self, text: str) -> list[int]:
         # A text that is to be continued gets no end-of-text id.
-        if not self.recipe.has_own_vocab or not isinstance(text, str):
+        if not self.tok_spec.has_own_vocab or not isinstance(text, str):
             return self.encode(text)
         with self._lock:
             return cast(HuggingFaceEngine, self._engine_for(0)).prompt(text)
@@ -96,29 +96,32 @@ class Preprocessor:
 
     def decode(self, ids: Any) -> str:
         "The tokens of `ids` with spaces between them, as fastai shows them, or a Hugging Face tokenizer's own text."
-        return self.recipe.decode(self.numbered(ids if hasattr(ids, "tolist") else map(int, ids)), self.vocab)
+        return self.tok_spec.decode(self.numbered(ids if hasattr(ids, "tolist") else map(int, ids)), self.vocab)
 
     def bind(self, tok: Any = None, rules: Any = None) -> "Preprocessor":
         "A copy with your own tokenizer or rules put back."
-        return Preprocessor(self.vocab, rebound(self.recipe, tok, rules))
+        return Preprocessor(self.vocab, rebound(self.tok_spec, tok, rules))
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain data, which `Checkpoint` can read in an export.
-        return {"vocab": self.vocab, **{name: getattr(self.recipe, name) for name in ("spec", "files", "tok", "rules")}}
+        return {
+            "vocab": self.vocab,
+            **{name: getattr(self.tok_spec, name) for name in ("spec", "files", "tok", "rules")},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Preprocessor.__init__(
-            self, state["vocab"], saved_recipe(state["spec"], state["files"], state["tok"], state["rules"])
+            self, state["vocab"], saved_spec(state["spec"], state["files"], state["tok"], state["rules"])
         )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Preprocessor) and self._deciding() == other._deciding()
 
     def _deciding(self) -> list[Any]:
-        return [self.vocab, self.recipe.spec, *map(self.recipe.files.get, (SPM_FILE, HF_FILE))]
+        return [self.vocab, self.tok_spec.spec, *map(self.tok_spec.files.get, (SPM_FILE, HF_FILE))]
 
     def __repr__(self) -> str:
-        kind = " ".join(str(self.recipe.spec[key]) for key in ("kind", "lang") if key in self.recipe.spec)
+        kind = " ".join(str(self.tok_spec.spec[key]) for key in ("kind", "lang") if key in self.tok_spec.spec)
         return f"Preprocessor({len(self.vocab):,} tokens, tokenizer: {kind})"
 
 # %% ../../nbs/text/preprocessor.ipynb #c238d0a1
@@ -127,7 +130,7 @@ def preprocessor_for(vocab: Any) -> Preprocessor | None:
     if vocab is None or isinstance(vocab, Preprocessor):
         return vocab
     if is_huggingface(vocab) and not isinstance(vocab, str):
-        return Preprocessor((recipe := recipe_of(vocab)).own_vocab() or [], recipe)
+        return Preprocessor((tok_spec := spec_of(vocab)).own_vocab() or [], tok_spec)
     return Preprocessor(vocab)
 
 # %% ../../nbs/text/preprocessor.ipynb #42bf6c97
@@ -137,8 +140,8 @@ _FILE = "preprocessor.json"
 def write_preprocessor(preprocessor: Preprocessor | None, folder: Path) -> None:
     "Write the files of `preprocessor`, if there is one."
     if preprocessor:
-        body = {"tokenizer": preprocessor.recipe.spec, "vocab": preprocessor.vocab}
-        for name, data in {_FILE: json.dumps(body, sort_keys=True).encode(), **preprocessor.recipe.files}.items():
+        body = {"tokenizer": preprocessor.tok_spec.spec, "vocab": preprocessor.vocab}
+        for name, data in {_FILE: json.dumps(body, sort_keys=True).encode(), **preprocessor.tok_spec.files}.items():
             (folder / name).write_bytes(data)
 
 
@@ -153,6 +156,6 @@ def read_preprocessor(
         for name, data in files.items():
             kind.check(where, manifest, name, xxhash.xxh3_64_hexdigest(data))
         body = json.loads(files.pop(_FILE))
-        return Preprocessor(body["vocab"], saved_recipe(dict(body["tokenizer"]), files))
+        return Preprocessor(body["vocab"], saved_spec(dict(body["tokenizer"]), files))
     except (ValueError, KeyError, TypeError, EOFError) as e:
         raise kind.damaged(where, f"{_FILE} can't be read ({e})") from None

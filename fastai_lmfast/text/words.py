@@ -16,7 +16,7 @@ from typing import Any
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.text.recipe import Splitter
+from fastai_lmfast.text.spec import Splitter
 
 # %% ../../nbs/text/words.ipynb #13dfc28a
 MAX_WORD = 100_000  # characters without a space, after the rules have added theirs

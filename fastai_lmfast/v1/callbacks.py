@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = ['DataFraction', 'LazyCheckpoint']
 
-# %% ../../nbs/v1/callbacks.ipynb #5d8a5226
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(1)
-
 # %% ../../nbs/v1/callbacks.ipynb #41497923
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -19,9 +14,9 @@ from typing import Any
 from fastai.basic_train import LearnerCallback
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.fit.deferred import Deferred
-from fastai_lmfast.fit.schedule import Schedule, Window, store_usage
+from fastai_lmfast.checkpoint.deferred import Deferred
 from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.stream.schedule import Schedule, Window, store_usage
 from fastai_lmfast.v1.preloader import LanguageModelPreLoader
 
 # %% ../../nbs/v1/callbacks.ipynb #42b6c61f

@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = ['FastLMDataBunch']
 
-# %% ../../nbs/v1/databunch.ipynb #b1db1e13
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(1)
-
 # %% ../../nbs/v1/databunch.ipynb #0e31764f
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext

@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/v1/lists.ipynb #be3cbdb9
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(1)
-
 # %% ../../nbs/v1/lists.ipynb #1a44877b
 from collections.abc import Iterator
 from numbers import Integral
@@ -23,8 +18,8 @@ from fastai.text.transform import Vocab
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.errors import LMFastError
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.text.fastai1 import Fastai1Recipe, with_ends
-from fastai_lmfast.text.kinds import recipe_of
+from fastai_lmfast.text.fastai1_spec import Fastai1Spec, with_ends
+from fastai_lmfast.text.kinds import spec_of
 from fastai_lmfast.text.preprocessor import Preprocessor
 
 # %% ../../nbs/v1/lists.ipynb #cc52a9bc
@@ -62,11 +57,15 @@ class _Encode(PreProcessor):
 
 # %% ../../nbs/v1/lists.ipynb #890ed38d
 def _processors(preprocessor: Preprocessor, vocab: Any, mark_fields: bool) -> list[Any]:
-    recipe = preprocessor.recipe
+    tok_spec = preprocessor.tok_spec
     try:
-        if isinstance(recipe, Fastai1Recipe):
-            options = {"mark_fields": mark_fields, "include_bos": recipe.spec["bos"], "include_eos": recipe.spec["eos"]}
-            tokenize = TokenizeProcessor(tokenizer=recipe.tokenizer(), **options)
+        if isinstance(tok_spec, Fastai1Spec):
+            options = {
+                "mark_fields": mark_fields,
+                "include_bos": tok_spec.spec["bos"],
+                "include_eos": tok_spec.spec["eos"],
+            }
+            tokenize = TokenizeProcessor(tokenizer=tok_spec.tokenizer(), **options)
             return [tokenize, NumericalizeProcessor(vocab=vocab)]
     except LMFastError:
         pass  # it needs `bind`, which only matters to someone who predicts
@@ -89,9 +88,9 @@ def store_of(dataset: Any, lengths: Any = None) -> TokenStore:
         raise ValueError(f"lengths has {len(lengths):,} entries, but there are {len(items):,} texts")
     if isinstance(items, StoreItems) and (lengths is None or np.array_equal(lengths, items.store.lengths)):
         return items.store
-    vocab, recipe = getattr(dataset.x, "vocab", None), None
+    vocab, tok_spec = getattr(dataset.x, "vocab", None), None
     for processor in getattr(dataset.x, "processor", None) or []:
         if type(processor) is TokenizeProcessor:
-            recipe = with_ends(recipe_of(processor.tokenizer), processor.include_bos, processor.include_eos)
+            tok_spec = with_ends(spec_of(processor.tokenizer), processor.include_bos, processor.include_eos)
     articles = items if lengths is None else (item[:n] for item, n in zip(items, lengths))
-    return TokenStore.from_ids(articles, vocab=None if vocab is None else Preprocessor(vocab.itos, recipe))
+    return TokenStore.from_ids(articles, vocab=None if vocab is None else Preprocessor(vocab.itos, tok_spec))

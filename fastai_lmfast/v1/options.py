@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/v1/options.ipynb #e649270d
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(1)
-
 # %% ../../nbs/v1/options.ipynb #a832506b
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -19,13 +14,13 @@ import numpy as np
 
 from fastai_lmfast.common.arguments import delegates, in_python
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.errors import check_share
+from fastai_lmfast.errors import check_fraction
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source, Subset
 from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.store.build import build, build_alike
 from fastai_lmfast.store.options import build_options
-from fastai_lmfast.text.fastai1 import with_ends
+from fastai_lmfast.text.fastai1_spec import with_ends
 from fastai_lmfast.v1.lists import label_list
 
 # %% ../../nbs/v1/options.ipynb #2544d2bc
@@ -47,7 +42,7 @@ def csv_sides(table: Source, valid_pct: float, seed: int | None) -> list[Source]
     deque(table, maxlen=0)  # which takes the reader's notes
     table.warn()
     n = len(has_text)
-    is_valid, cut = np.zeros(n, bool), int(check_share("valid_pct", valid_pct, zero=True) * n) + 1
+    is_valid, cut = np.zeros(n, bool), int(check_fraction("valid_pct", valid_pct, zero=True) * n) + 1
     generator = np.random if seed is None else np.random.RandomState(resolve_seed(seed) % 2**32)
     is_valid[generator.permutation(n)[:cut]] = True
     is_valid = is_valid[has_text]
@@ -70,8 +65,8 @@ def text_lists(
     **kwargs: Any,
 ) -> list[Any]:
     "A `LabelList` for the training, validation and any test source. The vocabulary is counted on the first alone."
-    recipe, options = build_options(seed, tok=tokenizer, vocab=vocab, min_freq=min_freq, **kwargs)
-    store = build(train, with_ends(recipe, include_bos, include_eos), options).store
+    tok_spec, options = build_options(seed, tok=tokenizer, vocab=vocab, min_freq=min_freq, **kwargs)
+    store = build(train, with_ends(tok_spec, include_bos, include_eos), options).store
     valid, *tests = (None if source is None else build_alike(source, store, options) for source in others)
     stores = store, store[:0] if valid is None else valid, *tests
     return [None if s is None else label_list(s, path, mark_fields) for s in stores]

@@ -5,11 +5,6 @@
 # %% auto #0
 __all__ = ['LanguageModelPreLoader']
 
-# %% ../../nbs/v1/preloader.ipynb #4b4df095
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(1)
-
 # %% ../../nbs/v1/preloader.ipynb #2b258ea6
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager

@@ -23,12 +23,12 @@ from fastai_lmfast.checkpoint.foreign.inert import (
     name_of,
     stubs_in,
 )
-from fastai_lmfast.text.fastai1 import Fastai1Recipe, with_ends
-from fastai_lmfast.text.fastai2 import OwnRecipe, SentencePieceRecipe, SpacyRecipe, SplitRecipe
-from fastai_lmfast.text.kinds import saved_recipe
+from fastai_lmfast.text.fastai1_spec import Fastai1Spec, with_ends
+from fastai_lmfast.text.fastai2_spec import CustomSpec, SentencePieceSpec, SpacySpec, SplitSpec
+from fastai_lmfast.text.kinds import saved_spec
 from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.recipe import Recipe
 from fastai_lmfast.text.rules import HOMES, OWN, rule_name
+from fastai_lmfast.text.spec import TokenizerSpec
 from fastai_lmfast.text.words import tables_digest
 
 # %% ../../../nbs/checkpoint/foreign/exports.ipynb #66b58bfa
@@ -52,49 +52,51 @@ def _rule_names(rules: Any, major: int) -> list[str]:
     return [rule_name(r.module, r.name, major) if isinstance(r, type) else OWN + "a function" for r in as_list(rules)]  # type: ignore[attr-defined]
 
 # %% ../../../nbs/checkpoint/foreign/exports.ipynb #7dfe484b
-def _spacy_recipe(tok: Stub) -> Recipe:
+def _spacy_spec(tok: Stub) -> TokenizerSpec:
     nlp = next(o for o in attributes(tok)["pipe"].args if isinstance(o, Stub) and o.module.startswith("spacy.lang."))
     tables = None
     if (tokenizer := attributes(nlp)["tokenizer"]).module == "spacy.tokenizer":
         cases, *matchers = tokenizer.args[1:7]
         tables = tables_digest(cases, [matcher and matcher.args[0].args[0] for matcher in matchers])
-    return SpacyRecipe.of(nlp.module.split(".")[2], as_list(attributes(tok)["special_toks"]), tables)
+    return SpacySpec.of(nlp.module.split(".")[2], as_list(attributes(tok)["special_toks"]), tables)
 
 
-def _tokenizer_recipe(tok: Stub) -> Recipe:
+def _tokenizer_spec(tok: Stub) -> TokenizerSpec:
     if _is(tok, 2, "SpacyTokenizer"):
-        return _spacy_recipe(tok)
+        return _spacy_spec(tok)
     if _is(tok, 2, "BaseTokenizer"):
-        return SplitRecipe.of(attributes(tok)["split_char"])
+        return SplitSpec.of(attributes(tok)["split_char"])
     if _is(tok, 2, "SentencePieceTokenizer"):
         state = attributes(tok)["tok"].state  # the model's bytes, bare or in a dict, by sentencepiece's version
         model = next(o for o in (as_dict(state).values() or [state]) if isinstance(o, bytes) or name_of(o) == "encode")
-        return SentencePieceRecipe.of(as_bytes(model))
-    return OwnRecipe.of(name_of(tok).strip("<>"))
+        return SentencePieceSpec.of(as_bytes(model))
+    return CustomSpec.of(name_of(tok).strip("<>"))
 
 
-def _with_rules(recipe: Recipe, rules: Any, major: int) -> Recipe:
-    return replace(recipe, spec={**recipe.spec, "rules": _rule_names(rules, major)})
+def _with_rules(tok_spec: TokenizerSpec, rules: Any, major: int) -> TokenizerSpec:
+    return replace(tok_spec, spec={**tok_spec.spec, "rules": _rule_names(rules, major)})
 
 
-def _fastai2_recipe(tokenizer: Stub) -> Recipe:
-    return _with_rules(_tokenizer_recipe(attributes(tokenizer)["tok"]), attributes(tokenizer)["rules"], 2)
+def _fastai2_spec(tokenizer: Stub) -> TokenizerSpec:
+    return _with_rules(_tokenizer_spec(attributes(tokenizer)["tok"]), attributes(tokenizer)["rules"], 2)
 
 
-def _fastai1_recipe(processor: Stub) -> Recipe:
+def _fastai1_spec(processor: Stub) -> TokenizerSpec:
     options = attributes(processor)
     tok = attributes(options["tokenizer"])
     function = name_of(tok["tok_func"]) if tok["tok_func"].module == HOMES[1] else None
-    recipe: Recipe = Fastai1Recipe.of(function, tok["lang"], tok["special_cases"], _rule_names(tok["post_rules"], 1))
-    recipe = with_ends(recipe, options.get("include_bos", True), options.get("include_eos", False))
-    return _with_rules(recipe, tok["pre_rules"], 1)
+    tok_spec: TokenizerSpec = Fastai1Spec.of(
+        function, tok["lang"], tok["special_cases"], _rule_names(tok["post_rules"], 1)
+    )
+    tok_spec = with_ends(tok_spec, options.get("include_bos", True), options.get("include_eos", False))
+    return _with_rules(tok_spec, tok["pre_rules"], 1)
 
 # %% ../../../nbs/checkpoint/foreign/exports.ipynb #d543b991
-def _recipe(found: dict[str, Stub]) -> Recipe | None:
+def _spec(found: dict[str, Stub]) -> TokenizerSpec | None:
     try:
         if "TokenizeProcessor" in found:
-            return _fastai1_recipe(found["TokenizeProcessor"])
-        return _fastai2_recipe(found["Tokenizer"]) if "Tokenizer" in found else None
+            return _fastai1_spec(found["TokenizeProcessor"])
+        return _fastai2_spec(found["Tokenizer"]) if "Tokenizer" in found else None
     except (LookupError, AttributeError, TypeError, StopIteration):
         return None  # it is laid out in a way that we don't know, so `encode` will ask for `bind`
 
@@ -108,10 +110,10 @@ def preprocessor_in(root: Any) -> Preprocessor | None:
     if "Preprocessor" in found:
         state = attributes(found["Preprocessor"])
         files = {name: as_bytes(data) for name, data in state["files"].items()}
-        return Preprocessor(state["vocab"], saved_recipe(state["spec"], files))
+        return Preprocessor(state["vocab"], saved_spec(state["spec"], files))
     for name, attribute in ("Numericalize", "vocab"), ("Vocab", "itos"):
         if name in found:
-            return Preprocessor(as_list(attributes(found[name])[attribute]), _recipe(found))
+            return Preprocessor(as_list(attributes(found[name])[attribute]), _spec(found))
     return None
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from fastai_lmfast.errors import CheckpointError
-from fastai_lmfast.text.huggingface import HuggingFaceRecipe
+from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
 from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.recipe import HF_FILE
+from fastai_lmfast.text.spec import HF_FILE
 
 # %% ../../../nbs/checkpoint/foreign/pretrained.ipynb #3cd55743
 _WEIGHTS = "model.safetensors", "pytorch_model.bin", "adapter_model.safetensors"
@@ -100,9 +100,9 @@ def pretrained_preprocessor(folder: Path) -> Preprocessor | None:
     try:
         if (template := folder / "chat_template.jinja").exists():
             options["chat_template"] = template.read_text(encoding="utf-8")
-        recipe = HuggingFaceRecipe.of((folder / HF_FILE).read_bytes(), eos, options)
+        tok_spec = HuggingFaceSpec.of((folder / HF_FILE).read_bytes(), eos, options)
     except ImportError:
         raise
     except Exception as e:  # `tokenizers` raises nothing more exact
         raise CheckpointError(f"Can't read {folder / HF_FILE}: {e}. Copy or download it again.") from None
-    return Preprocessor(recipe.own_vocab(), recipe)
+    return Preprocessor(tok_spec.own_vocab(), tok_spec)

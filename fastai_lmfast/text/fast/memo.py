@@ -18,7 +18,7 @@ from fastai_lmfast.common.compiling import compiled, copy_items, is_cached
 from fastai_lmfast.text.fast.shapes import Shapes
 from fastai_lmfast.text.fast.table import Pieces, Table, byte_array
 from fastai_lmfast.text.fast.units import Units, are_gaps, spaced, units_of
-from fastai_lmfast.text.recipe import Engine
+from fastai_lmfast.text.spec import Engine
 from fastai_lmfast.text.tokenized import END, Tokenized, pack, text_from, utf8
 from fastai_lmfast.text.words import has_affixes, matchers_of
 
