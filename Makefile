@@ -5,7 +5,7 @@ PYTHON_V1 ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 BIN := $(CURDIR)/.venv/bin
 V1 := $(CURDIR)/.venv-v1/bin
 FLOOR_TESTS := tests/test_whole_job.py tests/training tests/classifying tests/pretrained
-DEVICE_TESTS := tests/test_gpu.py tests/test_step.py tests/test_tuned_step.py tests/test_sampled_step.py
+DEVICE_TESTS := tests/step
 
 .PHONY: demo test test-slow lint export check-export test-notebooks test-fastai2 test-fastai27 test-floors test-fastai1 test-stand-ins test-gpu bench docs
 

@@ -29,7 +29,7 @@ from benchmarks.measure import (
 from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, build_store
 from fastai_lmfast.common.devices import has_bfloat16
 from fastai_lmfast.resume.probe import probe
-from fastai_lmfast.resume.signature import sketch_of_start
+from fastai_lmfast.resume.track import sketch_of_start
 from fastai_lmfast.step.loss import CrossEntropy, Fusion, linear_cross_entropy
 
 SMALL, NEGATIVES = {"emb_sz": 96, "n_hid": 192, "n_layers": 2}, 2048

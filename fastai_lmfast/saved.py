@@ -13,7 +13,7 @@ from pathlib import Path
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, is_sequence_classifier
-from fastai_lmfast.checkpoint.run import BEST, Run, run_summary
+from fastai_lmfast.checkpoint.run import BEST, SUPERSEDED, Run, run_summary
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
 from fastai_lmfast.checkpoint.stages import EXAMPLES, LM, TRAINED_KEYS, TUNING, finished_classifier, latest_stage
 from fastai_lmfast.common.files import StrPath, drafted
@@ -38,8 +38,8 @@ def _open(path: StrPath) -> TokenStore | Checkpoint:
 
 
 def _checkpoints_in(run: Path) -> list[Path]:
-    "Every checkpoint of a run and of its stages. Opening the run itself would pass over a damaged one."
-    folders = [*numbered(run), *numbered(run / LM), *numbered(run / TUNING)]
+    "Every checkpoint of a run and of its stages. Opening the run itself would skip a damaged one."
+    folders = [*numbered(run), *numbered(run / LM), *numbered(run / TUNING), *numbered(run / SUPERSEDED)]
     others = [run / BEST, run / EXAMPLES] if folders else []
     return folders + [folder for folder in [*others, run / TUNING / "heads"] if folder.exists()]
 

@@ -5,13 +5,18 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 os.environ["MPLBACKEND"] = "agg"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
 
 settings.register_profile(
-    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "quick",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate],  # shrinking a failure that trains a model takes minutes
 )
 settings.load_profile("quick")
 
@@ -73,3 +78,9 @@ def data():
     if not os.environ.get("LMFAST_TEST_DATA"):
         pytest.skip("needs real text: set LMFAST_TEST_DATA to the folder that CONTRIBUTING.md describes")
     return Path(os.environ["LMFAST_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def tok():
+    "GPT-2's tokenizer, which is downloaded on the first run."
+    return import_module("transformers").AutoTokenizer.from_pretrained("distilbert/distilgpt2")

@@ -1,5 +1,7 @@
 """What the tests of both fastais share."""
 
+import csv
+import io
 import json
 import os
 import pickle
@@ -16,11 +18,20 @@ from pathlib import Path
 import pytest
 from hypothesis import strategies as st
 
-from fastai_lmfast import Checkpoint, LMFastError, TokenStore
+from fastai_lmfast import (
+    Checkpoint,
+    LMFastError,
+    TokenStore,
+)
 
 TESTS = Path(__file__).parent
+
+
 GOLDEN = TESTS / "golden"
+
+
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "Bob", "NASA", "quickly", "and", ","]
+
 
 article_lengths = st.lists(st.sampled_from([0, 1, 1, 2, 3, 7, 20, 300]), min_size=1, max_size=25)
 
@@ -90,10 +101,11 @@ def flip(path, at):
 
 
 def start(code, *args, launcher=(), env=None, **options):
-    "Start `code` as a script in a new process, where the tests' helpers can be imported."
+    "Start `code` as a script in a new process, where the helpers and the current test's file can be imported."
     script = Path(f"script_{random.SystemRandom().getrandbits(32):x}.py")
     script.write_text(textwrap.dedent(code))
-    env = {**os.environ, "PYTHONPATH": str(TESTS), **(env or {})}
+    folders = [TESTS, TESTS / os.environ.get("PYTEST_CURRENT_TEST", "").removeprefix("tests/").partition("/")[0]]
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **(env or {})}
     command = [sys.executable, *launcher, str(script), *map(str, args)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env, **options)
 
@@ -118,3 +130,10 @@ def run_on_two_ranks(code):
         port = free.getsockname()[1]
     launcher = "-m torch.distributed.run --nnodes=1 --nproc-per-node=2 --master-addr=127.0.0.1 --local-addr=127.0.0.1"
     return run(code, launcher=[*launcher.split(), f"--master-port={port}"], env={"GLOO_SOCKET_IFNAME": "lo"})
+
+
+FILES = TESTS / "faults/files"
+
+
+def rows_in(text):
+    return list(csv.DictReader(io.StringIO(text)))

@@ -6,7 +6,12 @@ import pytest
 import torch
 from helpers import sentences
 
+from fastai_lmfast.resume import signature
+from fastai_lmfast.resume.callbacks import counted_callbacks
+
 TINY = {"emb_sz": 8, "n_hid": 12, "n_layers": 2}
+
+
 GPU, STAND_IN = pytest.param("cuda", marks=pytest.mark.gpu), pytest.param("standin", marks=pytest.mark.stand_in)
 
 
@@ -47,7 +52,14 @@ class Crash(BaseException):
     "Like Ctrl-C, it gets past every handler."
 
 
-class CrashAt(fa.Callback):
+class Instrument(fa.Callback):
+    "Stands for a power cut or for an onlooker, which are no part of a script. So a fit's signature leaves it out."
+
+
+signature.counted_callbacks = lambda learn: [cb for cb in counted_callbacks(learn) if not isinstance(cb, Instrument)]
+
+
+class CrashAt(Instrument):
     "Dies before the training batch with this number, counted over all fits."
 
     def __init__(self, step):
@@ -60,7 +72,7 @@ class CrashAt(fa.Callback):
                 raise Crash
 
 
-class Watch(fa.Callback):
+class Watch(Instrument):
     "Keeps the inputs of each epoch."
 
     order = 200
@@ -76,3 +88,24 @@ class Watch(fa.Callback):
 
     def before_batch(self):
         (self.trained if self.training else self.validated)[-1].append(self.xb[0].tolist())
+
+
+class CrashAfterStep(Instrument):
+    order = 200
+
+    def __init__(self, step):
+        self.step = step
+
+    def after_batch(self):
+        if self.training and self.train_iter == self.step:
+            raise Crash
+
+
+@pytest.fixture(autouse=True)
+def stock_in_one_process(monkeypatch):
+    "With several workers, stock fastai's order of equally frequent tokens depends on which finishes first."
+    monkeypatch.setattr("fastai.text.core.parallel_tokenize", in_order)
+
+
+def in_order(items, tok=None, rules=None, **kwargs):
+    return enumerate(fa.TokenizeWithRules(tok or fa.WordTokenizer(), rules)(items))

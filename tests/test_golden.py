@@ -171,10 +171,8 @@ def test_the_adapter_of_0_3(folder, of_0_3):
 
 def test_the_commands_classifier_of_0_3_predicts_and_is_trained_further(of_0_3):
     recipes.write_sources()
-    assert train_classifier("table.csv", model="command-run", classifier_epochs=1, valid_pct=0).labels == [
-        "boat",
-        "cake",
-    ]
+    further = train_classifier("table.csv", model="command-run", classifier_epochs=1, valid_pct=0)
+    assert further.labels == ["boat", "food"]
     assert main(["predict", "command-run", "table.csv", "--out", "said.jsonl"]) == 0
     assert json.loads(Path("said.jsonl").read_text().splitlines()[0])["p_boat"] == pytest.approx(
         of_0_3["command"], abs=1e-5

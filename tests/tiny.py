@@ -1,6 +1,9 @@
 """Tiny tokenizers and transformers models."""
 
+import numpy as np
+import pandas as pd
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import BertConfig, BertModel, BertTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -46,3 +49,22 @@ def llama(n_tokens, **options):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     return LlamaForCausalLM(LlamaConfig(vocab_size=n_tokens, bos_token_id=0, eos_token_id=1, **sizes | options))
+
+
+DF = pd.DataFrame(topic_rows(), columns=["text", "label"])
+NEW = ["the oak", "a sail", "the " * 40 + "oar", "zebra"]
+
+
+def by_pipeline(folder, texts):
+    outputs = transformers.pipeline("text-classification", folder, device="cpu")(texts, top_k=None, truncation=True)
+    return np.array([[o["score"] for o in sorted(row, key=lambda o: o["label"])] for row in outputs])
+
+
+def save_bert(folder="encoder", **options):
+    for part in bert(), bert_tok(**options):
+        part.save_pretrained(folder)
+    return folder
+
+
+def probs_in(table):
+    return table.filter(like="p_").to_numpy()

@@ -241,8 +241,8 @@ class Evaluation:
         return ax
 
     def _repr_html_(self) -> str:
-        side = 2 + min(len(self._labels), N_DRAWN) / 6
-        figure, image = import_module("matplotlib.figure").Figure((2.4 * side, side)), io.BytesIO()
+        height = 2 + min(len(self._labels), N_DRAWN) / 6
+        figure, image = import_module("matplotlib.figure").Figure((2.4 * height, height)), io.BytesIO()
         confusions, coverage = figure.subplots(1, 2, gridspec_kw={"wspace": 0.35})
         self.plot(confusions)
         self.plot_coverage(coverage)

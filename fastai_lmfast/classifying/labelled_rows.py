@@ -118,7 +118,7 @@ def names_columns(labels: Any, df: pd.DataFrame) -> bool:
 
 
 def label_columns(metadata: Mapping[str, Any], source: Any, reading: Reading) -> list[str] | None:
-    "Those that a classifier was trained on, the table's one other column, or `label`; `None` for folders of texts."
+    "The label columns: as in training, or the table's one other column, or `label`; `None` for folders of texts."
     table = open_table(source, reading)
     if table.has_text_files:
         return None

@@ -50,7 +50,7 @@ def give_labels(model: Any, labels: Sequence[str], problem: str) -> bool:
         known = list(labels)
     if known != list(labels):
         model.set_submodule(name, relabelled(old, known, labels))
-    model.config.id2label, model.config.label2id = dict(enumerate(labels)), {o: i for i, o in enumerate(labels)}
+    model.config.id2label, model.config.label2id = dict(enumerate(labels)), {label: i for i, label in enumerate(labels)}
     model.config.problem_type, model.num_labels = problem, len(labels)
     return bool(set(known) & set(labels))
 
@@ -85,11 +85,12 @@ def encoder_in(checkpoint: Checkpoint, compact: bool = False) -> Any:
         return model
     embeddings = model.get_input_embeddings()
     name = next(name for name, p in model.named_parameters() if p is embeddings.weight)
-    checkpoint_weights = {other: checkpoint.weights[other] for other in checkpoint.weights}
-    embeddings.weight = nn.Parameter(checkpoint_weights.pop(name))
+    embeddings.weight = nn.Parameter(checkpoint.weights[name])
     embeddings.num_embeddings = model.config.vocab_size = n_tokens
     embeddings.register_forward_hook(lambda module, ids, rows: rows.float())
-    model.load_state_dict(checkpoint_weights | {name: embeddings.weight})
+    for other, tensor in model.state_dict().items():
+        if other != name:
+            tensor.copy_(checkpoint.weights[other])
     return model
 
 
@@ -155,7 +156,7 @@ def save_encoder(model: Any, encoder_input: EncoderInput, metadata: Mapping[str,
     try:
         with writing_in(folder):
             model.save_pretrained(folder)
-            encoder_input.tokenizer.save_pretrained(folder)
+            encoder_input.for_transformers().save_pretrained(folder)
             if encoder_input.pooling:
                 (folder / "README.md").write_text(readme := _POOLED_README.format(pooling=encoder_input.pooling))
                 warn(" ".join(readme.split()))

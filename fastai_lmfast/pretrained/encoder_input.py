@@ -52,7 +52,7 @@ def _json_file(name: str, file_name: str) -> Any:
 
 
 def declared_reading(model: Any, source: StrPath | None) -> DeclaredReading:
-    "That of `model`, which was loaded from `source` if it wasn't made in memory."
+    "The declared pooling and length of `model`, which was loaded from `source` if it wasn't made in memory."
     path = Path(source or model.name_or_path).expanduser()
     if source and path.exists() and not is_pretrained(path):
         recorded = Checkpoint.open(path).classifier
@@ -152,6 +152,11 @@ class EncoderInput:
 
     @cached_property
     def tokenizer(self) -> Any:
+        # transformers' wrapper would keep two copies of it, and a multilingual one takes 270 MB.
+        return cast(HuggingFaceSpec, self.preprocessor.tok_spec).truncating(self.max_len)
+
+    def for_transformers(self) -> Any:
+        "The tokenizer to export."
         tok_spec, pad = cast(HuggingFaceSpec, self.preprocessor.tok_spec), self.preprocessor.vocab[self.pad_idx]
         return tok_spec.for_transformers(model_max_length=self.max_len, pad_token=pad, padding_side="right")
 
@@ -159,7 +164,7 @@ class EncoderInput:
         return {name: value for name, value in vars(self).items() if name != "tokenizer"}
 
     def metadata(self) -> dict[str, Any]:
-        "What a checkpoint records."
+        "The settings that a checkpoint records."
         pooling = {"pooling": self.pooling} if self.pooling else {}
         return {"max_len": self.max_len, "pad_idx": self.pad_idx, "pair": self.is_pair, **pooling}
 
@@ -170,7 +175,7 @@ class EncoderInput:
             if wrong := [text for text in group if isinstance(text, str) == self.is_pair]:
                 wanted = "a pair of texts" if self.is_pair else "one text"
                 raise TypeError(f"This classifier reads {wanted}, not {repr(wrong[0])[:60]}")
-            for encoding in self.tokenizer(group, truncation=True, return_attention_mask=False).encodings:
+            for encoding in self.tokenizer.encode_batch(group):
                 ids = np.array(encoding.ids, np.uint32)
                 self.n_truncated += bool(encoding.overflowing)
                 if self.is_pair and self._separator is not None:
@@ -186,12 +191,13 @@ class EncoderInput:
     @cached_property
     def _separator(self) -> int | None:
         "The id after which the token type is 1, if the model is told of types."
-        sample = self.tokenizer(*["a b", "c"][: 1 + self.is_pair])
-        if not any(types := sample.get("token_type_ids", [])):
+        sample = self.tokenizer.encode(*["a b", "c"][: 1 + self.is_pair])
+        input_names = cast(HuggingFaceSpec, self.preprocessor.tok_spec).settings.get("model_input_names", [])
+        if "token_type_ids" not in input_names or not any(types := sample.type_ids):
             return None
         if types != sorted(types) or set(types) != {0, 1}:
             raise ValueError(f"The tokenizer's token types, {types}, aren't 0 for one text and then 1 for the other.")
-        return int(sample["input_ids"][types.index(1) - 1])
+        return int(sample.ids[types.index(1) - 1])
 
     def arguments(self, ids: torch.Tensor, mask: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
         "The model's arguments for a batch. `mask` is true for the tokens that aren't padding."

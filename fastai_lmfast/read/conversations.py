@@ -146,7 +146,7 @@ class Conversations(Source):
         return self._source.raw_records(keys)
 
     def fault(self, origin: int, cause: Unreadable) -> SourceError:
-        return SourceError(f"{self._source.place(origin)}: {cause}. Mend or remove that record.")
+        return SourceError(f"{self._source.place(origin)}: {cause}. Fix or remove that record.")
 
     def each(self) -> Iterator[tuple[int, Conversation]]:
         "Each conversation, with its origin."

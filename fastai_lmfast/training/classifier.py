@@ -38,17 +38,17 @@ def _check_options(start: Start, options: TrainOptions) -> None:
     start.refuse(options, ["lora", *FOR_CHATS], "It is for a language model, so it can't go with labels.")
     start.check_sizes(options)
     if start.kind == "encoder":
-        way_out = f"It is for an AWD-LSTM, so leave it out, or pass {option('model', 'scratch')}."
-        start.refuse(options, [*FOR_ULMFIT, *FOR_TOKENISING, "negatives"], way_out)
+        remedy = f"It is for an AWD-LSTM, so leave it out, or pass {option('model', 'scratch')}."
+        start.refuse(options, [*FOR_ULMFIT, *FOR_TOKENISING, "negatives"], remedy)
         if options.epochs == 0:
             unused = ["lr", "bs", *(["fraction"] if options.fractions[1:] else [])]
             options.refuse(unused, f"is for fine-tuning the {option('model')}, which {option('epochs', 0)} leaves out.")
     if start.kind == "lstm classifier":
         lm = f"{start.name}/{LM}" if start.name and Path(start.name, LM).expanduser().is_dir() else None
-        way_out = f"The classifier has {option('classifier_epochs')} and {option('classifier_lr')}"
-        way_out += f"; or start from its language model, as {option('model', lm)}." if lm else "."
+        remedy = f"The classifier has {option('classifier_epochs')} and {option('classifier_lr')}"
+        remedy += f"; or start from its language model, as {option('model', lm)}." if lm else "."
         start.refuse(
-            options, ["unlabelled", "epochs", "lr", "fraction", "seq_len", "negatives", *FOR_TOKENISING], way_out
+            options, ["unlabelled", "epochs", "lr", "fraction", "seq_len", "negatives", *FOR_TOKENISING], remedy
         )
     if start.kind in ("encoder", "lstm classifier") and options.valid is not None:
         options.refuse(

@@ -40,7 +40,7 @@ from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders
 from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.pretrained.encoder import encoder_in, head_layers, narrowed
 from fastai_lmfast.pretrained.head import Examples, calibration, confidence_cap, folds_of, places_by_label
-from fastai_lmfast.resume.history import differences
+from fastai_lmfast.resume.differences import setting_differences
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.core import check_has_valid
 from fastai_lmfast.store.ranking import is_held_out
@@ -69,7 +69,7 @@ TOKENS_IN_A_BATCH = 4096  # at most, since a batch's memory goes by its longest 
 
 
 def _valid_fraction(n_rows: int) -> float:
-    "Enough rows to judge by, and no more than that takes."
+    "The validation fraction: enough rows to choose a model by, and no more."
     return 0.2 if n_rows < SMALL_TABLE else min(0.1, 1000 / n_rows)
 
 
@@ -91,7 +91,7 @@ def encoder_rows(source: Any, start: Start, options: TrainOptions) -> LabelledRo
 
 
 def _batch_size(rows: LabelledRows, options: TrainOptions) -> int:
-    "By the longest text's characters, before its tokens are known."
+    "A first batch size, from the longest text's characters, since its tokens aren't known yet."
     return options.bs or int(np.clip(16_000 // rows.frame.text.str.len().max(), 8, 32))
 
 
@@ -191,7 +191,7 @@ class EncoderTraining:
         return identity | {"--fraction": options.fractions}
 
     def _check_is_the_same(self, recorded: Mapping[str, Any], run: Path) -> None:
-        if changes := differences(recorded, self.identity) if "--model" in recorded else ["the kind of model"]:
+        if changes := setting_differences(recorded, self.identity) if "--model" in recorded else ["the kind of model"]:
             worded = re.sub(
                 r"--([\w-]+)", lambda flag: option(flag[1].replace("-", "_")).rstrip("="), "; ".join(changes)
             )
@@ -278,7 +278,7 @@ class EncoderTraining:
         return results | {"keys": torch.tensor(np.concatenate([self.keys[rows], remembered_keys])[kept].view(np.int64))}
 
     def _epochs(self) -> int:
-        "How long to fine-tune. That can't be judged without rows of each label, or from a few validation rows."
+        "How many epochs to fine-tune. Judging its benefit takes rows of each label, and enough validation rows."
         if self.options.epochs is not None:
             return self.options.epochs
         if self.options.fractions[1:]:
@@ -337,7 +337,7 @@ class EncoderTraining:
         return Memory(trained_keys, labelled, examples, example_keys, self.labels)
 
     def _train(self, folder: RunFolder) -> tuple[Memory, torch.Tensor, dict[str, Any]]:
-        "Both stages. They return what to remember, the validation logits, and the final checkpoint's meta."
+        "Fit the head and fine-tune. Return what to remember, the validation logits, and the final checkpoint's meta."
         learn, stored = self.learn, folder.stage(TUNING, HEADS)
         if stored and stored.exists():
             heads: Mapping[str, torch.Tensor] = Checkpoint.open(stored).weights
@@ -409,11 +409,10 @@ class EncoderTraining:
             record = {"fits": [self.identity], "epoch": 0, "batch": 0, "finished": True}
             weights, preprocessor = narrowed(self.learn.model.state_dict()), self.learn.encoder_input.preprocessor
             writer.add(weights, preprocessor, meta, record, None, self.learn.metadata)
-            writer.prune(1, [])
         return classifier
 
     def run(self) -> Classifier:
-        "Do what is left to do."
+        "Train, resume, or open the finished run."
         with run_folder(self.options, self.source, self.identity, TUNING) as folder:
             if not (run := folder.work):
                 return self._new(folder, None)

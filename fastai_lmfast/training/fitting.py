@@ -29,8 +29,9 @@ from fastai_lmfast.common.devices import device_for, has_bfloat16, is_tested
 from fastai_lmfast.common.report import can_redraw, notice, shows_progress, table_row
 from fastai_lmfast.data.chat_dataloaders import ChatLoader
 from fastai_lmfast.data.lm_dataloader import FastLMDataLoader
-from fastai_lmfast.errors import LMFastError
+from fastai_lmfast.errors import CheckpointError, LMFastError
 from fastai_lmfast.read.items import locations_in
+from fastai_lmfast.resume.history import Decision
 from fastai_lmfast.resume.state import random_state, set_random_state
 from fastai_lmfast.settings import resolve_seed, use_settings
 from fastai_lmfast.training.options import TrainOptions
@@ -109,12 +110,24 @@ def _progress_shown(learn: Any) -> Iterator[None]:
         learn.logger = logger
 
 # %% ../../nbs/training/fitting.ipynb #e161f1cf
+class SaveCallCheckpoint(SaveCheckpoint):
+    "A call's folder holds one model, so here any fit that differs from the recorded one is refused."
+
+    def check(self, decision: Decision) -> None:
+        if decision.changes and self._resume:
+            raise CheckpointError(
+                f"{self._run.path} holds another run, which differs in {'; '.join(decision.changes)}. "
+                f"Choose another {option('out')}, or replace it with {option('resume', False)}."
+            )
+
+
 @contextmanager
 def fitting(learn: Any, options: TrainOptions, run: Path | None, lr_name: str = "lr") -> Iterator[None]:
     "Prepare `learn` for a block of fits, which are saved in any folder `run`. `lr_name` is the option for their rate."
     _add_step(learn, options, run)
-    learn.recorder.valid_metrics = len(learn.dls.valid) > 0  # or the table has columns of `None`
-    saving = [SaveCheckpoint(run, every=options.every, resume=not is_given_up(run))] if run else []
+    if not len(learn.dls.valid):  # the table would have columns of `None`
+        learn.recorder.valid_metrics, learn.metrics = False, []
+    saving = [SaveCallCheckpoint(run, every=options.every, resume=not is_given_up(run))] if run else []
     diverged = ValueError(f"The model has diverged. Train it with a lower {option(lr_name)}.")
     try:
         with _progress_shown(learn), learn.added_cbs(saving), warnings.catch_warnings():

@@ -94,6 +94,7 @@ def _chat_stores(
         ["sample", "rules", "mark_fields"],
         f"is for plain text. For a part of the conversations, use {option('fraction')}.",
     )
+    start.refuse(options, FOR_VOCAB, "Its tokenizer has a vocabulary of its own, so leave that out.")
     store = build_conversations(Conversations(source, source.reading), tok)
     if options.valid is None:
         return store, None
@@ -118,7 +119,7 @@ def _stores(source: Any, start: Start, options: TrainOptions) -> tuple[TokenStor
 def checked_tokenising(
     arguments: Mapping[str, Any], start: Start, options: TrainOptions
 ) -> tuple[TokenizerSpec, BuildOptions]:
-    "`spec_and_options`, which would pass over the options that a tokenizer with its own vocabulary can't use."
+    "`spec_and_options`, which would skip the options that a tokenizer with its own vocabulary can't use."
     tok_spec, build_settings = spec_and_options(arguments)
     if tok_spec.has_own_vocab:
         start.refuse(options, FOR_VOCAB, "Its tokenizer has a vocabulary of its own, so leave that out.")

@@ -23,7 +23,7 @@ from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.files import DRAFT_PREFIX, LockHeld, as_path, locked, remove_folder, write_atomically
 from fastai_lmfast.errors import CheckpointError, without_credentials
 from fastai_lmfast.read.items import locations_in
-from fastai_lmfast.resume.signature import weights_digest
+from fastai_lmfast.resume.track import weights_digest
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.training.options import TrainOptions
@@ -78,7 +78,7 @@ def _check_holds_no_other_model(path: Path, stage: str | None) -> None:
     has_export = (path / "export.pkl").exists() and not numbered(path) and not numbered(path / LM)
     if is_pretrained(path) or has_export:
         raise CheckpointError(
-            f"{path} holds an exported model, which would go on answering in place of the new one. {another}"
+            f"{path} holds an exported model, which would keep answering in place of the new one. {another}"
         )
     for name, kind in (LM, "an AWD-LSTM classifier"), (TUNING, "an encoder"):
         if name != stage and (numbered(path / name) or (path / name / HEADS).exists()):

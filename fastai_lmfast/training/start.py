@@ -128,11 +128,11 @@ class Start:
     def labels(self) -> list[str]:
         return list(map(str, self.classifier.get("labels", [])))
 
-    def refuse(self, options: TrainOptions, names: Sequence[str], way_out: str = "Leave it out.") -> None:
+    def refuse(self, options: TrainOptions, names: Sequence[str], remedy: str = "Leave it out.") -> None:
         "Raise if the user gave any of the arguments `names`, which this model can't use."
         model = option("model", self.name or "scratch") if self.name or self.kind == "scratch" else option("model")
         default = ", the default" if options.model is None else ""
-        options.refuse(names, f"can't be used with {model}{default}, which is {_DESCRIPTIONS[self.kind]}. {way_out}")
+        options.refuse(names, f"can't be used with {model}{default}, which is {_DESCRIPTIONS[self.kind]}. {remedy}")
 
     def check_sizes(self, options: TrainOptions) -> None:
         "Raise for a size that the user gave, if this model has another of its own."
@@ -148,7 +148,7 @@ class Start:
         return causal_model_in(self.checkpoint) if self.checkpoint else load_causal_model(str(self.name))
 
     def build_arguments(self, options: TrainOptions) -> dict[str, Any]:
-        "Those that the user gave, with this model's tokenizer unless they choose another."
+        "The tokenising arguments that the user gave, with this model's tokenizer unless they choose another."
         given, preprocessor = options.build_arguments, self.learner.dls.preprocessor if self.learner else None
         if self.checkpoint and "lang" not in given:
             preprocessor = self.checkpoint.get_preprocessor()

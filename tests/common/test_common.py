@@ -1,0 +1,39 @@
+"""Compiling, drafts and progress."""
+
+import errno
+import os
+from pathlib import Path
+
+from helpers import sentences
+
+from fastai_lmfast import build_store, use_settings
+from fastai_lmfast.common import files
+from fastai_lmfast.common.compiling import compiled
+
+
+def test_a_full_disk_costs_only_the_cache_of_compiled_code(monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("numba.core.caching.IndexDataCacheFile.save", refuse)
+    assert compiled(lambda x: x + 1)(1) == 2
+
+
+def test_another_hosts_recent_draft_is_left_alone():
+    (draft := Path(f"{files.DRAFT_PREFIX}x")).mkdir()
+    (draft / "locked").write_text("another-node")
+    files.sweep(Path())
+    assert draft.exists()
+    for path in *draft.iterdir(), draft:
+        os.utime(path, (0, 0))
+    files.sweep(Path())
+    assert not draft.exists()
+
+
+def test_a_log_gets_a_few_lines_of_progress(capsys, monkeypatch):
+    build_store(sentences(20), rules=[], tok=lambda texts: map(str.split, texts))
+    assert capsys.readouterr().out == ""  # a short job shows none
+    monkeypatch.setattr("fastai_lmfast.common.report.QUIET_SECONDS", 0)
+    with use_settings(progress=True, n_workers=0):
+        build_store(sentences(20_000), rules=[], tok=lambda texts: map(str.split, texts))
+    assert 1 <= len(capsys.readouterr().out.splitlines()) <= 4

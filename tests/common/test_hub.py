@@ -1,0 +1,50 @@
+"""Loading from a hub that is slow, gated or absent. The hub is a server on loopback."""
+
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants, hf_api
+from tiny import DF
+
+from fastai_lmfast import train_classifier
+from fastai_lmfast.common.hub import loading_options
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    class Hub(BaseHTTPRequestHandler):
+        delay, n_requests = 0, 0
+
+        def do_HEAD(self):
+            Hub.n_requests += "/model/" in self.path
+            time.sleep(self.delay)
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_GET = do_HEAD
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setattr(constants, "ENDPOINT", url := f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(hf_api.api, "endpoint", url)
+        yield Hub
+        server.shutdown()
+
+
+def test_the_clients_own_timeout_decides_and_a_hub_that_answers_is_asked_once(hub, monkeypatch):
+    hub.delay = 0.5
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    assert loading_options("some/model")["local_files_only"]
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 60)
+    assert [loading_options(name)["local_files_only"] for name in ("some/model", "other/model")] == [False, False]
+    assert hub.n_requests == 2
+
+
+def test_a_gated_model_says_to_log_in(hub):
+    with pytest.raises(ValueError, match=r"gated.*log in"):
+        train_classifier(DF, model="some/model")

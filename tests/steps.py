@@ -1,0 +1,52 @@
+"""Callbacks and devices for the tests of the training step."""
+
+from contextlib import contextmanager
+
+import fastai.text.all as fa
+import torch
+from learners import GPU
+from torch.utils._python_dispatch import TorchDispatchMode
+
+DEVICES = ["cpu", GPU]
+
+
+class Record(fa.Callback):
+    "Keeps every loss and every gradient."
+
+    order = fa.GradientClip.order + 1
+
+    def before_fit(self):
+        self.seen = getattr(self, "seen", [])
+
+    def before_step(self):
+        gradients = [p.grad for p in self.learn.model.parameters() if p.grad is not None]
+        self.seen.append(
+            torch.cat([t.detach().as_subclass(torch.Tensor).double().flatten() for t in (self.loss, *gradients)])
+        )
+
+
+class CpuAutocast(fa.MixedPrecision):
+    "fastai's callback and a real scaler, on the CPU."
+
+    def before_fit(self):
+        dtype = torch.float16 if self.amp_mode == fa.AMPMode.FP16 else torch.bfloat16
+        self.autocast, self.scales = torch.autocast("cpu", dtype), fa.L()
+        self.learn.scaler = torch.amp.GradScaler("cpu", enabled=dtype == torch.float16, **self.kwargs)
+
+
+@contextmanager
+def shapes_seen():
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            seen.add(tuple(getattr(result, "shape", ())))
+            return result
+
+    seen = set()
+    with Spy():
+        yield seen
+
+
+class Sharpen(fa.Callback):
+    def after_pred(self):
+        self.learn.pred = 2 * self.pred
