@@ -19,18 +19,20 @@ from helpers import (
     released_pickles,
     unpickled,
 )
-from learners import bigram
+from learners import bigram, classifier, frame
 
 from fastai_lmfast import (
     Checkpoint,
     CheckpointError,
     Classifier,
     FastLMDataLoaders,
+    FastTextDataLoaders,
     LMPreLoader,
     SaveCheckpoint,
     TokenStore,
     train_classifier,
 )
+from fastai_lmfast.checkpoint.run import with_current_keys
 from fastai_lmfast.cli.main import main
 from fastai_lmfast.pretrained.causal import causal_model_in
 
@@ -82,6 +84,15 @@ def test_the_run_of_version_1_resumes(capsys):
     resumed = golden_fit(SaveCheckpoint(shutil.copytree(GOLDEN / "run-1", "run")))
     assert "at epoch 1, batch 2" in capsys.readouterr().out
     assert torch.allclose(resumed, golden_fit(), atol=1e-5)
+
+
+def test_every_key_of_a_stored_signature_is_still_compared():
+    records = [Checkpoint.open(path.parent).record for path in GOLDEN.rglob("000*/manifest.json")]
+    stored = {key for record in records for fit in record["fits"] for key in with_current_keys(fit)}
+    classifier(FastTextDataLoaders.from_df(frame(20), bs=4)).fit(1, cbs=SaveCheckpoint("run"))
+    current = Checkpoint.open("run").record["fits"][0]
+    assert "epochs" in stored
+    assert {key for key in stored - set(current) if not key.startswith("--")} == set()
 
 
 def test_a_released_export_predicts_and_trains_on():

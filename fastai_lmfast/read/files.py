@@ -207,11 +207,11 @@ class Files(Source):
                     yield base, "", {}, ()
 
     def records(self) -> Records:
-        return ((origin, text) for origin, text, _, _ in self._rows(whole=False))
+        return ((origin, text) for origin, text, _, _ in self._rows(all_cells=False))
 
     def rows(self) -> Iterator[Row]:
         "Each row with all its cells, also if its text is blank."
-        for origin, text, cells, names in self._rows(whole=True):
+        for origin, text, cells, names in self._rows(all_cells=True):
             if not text.isascii() and (repaired := self.repaired(text, origin)) != text:
                 text = repaired
                 cells = {

@@ -92,7 +92,7 @@ def describe_callback(cb: Any) -> dict[str, Any]:
     "A callback's class, its arguments and [its code](user_code.ipynb), as JSON."
     arguments, shown = arguments_of(cb, writes := Writes()), {}
     # The code comes first, since it may write to a list that is among the arguments.
-    code = user_fingerprint([type(cb), [method for name, method in methods_of(cb) if name in vars(cb)]], writes)
+    code = user_fingerprint([type(cb), [pair for pair in methods_of(cb) if pair[0] in vars(cb)]], writes)
     for name, value in arguments.items():
         is_short = isinstance(value, Number | str | None) and len(repr(value)) < 40
         shown[name] = repr(value) if is_short else f"#{user_fingerprint(value, writes)}"

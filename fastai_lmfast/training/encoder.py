@@ -190,7 +190,7 @@ class EncoderTraining:
         identity |= {"--epochs": options.epochs, "--lr": options.lr, "--bs": options.bs, "--seq-len": options.seq_len}
         return identity | {"--fraction": options.fractions}
 
-    def _check_is_the_same(self, recorded: Mapping[str, Any], run: Path) -> None:
+    def _check_is_the_same(self, recorded: dict[str, Any], run: Path) -> None:
         if changes := setting_differences(recorded, self.identity) if "--model" in recorded else ["the kind of model"]:
             worded = re.sub(
                 r"--([\w-]+)", lambda flag: option(flag[1].replace("-", "_")).rstrip("="), "; ".join(changes)

@@ -206,7 +206,7 @@ def test_a_fit_that_was_cancelled_goes_on():
         if cb.train_iter == 3:
             raise fa.CancelFitException
 
-    attempt("one cycle", SaveCheckpoint("run", every=1), fa.Callback(before_batch=time_is_up))
+    attempt("one cycle", SaveCheckpoint("run", every=1), fa.Callback(after_batch=time_is_up))
     assert attempt("one cycle", SaveCheckpoint("run")) == attempt("one cycle")
 
 
@@ -249,7 +249,7 @@ def test_a_damaged_newest_checkpoint_falls_back_on_the_one_before():
 def test_another_fit_is_refused_with_the_ways_out(fit, message):
     attempt("one cycle", SaveCheckpoint("run", every=1), CrashAt(2))
     before = sorted(os.listdir("run"))
-    with pytest.raises(CheckpointError, match=f"{message}.*another folder.*resume=False.*deletes"):
+    with pytest.raises(CheckpointError, match=f"{message}.*keep the earlier stages.*resume=False"):
         fit(ours(cbs=SaveCheckpoint("run")))
     assert sorted(os.listdir("run")) == before
     fit(ours(cbs=SaveCheckpoint("run", resume=False)))

@@ -106,7 +106,7 @@ def test_no_notebook_history_gives_other_weights_or_loses_good_ones(history):
                     finished, interrupted = [*finished, tag], False
             assert learn.model.steps[: len(before)] == before, "newer training was replaced"
             assert len(checkpoints(folder)) >= bool(on_disk)
-        if scores:
+        if scores and not n_restarts:  # a new Learner may supersede the stage that had the best
             assert Checkpoint.open(folder / "best").meta["valid_loss"] == min(scores)
 
 
@@ -154,10 +154,8 @@ def test_a_script_without_a_seed_resumes_also_after_a_warm_up_and_lr_find(capsys
     script(1)
     assert "resuming" in capsys.readouterr().out
     (other := new_learner()).fit(5)
-    trained = weights(other)
-    with pytest.raises(CheckpointError, match=r"training before it.* 2 steps at lr .* -> 10 steps"):
-        other.fit_one_cycle(2, 0.1, cbs=SaveCheckpoint("run"))
-    assert weights(other) == trained
+    other.fit_one_cycle(2, 0.1, cbs=SaveCheckpoint("run"))
+    assert fa.re.search(r"again.*training before it.* 2 steps at lr .* -> 10 steps", capsys.readouterr().out)
 
 
 def test_the_last_finite_checkpoint_stays():

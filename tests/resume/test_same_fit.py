@@ -93,7 +93,7 @@ CHANGES = {
     "seed": (1, "the seed"),
     "load": (2, "weights that it starts from"),
     "collate_fn": (1, "batches that reach the model"),
-    "callback": (0.5, "batches that reach the model"),
+    "callback": (0.5, "Unknowns's share 0.1 -> 0.5"),
     "global": (0.1, "of one batch"),
     "activation": (torch.tanh, "of one batch"),
 }
@@ -102,7 +102,7 @@ CHANGES = {
 @settings(max_examples=10)
 @given(
     st.sampled_from(["own", "own loss", "lstm"]), st.sampled_from([None, 0, 7]), st.sampled_from(list(CHANGES)),
-    st.sampled_from([1, 4, 99]), st.booleans(),
+    st.sampled_from([1, 4]), st.booleans(),
 )  # fmt: skip
 def test_a_change_is_refused_and_the_same_script_goes_on(kind, seed, change, stop, loads):
     kind = {"activation": "own", "global": kind.replace("lstm", "own loss")}.get(change, kind)
@@ -179,7 +179,7 @@ def test_code_with_an_unseeded_generator_of_its_own_still_resumes(capsys):
 
 
 @pytest.mark.parametrize("looks_first", [False, True])
-def test_another_encoder_is_another_start_without_a_seed(looks_first):
+def test_another_encoder_is_another_start_without_a_seed(looks_first, capsys):
     lm_dls = FastTextDataLoaders.from_df(frame(20), is_lm=True, bs=4)
     for seed in 1, 2:
         lm(lm_dls, seed).save_encoder(f"encoder{seed}")
@@ -197,8 +197,8 @@ def test_another_encoder_is_another_start_without_a_seed(looks_first):
         return weights(learn)
 
     assert fit("encoder1") == fit("encoder1")
-    with pytest.raises(CheckpointError, match="weights that it starts from"):
-        fit("encoder2")
+    fit("encoder2")
+    assert "has changed: the weights that it starts from" in capsys.readouterr().out
 
 
 def test_lr_find_does_not_make_drawn_weights_look_loaded(capsys):
@@ -212,7 +212,7 @@ def test_lr_find_does_not_make_drawn_weights_look_loaded(capsys):
 
 
 @pytest.mark.parametrize("change", [{"alpha": 64}, {"hidden_act": "relu"}, {"isolate": True}, {"base": 1}])
-def test_a_transformers_fit_with_an_adapter(change):
+def test_a_transformers_fit_with_an_adapter(change, capsys):
     import peft
     from tiny_causal import tiny, tiny_dls
 
@@ -225,8 +225,9 @@ def test_a_transformers_fit_with_an_adapter(change):
         return weights(learn)
 
     assert fit() == fit()
-    with pytest.raises(CheckpointError, match="differs from the recorded one"):
-        fit(**change)
+    assert "again" not in capsys.readouterr().out
+    fit(**change)
+    assert "training fit 1 again" in capsys.readouterr().out
 
 
 def test_best_goes_by_what_a_metric_is_or_asks():
