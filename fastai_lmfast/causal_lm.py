@@ -6,7 +6,11 @@
 __all__ = ['causal_lm_learner']
 
 # %% ../nbs/causal_lm.ipynb #c383ea09
+from fastai_lmfast.checkpoint.foreign.pretrained import CHAT_FILE
+from fastai_lmfast.common.ranks import rank_and_world
 from fastai_lmfast.errors import require_fastai
+from fastai_lmfast.pretrained.adapters import base_names, leave_out_base, put_back_base
+from fastai_lmfast.pretrained.causal import isolation_limit
 
 require_fastai(2)
 
@@ -134,7 +138,7 @@ def _tokenizer_to_save(model: Any, preprocessor: Preprocessor | None) -> Any:
     return tok_spec.for_transformers()
 
 
-def save_causal_model(model: Any, preprocessor: Preprocessor | None, folder: Path) -> None:
+def save_causal_model(model: Any, preprocessor: Preprocessor | None, folder: Path, is_chat: bool) -> None:
     "Write `model`, or its adapter, with the tokenizer of `preprocessor`."
     other, kind = ("config.json", "a standalone model") if has_adapter(model) else (ADAPTER_FILE, "an adapter")
     if (folder / other).exists():
@@ -147,6 +151,10 @@ def save_causal_model(model: Any, preprocessor: Preprocessor | None, folder: Pat
         else:
             model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+        if is_chat:
+            (folder / CHAT_FILE).write_text('{"chat": true}\n')
+        else:
+            (folder / CHAT_FILE).unlink(missing_ok=True)
 
 
 def export_causal_model(checkpoint: Checkpoint, folder: Path) -> None:
@@ -156,7 +164,8 @@ def export_causal_model(checkpoint: Checkpoint, folder: Path) -> None:
             f"{checkpoint.path} holds neither a classifier nor a transformers model, so it has no export."
         )
     model = causal_model_in(checkpoint)
-    save_causal_model(merged(model) if has_adapter(model) else model, preprocessor_with(checkpoint, model), folder)
+    preprocessor = preprocessor_with(checkpoint, model)
+    save_causal_model(merged(model) if has_adapter(model) else model, preprocessor, folder, checkpoint.is_chat)
 
 # %% ../nbs/causal_lm.ipynb #f0af12df
 TRANSFORMER_LR, LORA_LR = 1e-4, 5e-4
@@ -187,18 +196,38 @@ class CausalLMLearner(Learner):
         def save() -> None:
             model = unwrapped(self.model)
             model = merged(deepcopy(model)) if merge and has_adapter(model) else model
-            save_causal_model(model, self.dls.preprocessor, as_path(path))
+            save_causal_model(model, self.dls.preprocessor, as_path(path), isinstance(self.dls.train, ChatLoader))
 
         from_first_process(save)
+
+    def save(self, file: Any, **kwargs: Any) -> Any:
+        "fastai's `save`. With an adapter, the file leaves out the frozen model."
+        model = unwrapped(self.model)
+        if not (has_adapter(model) and isinstance(file, str | os.PathLike)) or rank_and_world()[0]:
+            return super().save(file, **kwargs)
+        folder = (self.path / self.model_dir / file).parent
+        with model._register_state_dict_hook(partial(leave_out_base, folder, base_names(model, self.splitter(model)))):
+            return super().save(file, **kwargs)
+
+    def load(self, file: Any, *args: Any, **kwargs: Any) -> Any:
+        model, name = unwrapped(self.model), file if isinstance(file, str | os.PathLike) else "buffer"
+        with model._register_load_state_dict_pre_hook(
+            partial(put_back_base, (self.path / self.model_dir / name).parent, model)
+        ):
+            return super().load(file, *args, **kwargs)
 
     def show_batch(self, **kwargs: Any) -> Any:
         "`dls.show_batch`."
         return self.dls.show_batch(**kwargs)
 
-    def get_preds(self, *args: Any, concat_dim: int | None = None, **kwargs: Any) -> Any:
-        if concat_dim is None:  # a row of plain text continues in the next batch
-            concat_dim = 0 if isinstance(self.dls.train, ChatLoader) else 1
-        return super().get_preds(*args, concat_dim=concat_dim, **kwargs)
+    def get_preds(self, ds_idx: int = 1, dl: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(chats := self.dls[ds_idx] if dl is None else dl, ChatLoader):
+            # A row continues in the next batch, so batches are joined along time.
+            return super().get_preds(ds_idx, dl, *args, **({"concat_dim": 1} | kwargs))
+        dl = chats.new(shuffle=False, drop_last=False)
+        if dl.row_len and dl.store.lengths.max(initial=0) > dl.row_len:  # batches can be joined only at one width
+            dl.row_len, dl.shares_rows = None, False
+        return super().get_preds(ds_idx, dl, *args, **kwargs)
 
 
 def _learn_answers(learn: Any) -> None:
@@ -214,6 +243,8 @@ def _loaders_for(model: Any, dls: DataLoaders) -> tuple[DataLoaders, bool]:
     changes: dict[str, Any] = {}
     if not dls.train.is_seq_len_given and dls.train.seq_len > context_of(model):
         changes["seq_len"] = context_of(model)
+    if (dls.train.row_len or dls.train.seq_len) > isolation_limit(model):
+        changes["row_len"] = int(isolation_limit(model))
     try:
         check_isolates(model)
     except ValueError:
@@ -248,6 +279,8 @@ def causal_lm_learner(
         raise ValueError(f"seq_len={seq_len} is past the model's context of {context_of(model):,} tokens. Lower it.")
     if check_switch("isolate_articles", isolate_articles) and not is_chat:
         check_isolates(model)
+        if seq_len > isolation_limit(model):
+            raise ValueError(f"This model keeps articles apart only up to seq_len={isolation_limit(model)}. Lower it.")
         if not all(dl.positions for dl in dls.loaders):
             dls = type(dls)(*(dl.new(positions=True) for dl in dls.loaders), path=dls.path, device=dls.device)
     check_is_causal(model)

@@ -19,10 +19,11 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.loading import plain_name, unwrapped
 from fastai_lmfast.checkpoint.stages import language_model_in
 from fastai_lmfast.common.arguments import option
+from fastai_lmfast.common.devices import device_for
 from fastai_lmfast.errors import CheckpointError, check_fraction, check_int
 from fastai_lmfast.pretrained.causal import causal_model_in, context_of, end_ids, preprocessor_with
 from fastai_lmfast.pretrained.loading import evaluating
-from fastai_lmfast.read.conversations import Unreadable, turn_in
+from fastai_lmfast.read.conversations import Unreadable, conversation_turns
 from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.text.chat import ChatTemplate
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
@@ -108,16 +109,17 @@ def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor, bool]:
     checkpoint = Checkpoint.open(language_model_in(model) if isinstance(model, str | os.PathLike) else model)
     if checkpoint.labels:
         raise CheckpointError(f"{checkpoint.path} holds a classifier. Give its language model, or its run's folder.")
-    preprocessor = checkpoint.get_preprocessor()
+    preprocessor, device = checkpoint.get_preprocessor(), device_for(None)
     if checkpoint.config or "adapter" in checkpoint.meta:
         causal = causal_model_in(checkpoint)
         preprocessor = preprocessor or preprocessor_with(checkpoint, causal)
-        stepper, ends = _stepper_of(causal)
+        stepper, ends = _stepper_of(causal.to(device))
     else:
-        stepper, ends = LSTMStepper(checkpoint.weights, checkpoint.path or "The checkpoint"), []
+        weights = {name: tensor.to(device) for name, tensor in checkpoint.to_dict()["weights"].items()}
+        stepper, ends = LSTMStepper(weights, checkpoint.path or "The checkpoint"), []
     if not preprocessor:
         raise CheckpointError(f"{checkpoint.path} has no vocabulary. Use a checkpoint of a run, or an export.pkl.")
-    return stepper, ends, preprocessor, checkpoint.record.get("chat", False)
+    return stepper, ends, preprocessor, checkpoint.is_chat
 
 
 def _asking(messages: Any, preprocessor: Preprocessor) -> tuple[list[int], list[int]]:
@@ -128,7 +130,7 @@ def _asking(messages: Any, preprocessor: Preprocessor) -> tuple[list[int], list[
         raise TypeError(f"prompt must be a str, or a list of messages, not {repr(messages)[:60]}")
     template = ChatTemplate(preprocessor.tok_spec)
     try:
-        return template.prompt(list(map(turn_in, messages))), template.end_of_turn()
+        return template.prompt(conversation_turns(messages)), template.end_of_turn()
     except Unreadable as e:
         raise ValueError(f"The messages can't be answered: {e}.") from None
 

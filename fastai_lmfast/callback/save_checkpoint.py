@@ -22,6 +22,7 @@ from fastai_lmfast.callback.loop import FitCallback, LoopCallback
 from fastai_lmfast.checkpoint.core import Checkpoint, write_checkpoint
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.checkpoint.run import BEST, SUPERSEDED, Run, RunWriter, Signature, copy_checkpoint, relay
+from fastai_lmfast.checkpoint.stages import first_fit
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.ranks import from_first_process, rank_and_world
@@ -308,6 +309,8 @@ class SaveCheckpoint(LoopCallback, FitCallback):
             elsewhere.restore(run)
         if self._resume and label_names(learn.dls) and (stored := run.records()):
             read_as_recorded(learn.dls, Checkpoint.open(next(iter(stored))).classifier)
+        if self._resume and isinstance(learn.dls.train, ChatLoader) and "code" not in (first_fit(run.path) or ["code"]):
+            learn.dls.train.row_len = None  # release 0.4 packed an outlier with the rest, and its run resumes so
         fit = signature(learn, run.path)
 
         def decide() -> tuple[Decision, Path | None]:

@@ -147,6 +147,11 @@ class Checkpoint:
         return dict(self._contents.config or self.record.get("config", {}))  # empty unless it is a transformers model
 
     @property
+    def is_chat(self) -> bool:
+        # Whether it was trained on conversations: a run's record says so, and a transformers folder's metadata.
+        return bool(self.record.get("chat") or (not self._contents.manifest and self.meta.get("chat")))
+
+    @property
     def file_names(self) -> list[str]:
         return [MANIFEST, *self._contents.blobs]
 

@@ -17,6 +17,7 @@ from fastai_lmfast.checkpoint.encoding import check_tensors, read_safetensors, s
 from fastai_lmfast.checkpoint.foreign.exports import MODEL_KEYS, classifier_in, model_in, preprocessor_in
 from fastai_lmfast.checkpoint.foreign.pretrained import (
     ADAPTER_FILE,
+    CHAT_FILE,
     is_pretrained,
     pretrained_preprocessor,
     settings_in,
@@ -116,6 +117,8 @@ def _pretrained(folder: Path) -> Contents:
     meta: dict[str, Any] = {name: config[name] for name in ("model_type", "architectures") if name in config}
     if adapter := settings_in(folder, ADAPTER_FILE):
         meta |= {"adapter": adapter.get("peft_type"), "base model": adapter.get("base_model_name_or_path")}
+    if settings_in(folder, CHAT_FILE).get("chat"):
+        meta["chat"] = True
     preprocessor = cache(partial(pretrained_preprocessor, folder))
     classifier = partial(dict[str, Any], config.get("lmfast", {}))  # where our own classifiers say how they read
     return Contents(folder, Weights(entries, folder), preprocessor, meta, config=config, classifier=classifier)

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/cli/flags.ipynb #ddfb1b9d
+import json
 import math
 from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Collection
@@ -69,7 +70,8 @@ def _flag(parser: Any, name: str, kind: Any, default: Any, help: str) -> None:
 
 # %% ../../nbs/cli/flags.ipynb #9299e151
 _PARSERS: dict[str, Callable[[str], Any]] = {"separator": _marker, "delimiter": _marker, "label_delim": _marker}
-_PARSERS |= {"header": _header, "fraction": _fractions, "prompt_col": _column, "answer_col": _column}
+_PARSERS |= {"header": _header, "fraction": _fractions, "answer_col": _column, "system_col": _column}
+_PARSERS |= {"template_kwargs": json.loads}
 _NOT_FLAGS = "rules", "vocab", "build_arguments"  # a command line can't hold these
 
 
@@ -80,7 +82,7 @@ def _argument_flags(parser: Any, function: Callable[..., Any], only: Collection[
             continue
         (kind, doc), flag = get_args(parameter.annotation), as_flag(name, ...)
         kinds, help = (kind, *get_args(kind)), doc.replace("%", "%%")
-        if name in ("text_col", "label_col"):
+        if name in ("text_col", "label_col", "prompt_col"):
             parser.add_argument(flag, action="append", type=_column, metavar="X", help=f"{help}. Repeat it for several")
         elif name in ("valid", "unlabelled"):
             parser.add_argument(flag, action=_Sources, metavar="X", help=f"{help}. Repeat it for several")

@@ -9,7 +9,8 @@ __all__ = ['FastChatDataLoaders']
 import html
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from itertools import starmap
 from typing import Annotated, Any, Literal, cast, get_args
@@ -26,25 +27,25 @@ from fastai_lmfast.common.arguments import arguments_for, delegates, option
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.ranks import rank_and_world
-from fastai_lmfast.common.report import counted, notice
+from fastai_lmfast.common.report import counted, notice, warn
 from fastai_lmfast.data.batch_loader import BatchLoader, as_input, as_text_tensor
 from fastai_lmfast.data.splits import rows_marked_valid
 from fastai_lmfast.data.store_dataset import StoreDataset
 from fastai_lmfast.errors import check_int, printable
-from fastai_lmfast.read.conversations import Conversations, chat_reading
+from fastai_lmfast.read.conversations import ChatOptions, Conversations
 from fastai_lmfast.read.items import Items, is_frame
 from fastai_lmfast.read.reading import Reading, reading_of
-from fastai_lmfast.store.build import build_conversations
-from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
-from fastai_lmfast.stream.packing import IGNORED, Packing
+from fastai_lmfast.store.chat_build import build_conversations, split_with_copies
+from fastai_lmfast.store.core import VALID_PCT, TokenStore, check_store, train_and_valid
+from fastai_lmfast.stream.packing import IGNORED, Packing, ordinary_length
 from fastai_lmfast.stream.schedule import Schedule, Window
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
 
-# %% ../../nbs/data/chat_dataloaders.ipynb #e65b893d
+# %% ../../nbs/data/chat_dataloaders.ipynb #3391a4a5
 TooLong = Literal["error", "drop", "cut"]
 
 
-def _fitting(store: TokenStore, seq_len: int, too_long: TooLong, splits: Sequence[TokenStore] = ()) -> TokenStore:
+def _within_limit(store: TokenStore, seq_len: int, too_long: TooLong, splits: Sequence[TokenStore] = ()) -> TokenStore:
     "`store` without the conversations that are to be dropped. An error counts those of the `splits` data."
     if too_long == "error":
         lengths = np.concatenate([part.lengths for part in splits or [store]])
@@ -86,11 +87,12 @@ class MarkedConversations:
             for parts in self._conversations
         )
 
-
+# %% ../../nbs/data/chat_dataloaders.ipynb #2051c07f
 class ChatLoader(BatchLoader):
     "Packed batches of conversations. In a group of processes, each takes `bs` rows of one shared order."
 
     backwards, n_inp = False, 1
+    row_len: int | None = None  # for a loader that was pickled without it
     _built: tuple[Any, Packing] | None = None
 
     def __init__(
@@ -102,12 +104,13 @@ class ChatLoader(BatchLoader):
         too_long: TooLong = "error",
         is_seq_len_given: bool = True,
         shares_rows: bool = True,  # `False` for a model that can't keep neighbours apart
+        row_len: int | None = None,  # The width that is packed to, if less than `seq_len`
         seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        self.seq_len, self.too_long = seq_len, too_long
+        self.seq_len, self.too_long, self.row_len = seq_len, too_long, row_len
         self.is_seq_len_given, self.shares_rows = is_seq_len_given, shares_rows
-        dataset = StoreDataset(_fitting(dataset.store, seq_len, too_long), split_idx=dataset.split_idx)
+        dataset = StoreDataset(_within_limit(dataset.store, seq_len, too_long), split_idx=dataset.split_idx)
         super().__init__(dataset, seed, bs=check_int("bs", bs, 1), **kwargs)
 
     @property
@@ -116,23 +119,25 @@ class ChatLoader(BatchLoader):
 
     @property
     def packing(self) -> Packing:
-        if not self._built or self._built[0] != (self.store, self.seq_len):
-            self._built = (self.store, self.seq_len), Packing(self.store, self.seq_len, self.shares_rows)
+        arguments = self.store, self.seq_len, self.shares_rows, self.row_len
+        if not self._built or self._built[0] != arguments:
+            self._built = arguments, Packing(*arguments)
         return self._built[1]
 
     def __len__(self) -> int:
-        return int(-(-self.packing.n_rows // self._n_rows))
+        return self.packing.n_batches(self._n_rows, rank_and_world()[1])
+
+    def order_identity(self) -> Any:
+        return super().order_identity() + ([self.row_len] if (self.row_len or math.inf) < self.seq_len else [])
 
     def _batches(self, epoch: int, first: int) -> Iterator[Any]:
         packing, (rank, world_size), finish = self.packing, rank_and_world(), compose(*self._last_steps())
-        rows, n_rows = packing.rows((self.seed, epoch) if self.shuffle else None), self._n_rows
-        for start in range(first * n_rows, len(rows), n_rows):
-            global_rows = rows[start : start + n_rows]
+        for rows in packing.batches((self.seed, epoch) if self.shuffle else None, self._n_rows, world_size)[first:]:
             # Each process needs as many rows as the others, so one of them may get a row of padding.
-            global_rows += [np.zeros(0, np.int64)] * (-len(global_rows) % world_size)
+            rows += [np.zeros(0, np.int64)] * (-len(rows) % world_size)
             # Validation has one width, so that `get_preds` can join its batches.
-            width = max(map(packing.n_tokens, global_rows)) if self.shuffle else packing.width
-            ids, positions, targets = packing.batch(global_rows[rank::world_size], width)
+            width = max(0 if self.shuffle else packing.width, *map(packing.n_tokens, rows))
+            ids, positions, targets = packing.batch(rows[rank::world_size], width)
             x = as_input(ids)
             x.positions = torch.from_numpy(positions)  # fastai's tensors hand their attributes on
             yield finish((x, as_text_tensor(targets)))
@@ -193,7 +198,7 @@ class ChatLoader(BatchLoader):
         )
         if not isinstance(dataset, StoreDataset) or (len(dataset) and dataset.store.arrays.mask is None):
             raise TypeError("A chat loader needs a store of conversations. Make one with FastChatDataLoaders.")
-        arguments = self._copied_arguments("seq_len", "too_long", "is_seq_len_given", "shares_rows")
+        arguments = self._copied_arguments("seq_len", "too_long", "is_seq_len_given", "shares_rows", "row_len")
         return cast(
             ChatLoader,
             self._copy(cls, dataset, arguments | {n: value for n, value in kwargs.items() if value is not None}),
@@ -205,6 +210,20 @@ class ChatLoader(BatchLoader):
     def __repr__(self) -> str:
         return f"ChatLoader({len(self):,} batches of {self.bs}x{self.seq_len} from {self.store})"
 
+# %% ../../nbs/data/chat_dataloaders.ipynb #ef08cb0b
+def _splits(
+    train: TokenStore, valid: TokenStore | None, valid_pct: float, seed: int | None, stable: bool | None
+) -> tuple[TokenStore, TokenStore]:
+    split = partial(train_and_valid, valid=valid, valid_pct=valid_pct, seed=seed, stable=stable)
+    train, held_out = split_with_copies(check_store("train", train), split) if valid is None else split(train)
+    if train.arrays.mask is None or held_out.arrays.mask is None:
+        raise ValueError("The store holds plain text, and no conversations. Use FastLMDataLoaders.")
+    if n_seen := int(np.isin(held_out.article_keys, train.article_keys).sum()):
+        warn(
+            f"The training set repeats {counted(n_seen, 'validation conversation')}, so the validation loss is too low."
+        )
+    return train, held_out
+
 
 def _chat_pair(
     train: TokenStore,
@@ -212,7 +231,7 @@ def _chat_pair(
     *,
     bs: Annotated[int, "Rows in a batch, for each process. A row holds several conversations"] = 2,
     seq_len: Annotated[
-        int | None, "Tokens in a row; by default the longest conversation's, up to the model's limit"
+        int | None, "Tokens in a row; by default the longest ordinary conversation's, and an outlier has its own step"
     ] = None,
     too_long: Annotated[TooLong, 'What to do about a longer one: "error", "drop" or "cut"'] = "error",
     valid_pct: Annotated[float, "Without `valid`, the fraction of the conversations for validation"] = VALID_PCT,
@@ -226,13 +245,11 @@ def _chat_pair(
 ) -> list[ChatLoader]:
     if too_long not in get_args(TooLong):
         raise ValueError(f'too_long must be "error", "drop" or "cut", not {too_long!r}')
-    splits = train_and_valid(train, valid, valid_pct, seed, stable_split)
-    if any(split.arrays.mask is None for split in splits):
-        raise ValueError("The store holds plain text, and no conversations. Use FastLMDataLoaders.")
+    splits = _splits(train, valid, valid_pct, seed, stable_split)
     limit = cast(HuggingFaceSpec, train.any_preprocessor().tok_spec).settings.get("model_max_length", math.inf)
     longest = int(min(limit, max(split.lengths.max(initial=0) for split in splits)))
     width = longest if seq_len is None else check_int("seq_len", seq_len, 2)
-    train, valid = (_fitting(split, width, too_long, splits) for split in splits)
+    train, valid = (_within_limit(split, width, too_long, splits) for split in splits)
     if not len(train):
         raise ValueError(
             f"No conversation is left to train on. Lower {option('valid_pct')}, or raise {option('seq_len')}."
@@ -240,6 +257,7 @@ def _chat_pair(
     options: dict[str, Any] = {
         "too_long": too_long,
         "is_seq_len_given": seq_len is not None,
+        "row_len": None if seq_len else ordinary_length(np.concatenate([train.lengths, valid.lengths])),
         "seed": seed,
         "shuffle": shuffle,
     }
@@ -251,7 +269,7 @@ def _chat_pair(
 
 _NOT_FOR_CHATS = "text_col", "articles", "separator", "mark_fields"
 
-# %% ../../nbs/data/chat_dataloaders.ipynb #8dda1951
+# %% ../../nbs/data/chat_dataloaders.ipynb #ce3732e9
 class FastChatDataLoaders(DataLoaders):
     "A training and a validation loader of conversations, which are tokenised once and cached."
 
@@ -270,24 +288,36 @@ class FastChatDataLoaders(DataLoaders):
         return cls(*loaders, path=path, device=loaders[0].device)
 
     @classmethod
-    @delegates(_chat_pair, reading_of, but=_NOT_FOR_CHATS)
+    @delegates(ChatOptions, _chat_pair, reading_of, but=_NOT_FOR_CHATS)
     def from_files(
         cls,
-        train: Any,  # A file, a folder, a glob or a URL, or a list of them; or a list of records
+        train: Any,  # A file, a folder, a glob or a URL, or a list of them
         valid: Any = None,  # The same for validation; by default it is split off from `train`
         *,
         tok: Any,  # The model's tokenizer, or its name or folder
-        prompt_col: str | int | None = None,  # The question's column, if the layout isn't a known one
-        answer_col: str | int | None = None,  # The answer's
         path: StrPath = ".",
         **kwargs: Any,
     ) -> Self:
         "Loaders on the conversations in JSON, JSON Lines, Parquet or CSV files."
-        reading = chat_reading(kwargs, prompt_col, answer_col)
-        train = build_conversations(Conversations(train, reading), tok)
-        if valid is not None:
-            valid = build_conversations(Conversations(valid, reading), train.any_preprocessor().tok_spec)
+        reading = (options := ChatOptions.of(kwargs)).reading(kwargs)
+        train, valid = (
+            None if source is None else build_conversations(Conversations(source, reading, options), tok).store
+            for source in (train, valid)
+        )
         return cls.from_store(train, valid, path=path, **arguments_for(_chat_pair, kwargs))
+
+    @classmethod
+    @delegates(from_files.__func__)  # type: ignore[attr-defined]
+    def from_list(
+        cls,
+        conversations: Iterable[Any],  # Lists of turns, or records in any layout; a Hugging Face `Dataset` too
+        valid: Iterable[Any] | None = None,  # The same for validation; by default it is split off
+        *,
+        tok: Any,
+        **kwargs: Any,
+    ) -> Self:
+        "Loaders on conversations in memory."
+        return cls.from_files(conversations, valid, tok=tok, **kwargs)
 
     @classmethod
     @delegates(from_files.__func__, but=["valid"])  # type: ignore[attr-defined]
@@ -304,7 +334,7 @@ class FastChatDataLoaders(DataLoaders):
             raise TypeError(f"df must be a DataFrame, not {repr(df)[:60]}")
         if valid_col is None:
             return cls.from_files(df, tok=tok, **kwargs)
-        reading = chat_reading(kwargs, kwargs.get("prompt_col"), kwargs.get("answer_col"))
-        store = build_conversations(Conversations(df, reading), tok)
-        is_valid = np.isin(np.arange(len(df)), rows_marked_valid(Items(df, Reading.of({"text_col": valid_col}))))
+        options = ChatOptions.of(kwargs)
+        store, origins = build_conversations(Conversations(df, options.reading(kwargs), options), tok)
+        is_valid = np.isin(origins, rows_marked_valid(Items(df, Reading.of({"text_col": valid_col}))))
         return cls.from_store(store.select(~is_valid), store.select(is_valid), **arguments_for(cls.from_store, kwargs))

@@ -22,11 +22,12 @@ import torch
 from torch import nn
 
 from fastai_lmfast.checkpoint.core import Checkpoint
+from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.checkpoint.foreign.pretrained import ADAPTER_FILE, base_of_adapter, settings_in
 from fastai_lmfast.common.arguments import option
-from fastai_lmfast.common.files import StrPath
+from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.errors import CheckpointError, import_extra
-from fastai_lmfast.pretrained.loading import own_file, without_code_settings
+from fastai_lmfast.pretrained.loading import own_file, revision_of, without_code_settings
 
 # %% ../../nbs/pretrained/adapters.ipynb #d48db07a
 def has_adapter(model: Any) -> bool:
@@ -62,6 +63,9 @@ def with_lora(model: Any, rank: int) -> Any:
         return model
     peft = import_extra("peft", "peft")
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    # A Mamba layer's kernel reads these weights itself, so an adapter on them would never run.
+    mixers = [name for name, module in model.named_modules() if hasattr(module, "conv1d") and hasattr(module, "A_log")]
+    config.exclude_modules = {f"{name}.{layer}" for name in mixers for layer in ("out_proj", "dt_proj")} or None
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it right by itself
         return peft.get_peft_model(model, config)
@@ -98,7 +102,7 @@ def with_adapters(model: Any, metadata: Mapping[str, Any]) -> Any:
     "`model` with the adapters that `adapter_metadata` has described, before their weights are loaded."
     every = {metadata["adapter's name"]: metadata["adapter"], **metadata.get("other adapters", {})}
     for name, settings in every.items():
-        config = _adapter_config(_for_its_own_base(settings))
+        config = _adapter_config(_for_its_own_base(settings) | {"base_model_name_or_path": None})  # `model` has no name
         if not metadata["is wrapped"]:
             model.add_adapter(config, name)
         elif _is_wrapped(model):
@@ -111,7 +115,7 @@ def with_adapters(model: Any, metadata: Mapping[str, Any]) -> Any:
             (model.base_model if metadata["is wrapped"] else model).set_adapter(active)
     return model
 
-# %% ../../nbs/pretrained/adapters.ipynb #ea779889
+# %% ../../nbs/pretrained/adapters.ipynb #6554f5d1
 def _unwrap_layers(module: nn.Module) -> None:
     for name, child in list(module.named_children()):
         while hasattr(child, "original_module") or hasattr(child, "base_layer"):
@@ -141,9 +145,8 @@ def merged(model: Any) -> Any:
     head = model.get_output_embeddings()
     if hasattr(head, "lora_A") or hasattr(model.get_input_embeddings(), "lora_embedding_A"):
         layer_under = head.get_base_layer() if hasattr(head, "get_base_layer") else head
-        layer_under.weight = nn.Parameter(
-            layer_under.weight.detach().clone()
-        )  # or merging into one of a tied pair changes both
+        # A copy, or merging into one of a tied pair would change both.
+        layer_under.weight = nn.Parameter(layer_under.weight.detach().clone())
     if _is_wrapped(model):
         model = model.merge_and_unload()
         return _untied_if_apart(model)
@@ -197,13 +200,47 @@ def save_adapter(model: Any, folder: Path) -> None:
     is_here = (folder / "base").is_dir()  # and then it is the one that is loaded
     if not _is_as_loaded(base) or (is_here and Path(name).resolve() != (folder / "base").resolve()):
         base.save_pretrained(name := folder / "base")
-    named = {"base_model_name_or_path": os.path.abspath(name) if os.path.isdir(name) else name}
+    named = {"base_model_name_or_path": name, "revision": revision_of(base)}
+    if os.path.isdir(name):
+        named = {"base_model_name_or_path": os.path.abspath(name), "revision": None}
     (folder / ADAPTER_FILE).write_text(json.dumps(_for_its_own_base(settings) | named, indent=2))
 
 
-def load_adapter(folder: Path, load_base: Callable[[StrPath], Any]) -> Any:
+def load_adapter(folder: Path, load_base: Callable[..., Any]) -> Any:
     "The `PeftModel` of an adapter's folder."
     settings, base = settings_in(folder, ADAPTER_FILE), base_of_adapter(folder)
     config = _adapter_config(_for_its_own_base(settings) if (folder / "base").is_dir() else settings)
     peft = import_extra("peft", "peft")
-    return peft.PeftModel.from_pretrained(load_base(base), folder, is_trainable=True, config=config)
+    model = load_base(base, revision=None if os.path.isdir(base) else settings.get("revision"))
+    config.base_model_name_or_path = model.name_or_path
+    return peft.PeftModel.from_pretrained(model, folder, is_trainable=True, config=config)
+
+# %% ../../nbs/pretrained/adapters.ipynb #4bdb2114
+def _frozen_state(model: Any, names: set[str]) -> tuple[dict[str, torch.Tensor], str]:
+    "The parameters `names`, and the name of the file that would hold them."
+    frozen = {name: p.detach() for name, p in model.named_parameters(remove_duplicate=False) if name in names}
+    return frozen, f"base-{digest_of({name: tensor_digest(tensor) for name, tensor in frozen.items()})}"
+
+
+def leave_out_base(folder: Path, names: set[str], model: Any, state: Any, prefix: str, metadata: Any) -> None:
+    "A `state_dict` hook that removes the frozen parameters `names`."
+    frozen, metadata["base"] = _frozen_state(model, names)
+    if not ((folder / metadata["base"]).exists() or _is_as_loaded(_without_adapters(model))):
+        Checkpoint.save(folder / metadata["base"], frozen)
+    for name in names:
+        del state[name]
+
+
+def put_back_base(folder: Path, model: Any, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
+    "A `load_state_dict` hook that adds what `leave_out_base` removed."
+    if "base" not in metadata:
+        return
+    frozen, name = _frozen_state(model, set(dict(model.named_parameters(remove_duplicate=False))) - set(state))
+    if name != metadata["base"]:
+        if not (stored := folder / Path(metadata["base"]).name).exists():
+            raise CheckpointError(
+                "The file holds an adapter alone, which was trained on other weights than this model's. Make the "
+                "Learner on the same model, in the same precision and with the same adapter settings."
+            )
+        frozen = dict(Checkpoint.open(stored).weights)
+    state.update(frozen)

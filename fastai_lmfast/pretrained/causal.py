@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/pretrained/causal.ipynb #d930d2a7
 import json
 import math
+import os
 from collections.abc import Callable, Container
 from contextlib import suppress
 from itertools import chain
@@ -25,6 +26,7 @@ from fastai_lmfast.errors import import_extra
 from fastai_lmfast.pretrained.adapters import adapter_metadata, load_adapter, with_adapters
 from fastai_lmfast.pretrained.loading import (
     block_groups,
+    cached_commit,
     config_of,
     evaluating,
     load_pretrained,
@@ -34,11 +36,13 @@ from fastai_lmfast.pretrained.loading import (
 from fastai_lmfast.text.preprocessor import Preprocessor
 
 # %% ../../nbs/pretrained/causal.ipynb #87bfcb54
-def load_causal_model(name: StrPath) -> Any:
+def load_causal_model(name: StrPath, revision: str | None = None) -> Any:
     "A model, or an adapter on its model, from a folder or from the hub."
     if (folder := Path(name).expanduser()).is_dir() and "adapter" in Checkpoint.open(folder).meta:
         return load_adapter(folder, load_causal_model)  # opening it names a missing shard, too
-    return load_pretrained("AutoModelForCausalLM", name)
+    model = load_pretrained("AutoModelForCausalLM", name, revision)
+    model.hub_revision = cached_commit(os.fspath(name), revision)  # now, since the cache's `main` may move later
+    return model
 
 
 def end_ids(model: Any) -> list[int]:
@@ -125,21 +129,32 @@ def check_isolates(model: Any) -> None:
             "FlashAttention keeps articles apart only in a batch of one row, so isolate_articles=True can't be had. "
             'Load the model with attn_implementation="sdpa", or leave isolate_articles out.'
         )
-    # Half precision would round away the very difference that is looked for.
-    exact = {name: p.float() for name, p in model.named_parameters() if p.dtype in _HALF}
-    ids = _trial_ids(model, [[1, 2, 3, 4, 5, 6], [9, 8, 7, 4, 5, 6]])
+    ids, positions = _trial_ids(model, [[1, 2, 3, 4, 5, 6]]), torch.tensor([[0, 1, 2] * 2], device=model.device)
+    embedded: list[torch.Tensor] = []
 
-    def forward(**named: Any) -> Any:
-        return torch.func.functional_call(model, exact, (), named)
+    def as_leaf(module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
 
     with evaluating(model), suppress(TypeError):  # which a model without `position_ids` may raise
-        first, second = logits_of(forward, True, ids, torch.tensor([[0, 1, 2] * 2] * 2, device=model.device))[:, 3:]
-        if _agree(first, second, 8) and _agree(first, logits_of(forward, False, ids[:1, 3:])[0], 500):
+        alone = logits_of(model, False, ids[:, 3:])
+        with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(as_leaf):
+            packed = logits_of(model, True, ids, positions)[:, 3:]
+            (gradient,) = torch.autograd.grad(packed.square().sum(), embedded[0])
+        is_half = any(p.dtype in _HALF for p in model.parameters())
+        if not gradient[:, :3].any() and (is_half or _agree(packed.detach(), alone, 500)):
             return
     raise ValueError(
         f"{type(model).__name__} doesn't keep articles apart by their positions, "
         "so isolate_articles=True can't be had. Leave it out."
     )
+
+
+def isolation_limit(model: Any) -> float:
+    "The widest row in which positions keep articles apart. Llama 4 chunks and scales attention by a token's column."
+    config = model.config.get_text_config()
+    scaled_from = getattr(config, "floor_scale", None) if getattr(config, "attn_temperature_tuning", False) else None
+    return min(getattr(config, "attention_chunk_size", None) or math.inf, (scaled_from or math.inf) - 1)
 
 
 def check_is_causal(model: Any) -> None:

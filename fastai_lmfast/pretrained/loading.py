@@ -39,27 +39,31 @@ def _check_names_no_kernel(settings: Any, where: str) -> None:
         _check_names_no_kernel(value, where)
 
 
-def cached_file(name: str, file_name: str) -> Path | None:
+def cached_file(name: str, file_name: str, revision: str | None = None) -> Path | None:
     "A file of the model `name`, if it is in that folder or in the hub's local cache."
     with suppress(OSError, ValueError):
         find = import_module("transformers.utils").cached_file
-        if name and os.path.isfile(file := find(name, file_name, local_files_only=True) or ""):
+        if name and os.path.isfile(file := find(name, file_name, revision=revision, local_files_only=True) or ""):
             return Path(file)
     return None
 
 
-def load_pretrained(kind: str, name: StrPath, **options: Any) -> Any:
+def cached_commit(name: str, revision: str | None = None) -> str | None:
+    "The commit that the hub's local cache has for `revision` of the model `name`."
+    file = None if os.path.isdir(name) else cached_file(name, "config.json", revision)
+    return file.parent.name if file else None
+
+
+def load_pretrained(kind: str, name: StrPath, revision: str | None = None, **options: Any) -> Any:
     "A model from a folder or from the hub, by transformers' class `kind`, in float32 for training."
     transformers, where = import_extra("transformers", "hf"), os.path.expanduser(name)
-    loading = loading_options(where)
+    loading: dict[str, Any] = loading_options(where) | ({"revision": revision} if revision else {})
     try:
         # Only a download takes long enough for a bar.
-        is_local = os.path.isdir(where) or cached_file(where, "model.safetensors")
+        is_local = os.path.isdir(where) or cached_file(where, "model.safetensors", revision)
         with transformers_bars(shown=shows_progress() and not is_local):
-            local = loading["local_files_only"]
-            _check_names_no_kernel(
-                transformers.PretrainedConfig.get_config_dict(where, local_files_only=local)[0], where
-            )
+            finding = {key: value for key, value in loading.items() if key != "trust_remote_code"}
+            _check_names_no_kernel(transformers.PretrainedConfig.get_config_dict(where, **finding)[0], where)
             return getattr(transformers, kind).from_pretrained(where, dtype=torch.float32, **loading, **options)
     except OSError as e:
         raise loading_error(f"The model {os.fspath(name)!r}", e) from e
@@ -110,9 +114,14 @@ def config_of(settings: Mapping[str, Any]) -> Any:
     return import_extra("transformers", "hf").AutoConfig.for_model(**without_code_settings(decoded))
 
 # %% ../../nbs/pretrained/loading.ipynb #feb163df
+def revision_of(model: Any) -> str | None:
+    "The commit that `model` was loaded from, if it came from the hub."
+    return getattr(model, "hub_revision", None) or cached_commit(model.name_or_path)
+
+
 def own_file(model: Any, name: str = HF_FILE) -> Path | None:
     "A file that came with `model`, by default its `tokenizer.json`, if it is on this machine."
-    return cached_file(model.name_or_path, name)
+    return cached_file(model.name_or_path, name, revision_of(model))
 
 
 def check_tokens_fit(model: Any, stores: Sequence[TokenStore]) -> None:

@@ -78,7 +78,7 @@ class Items(Source):
     def __init__(self, items: Any, reading: Reading) -> None:
         super().__init__("the DataFrame" if is_frame(items) else "the source", reading)
         reading.check_has_no_cut("here")
-        self._items, self._at = items, 0
+        self._items, self._at, self.is_frame = items, 0, is_frame(items)
         self._total = len(items) if isinstance(items, Sized) else 0
         self.one_pass = not can_be_read_again(items)
         self._unit = "row" if is_frame(items) else "item"

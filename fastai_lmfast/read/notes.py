@@ -52,6 +52,8 @@ def _wording(kind: str) -> tuple[str, str]:
             f"Found {END_OF_TEXT} inside {{count}}; the first is {{place}}. "
             f"To cut the text there, pass {option('separator', END_OF_TEXT)}.",
         ),
+        "no answer": ("record", "Skipped {count} with no answer to learn; the first is {place}."),
+        "bad example": ("record", "Skipped {count} marked as a bad example; the first is {place}."),
         "surrogate": ("text", "Put U+FFFD for half of a surrogate pair in {count}; the first is {place}."),
     }[kind]
 

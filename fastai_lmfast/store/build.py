@@ -7,20 +7,17 @@ __all__ = ['build_store']
 
 # %% ../../nbs/store/build.ipynb #783c27fb
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastai_lmfast.common.arguments import delegates, option
 from fastai_lmfast.common.arrays import Array, digest_of
 from fastai_lmfast.common.files import StrPath, as_path, drafted
-from fastai_lmfast.common.report import counted, progress, warn
-from fastai_lmfast.errors import SourceError, StoreError
-from fastai_lmfast.read.conversations import Conversations, Unreadable
+from fastai_lmfast.common.report import counted, warn
+from fastai_lmfast.errors import StoreError
 from fastai_lmfast.read.items import Locations, locations_in, open_source
 from fastai_lmfast.read.notes import Notes
 from fastai_lmfast.read.reading import Reading, reading_of
@@ -28,13 +25,10 @@ from fastai_lmfast.read.source import Source
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.cache import StoreCache, load_array, save_array
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.store.format import STORE, WITH_MASK, ids_key, is_store
+from fastai_lmfast.store.format import STORE, is_store
 from fastai_lmfast.store.options import BuildOptions, build_options, spec_and_options
 from fastai_lmfast.store.tokenize import Workers, text_batches, write_store
-from fastai_lmfast.store.writer import StoreWriter, publish_store
-from fastai_lmfast.text.chat import ChatTemplate
-from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec, is_huggingface
-from fastai_lmfast.text.kinds import spec_of
+from fastai_lmfast.store.writer import publish_store
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.spec import TokenizerSpec
 
@@ -49,7 +43,7 @@ class Built(NamedTuple):
     origins: Array
 
 
-def _content_digest(source: Source, cache: StoreCache) -> str:
+def content_digest(source: Source, cache: StoreCache) -> str:
     "The digest of `source`, without reading it if nothing has touched it since the last time."
     stamp = source.stamp()
     if stamp and (known := cache.record(stamp).get("digest")):
@@ -60,7 +54,7 @@ def _content_digest(source: Source, cache: StoreCache) -> str:
     return digest
 
 
-def _already_built(cache: StoreCache, key: str, target: Path, in_cache: bool, source: Source) -> Built | None:
+def already_built(cache: StoreCache, key: str, target: Path, in_cache: bool, source: Source) -> Built | None:
     record = cache.record(key)
     origins = load_array(cache.build_file(key, "origins")) if in_cache else np.zeros(0, np.int64)
     if record and origins is not None:
@@ -118,10 +112,10 @@ def build(
         if source.one_pass:
             source.spool(stack.enter_context(drafted(parent, StoreError)).scratch / "texts")
         spec_key = tok_spec.key()
-        key = digest_of([STORE.version, READER_VERSION, spec_key, vars(options), _content_digest(source, cache)])
+        key = digest_of([STORE.version, READER_VERSION, spec_key, vars(options), content_digest(source, cache)])
         target = given or parent / key
         stack.enter_context(cache.building(key))
-        built = _already_built(cache, key, target, not given, source) if spec_key else None
+        built = already_built(cache, key, target, not given, source) if spec_key else None
         if not (built and tok_spec.is_saved_whole):
             trained = tok_spec.trained(
                 lambda: [text for batch in text_batches(source, options) for text in batch.texts]
@@ -175,54 +169,6 @@ def build_alike(source: Source, like: TokenStore, options: BuildOptions) -> Toke
     "The store of `source`, with the tokenizer and the vocabulary of `like`."
     preprocessor = like.any_preprocessor()
     return build(source, preprocessor.tok_spec, options.numbering_like(preprocessor)).store
-
-# %% ../../nbs/store/build.ipynb #3ae51e4b
-def _add_conversations(writer: StoreWriter, source: Conversations, template: ChatTemplate) -> None:
-    def add(origins: list[int], rendered: list[Any]) -> None:
-        articles, masks = zip(*template.encoded(rendered))
-        if empty := [origin for origin, mask in zip(origins, masks) if not mask[1:].any()]:
-            raise source.fault(empty[0], Unreadable("the chat template leaves out its answer"))
-        writer.add(
-            np.concatenate(articles), list(map(len, articles)), list(map(ids_key, articles)), np.concatenate(masks)
-        )
-
-    # The tokenizer lets go of the interpreter, so one group is tokenised while the template writes the next.
-    conversations, adding = source.each(), None
-    with ThreadPoolExecutor(1) as thread, progress("tokenising") as show:
-        while group := list(islice(conversations, 500)):
-            rendered = []
-            for origin, conversation in group:
-                try:
-                    rendered.append(template.text_and_answers(conversation))
-                except Unreadable as e:
-                    raise source.fault(origin, e) from None
-            if adding:
-                adding.result()
-                show(source.fraction_read())
-            adding = thread.submit(add, [origin for origin, _ in group], rendered)
-        if not adding:
-            raise SourceError(f"{source.name} holds no conversations.")
-        adding.result()
-
-
-def build_conversations(source: Conversations, tok: Any) -> TokenStore:
-    "The store of `source`, with a mask, built unless it has been."
-    if not (is_huggingface(tok) or isinstance(tok, HuggingFaceSpec)):
-        raise TypeError(f"tok must be a Hugging Face tokenizer, or its name or folder, not {repr(tok)[:60]}")
-    cache, tok_spec = StoreCache(get_settings().cache_dir), cast(HuggingFaceSpec, spec_of(tok))
-    preprocessor = Preprocessor(tok_spec.own_vocab(), tok_spec)
-    key = digest_of([WITH_MASK, READER_VERSION, tok_spec.key(), _content_digest(source, cache)])
-    with cache.building(key):
-        if not (built := _already_built(cache, key, cache.stores / key, False, source)):
-            with drafted(cache.stores, StoreError) as draft, StoreWriter(draft) as writer:
-                _add_conversations(writer, source, ChatTemplate(tok_spec))
-                identity = writer.finish(preprocessor)
-                draft.publish(cache.stores / key)
-            cache.remember(key, {"identity": identity, "source": source.label(), "notes": source.notes.seen})
-    source.warn()
-    store = built.store if built else TokenStore.open(cache.stores / key)
-    store.arrays.preprocessor = preprocessor
-    return store
 
 # %% ../../nbs/store/build.ipynb #655ef3e9
 @delegates(reading_of, build_options)

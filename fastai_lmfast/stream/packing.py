@@ -37,33 +37,50 @@ def best_fit(lengths: list[int], width: int) -> Array:
         rows.append(row)
     return np.array(rows, np.int64)
 
-# %% ../../nbs/stream/packing.ipynb #d02516f9
+# %% ../../nbs/stream/packing.ipynb #299128ee
+def ordinary_length(lengths: Array) -> int:
+    "The longest of `lengths` that is at most twice their 95th percentile, which is never taken from the longest."
+    falling = np.sort(lengths)[::-1]
+    return int(falling[falling <= 2 * falling[min(max(1, len(falling) // 20), len(falling) - 1)]][0])
+
+# %% ../../nbs/stream/packing.ipynb #0ffc9e8f
 FEW_ROWS = 200
 
 
 class Packing:
-    "The conversations of `store` in rows of at most `seq_len` tokens, at which a longer one is cut."
+    "The conversations of `store`, cut at `seq_len`, in rows of `row_len` tokens. A longer one has a row to itself."
 
-    def __init__(self, store: TokenStore, seq_len: int, shares_rows: bool = True) -> None:
+    def __init__(self, store: TokenStore, seq_len: int, shares_rows: bool = True, row_len: int | None = None) -> None:
         self._store, self._indices, self._lengths = store, store.indices, np.minimum(store.lengths, seq_len)
-        falling = np.sort(self._lengths)[::-1].tolist()
-        rows = best_fit(falling, seq_len) if shares_rows else np.arange(len(falling))
-        self.n_rows = int(rows.max(initial=-1)) + 1
+        row_len = min(row_len or seq_len, seq_len)
+        self._n_outliers = int((self._lengths > row_len).sum())
+        falling = np.sort(self._lengths)[::-1][self._n_outliers :].tolist()
+        rows = best_fit(falling, row_len) if shares_rows else np.arange(len(falling))
+        self.n_rows = int(rows.max(initial=-1)) + 1  # without the outliers'
         if shares_rows and 0 < self.n_rows < FEW_ROWS:  # a last row that is half empty would matter, so even them out
-            widths = range(falling[0], seq_len + 1)
+            widths = range(falling[0], row_len + 1)
             least = bisect_left(widths, True, key=lambda width: best_fit(falling, width).max() < self.n_rows)
             rows = best_fit(falling, widths[min(least, len(widths) - 1)])
             self.n_rows = int(rows.max()) + 1
         self._places, self._bounds = rows.argsort(kind="stable"), np.cumsum([0, *np.bincount(rows)])
         self.width = int(np.bincount(rows, falling).max(initial=0))
 
-    def rows(self, shuffle_by: tuple[int, int] | None) -> list[Array]:
-        "The conversations in each row of an epoch. `shuffle_by` is a seed and an epoch."
-        order, rows = np.arange(len(self._store)), np.arange(self.n_rows)
+    def n_batches(self, bs: int, outlier_bs: int) -> int:
+        return -(-self.n_rows // bs) + -(-self._n_outliers // outlier_bs)
+
+    def batches(self, shuffle_by: tuple[int, int] | None, bs: int, outlier_bs: int = 1) -> list[list[Array]]:
+        "The conversations in each row of each batch of an epoch. `shuffle_by` is a seed and an epoch."
+        order, row_order = np.arange(len(self._store)), np.arange(self.n_rows)
         if shuffle_by:
-            order, rows = (article_order(len(numbers), *shuffle_by) for numbers in (order, rows))
-        dealt = order[np.argsort(-self._lengths[order], kind="stable")][self._places]
-        return [dealt[self._bounds[row] : self._bounds[row + 1]] for row in rows]
+            order, row_order = (article_order(len(numbers), *shuffle_by) for numbers in (order, row_order))
+        outliers, others = np.split(order[np.argsort(-self._lengths[order], kind="stable")], [self._n_outliers])
+        dealt = others[self._places]
+        rows = [dealt[self._bounds[row] : self._bounds[row + 1]] for row in row_order]
+        batches = [rows[start : start + bs] for start in range(0, len(rows), bs)]
+        batches += [list(outliers[start : start + outlier_bs, None]) for start in range(0, len(outliers), outlier_bs)]
+        if shuffle_by and len(outliers):
+            return [batches[i] for i in article_order(len(batches), *shuffle_by)]
+        return batches
 
     def n_tokens(self, row: Array) -> int:
         return int(self._lengths[row].sum())

@@ -6,7 +6,12 @@
 __all__ = ['train_language_model']
 
 # %% ../../nbs/training/language_model.ipynb #a4fb7749
+from functools import partial
+
 from fastai_lmfast.errors import require_fastai
+from fastai_lmfast.read.conversations import ChatOptions, has_layout
+from fastai_lmfast.store.chat_build import build_conversations, split_with_copies
+from fastai_lmfast.training.options import FOR_CHATS
 
 require_fastai(2)
 
@@ -36,13 +41,13 @@ from fastai_lmfast.data.chat_dataloaders import FastChatDataLoaders
 from fastai_lmfast.data.lm_dataloaders import FastLMDataLoaders
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.columns import is_conversation, loose
-from fastai_lmfast.read.conversations import Conversations, chat_reading, layout_of
+from fastai_lmfast.read.conversations import Conversations
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import Items, locations_in, open_source
 from fastai_lmfast.read.json_values import plain
 from fastai_lmfast.read.reading import Reading, reading_of
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.store.build import build, build_alike, build_conversations, given_store
+from fastai_lmfast.store.build import build, build_alike, given_store
 from fastai_lmfast.store.core import TokenStore, check_has_valid, random_order
 from fastai_lmfast.store.options import BuildOptions, build_options, spec_and_options
 from fastai_lmfast.text.spec import TokenizerSpec
@@ -69,8 +74,8 @@ def _opened(source: Any, reading: Reading) -> Files | Items:
     return cast(Files | Items, open_source(locations_in(source) or source, reading))
 
 
-def _holds_conversations(source: Files | Items) -> bool:
-    "Whether the first record has the keys of a conversation, and no `text`."
+def _holds_conversations(source: Files | Items, start: Start) -> bool:
+    "Whether the first record has the keys of a conversation. An AWD-LSTM takes any `text` beside them instead."
     if source.has_text_files or source.reading.columns or source.one_pass:
         return False
     record = None
@@ -78,7 +83,7 @@ def _holds_conversations(source: Files | Items) -> bool:
         record = next((plain(record) for _, record in Conversations(source, source.reading).raw_records()), None)
     if not isinstance(record, dict):
         return is_conversation(record)
-    return bool(layout_of(record)) and "text" not in map(loose, record)
+    return has_layout(record) and (start.kind == "causal" or "text" not in map(loose, record))
 
 
 def _chat_stores(
@@ -95,21 +100,23 @@ def _chat_stores(
         f"is for plain text. For a part of the conversations, use {option('fraction')}.",
     )
     start.refuse(options, FOR_VOCAB, "Its tokenizer has a vocabulary of its own, so leave that out.")
-    store = build_conversations(Conversations(source, source.reading), tok)
+    chat = ChatOptions.of(vars(options))
+    store = build_conversations(Conversations(source, source.reading, chat), tok).store
     if options.valid is None:
         return store, None
-    return store, build_conversations(Conversations(options.valid, source.reading), store.any_preprocessor().tok_spec)
+    return store, build_conversations(Conversations(options.valid, source.reading, chat), tok).store
 
 
 def _stores(source: Any, start: Start, options: TrainOptions) -> tuple[TokenStore, TokenStore | None]:
     "The store of `source`, and that of `options.valid` if it is given."
     arguments, has_columns = start.build_arguments(options), options.given("prompt_col", "answer_col")
-    reading = chat_reading(arguments, options.prompt_col, options.answer_col) if has_columns else Reading.of(arguments)
+    reading = ChatOptions.of(vars(options)).reading(arguments) if has_columns else Reading.of(arguments)
     if (store := given_store(source, options.build_arguments)) is None:
         opened = _opened(source, reading)
-        if has_columns or _holds_conversations(opened):
+        if has_columns or _holds_conversations(opened, start):
             return _chat_stores(opened, arguments["tok"], start, options)
         store = build(opened, *checked_tokenising(arguments, start, options)).store
+    options.refuse(FOR_CHATS[:-1], "is for reading conversations, and this is plain text or a store. Leave it out.")
     if (valid := given_store(options.valid, {})) is None and options.valid is not None:
         sampling = spec_and_options({"sample": arguments.get("sample", 1)})[1]
         valid = build_alike(_opened(options.valid, reading), store, sampling)
@@ -141,7 +148,8 @@ def _split(store: TokenStore, options: Any) -> tuple[TokenStore, TokenStore]:
 
 def split_articles(store: TokenStore, start: Start, options: Any) -> tuple[TokenStore, TokenStore]:
     "The training and validation articles. No validation article is one that `start` was trained on."
-    train, valid = _split(store, options)
+    split = partial(_split, options=options)
+    train, valid = split(store) if store.arrays.mask is None else split_with_copies(store, split)
     is_trained = np.isin(store.article_keys, start.memory.trained_keys)
     if np.isin(valid.article_keys, store.article_keys[is_trained]).any():
         order = random_order(len(store), get_settings().seed)

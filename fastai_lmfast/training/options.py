@@ -38,7 +38,7 @@ CHAT_DEFAULTS = DEFAULTS | {"epochs": 3, "bs": 2, "seq_len": None}
 LSTM_SIZES = "emb_sz", "n_hid", "n_layers"
 FOR_LABELS = "label_col", "label_delim", "labels_from_folders"
 FOR_ULMFIT = "unlabelled", "classifier_epochs", "classifier_lr"
-FOR_CHATS = "prompt_col", "answer_col", "too_long"
+FOR_CHATS = "prompt_col", "answer_col", "system_col", "train_on", "template_kwargs", "too_long"
 FOR_VOCAB = "lang", "min_freq", "max_vocab"
 FOR_TOKENISING = *FOR_VOCAB, "tok", "rules", "vocab", "sample"
 
@@ -98,7 +98,7 @@ class TrainOptions:
         "model; 0.0002 for an encoder; 0.0005 for an adapter)",
     ] = None
     bs: Annotated[int | None, "Rows in a batch (default: 16; up to 32 for an encoder; 2 for conversations)"] = None
-    seq_len: Annotated[int | None, "Tokens in a row (default: 48; an encoder's limit; the longest conversation)"] = None
+    seq_len: Annotated[int | None, "Tokens in a row (default: 48; an encoder's limit; a long conversation's)"] = None
     fraction: Annotated[
         float | Sequence[float] | None, "Train on this fraction of the tokens, or on one for each epoch"
     ] = None
@@ -115,8 +115,13 @@ class TrainOptions:
     classifier_lr: Annotated[
         float | None, "The peak learning rate of an AWD-LSTM classifier's head (default: 0.02)"
     ] = None
-    prompt_col: Annotated[Column | None, "The column of the questions, in a table of conversations"] = None
+    prompt_col: Annotated[TextCol, "The column or columns of the questions, in a table of conversations"] = None
     answer_col: Annotated[Column | None, "The column of the answers"] = None
+    system_col: Annotated[Column | None, "The column of the system prompts"] = None
+    train_on: Annotated[str | None, 'What is learned of a conversation: "answers" (the default), "last" or "all"'] = (
+        None
+    )
+    template_kwargs: Annotated[Any, "Variables for the chat template; for the command, as a JSON object"] = None
     too_long: Annotated[str | None, '"drop" or "cut" a conversation that is longer than a row (default: an error)'] = (
         None
     )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import fastai.text.all as fa
@@ -11,7 +12,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from helpers import GOLDEN, TESTS, flip, run_on_two_ranks
+from chats import CASES, TOK, answers, loaders, with_masks
+from helpers import GOLDEN, flip, run_on_two_ranks
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import Crash, CrashAfterStep
@@ -31,25 +33,7 @@ from fastai_lmfast import (
 )
 from fastai_lmfast.step import loss as fused
 
-CASES, TOK = TESTS / "faults/chat", chat_tok()
 SUMS = [{"prompt": "wave" * (i % 7) + f" {i}?", "completion": " sail" * (i % 5 * 3) + str(i)} for i in range(23)]
-
-
-def loaders(source, tok=TOK, **options):
-    return FastChatDataLoaders.from_files(source, tok=tok, **{"valid_pct": 0, "seed": 0} | options)
-
-
-def with_masks(store):
-    bounds = store.arrays.offsets
-    return [
-        (ids.tolist(), store.arrays.mask[bounds[i] : bounds[i + 1]].tolist()) for i, ids in zip(store.indices, store)
-    ]
-
-
-def answers(source, tok=TOK, **options):
-    "The learned text of each conversation, in the file's order."
-    store = TokenStore.open(loaders(source, tok, **options).train.store.path)
-    return [tok.decode(np.array(ids)[mask]) for ids, mask in with_masks(store)]
 
 
 def learner(dls, model=None, **options):
@@ -113,8 +97,6 @@ def test_a_table_reads_alike_in_every_format(ending):
 @pytest.mark.parametrize(
     ("turns", "cause"),
     [
-        ([("user", "Hi")], "no answer"),
-        ([("user", "Hi"), ("assistant", " ")], "no answer"),
         ([("narrator", "Hi"), ("assistant", "Ho")], "'narrator' is unknown"),
         ([("system", "Hi"), ("assistant", "Ho")], "This template has no system turn"),
     ],
@@ -245,14 +227,66 @@ def test_showing_and_predicting(capsys):
     assert fa.load_learner("export.pkl").predict("wave", 5, 0) == learn.predict("wave", 5, 0)
 
 
+def test_one_long_conversation_leaves_the_steps_and_the_padding_as_they_were():
+    rng = np.random.default_rng(0)
+    short = [{"prompt": "wave" * rng.integers(5, 30), "completion": f" sail {i}"} for i in range(300)]
+    before = loaders(short).train
+    after = loaders([*short, {"prompt": "wave" * 10 * before.seq_len, "completion": "Yes."}]).train
+    sizes = sorted(x.numel() for x, _ in after)
+    assert 0.8 * len(before) <= len(after) <= 1.2 * len(before)
+    assert after.store.n_tokens > 0.9 * sum(sizes)
+    assert sizes[-2:] == [max(x.numel() for x, _ in before), after.seq_len]  # it has a step of its own
+
+
+def test_copies_stay_in_one_split_and_an_overlap_is_counted():
+    dls = loaders(SUMS * 4, valid_pct=0.3)
+    assert len(dls.valid.store) >= 20
+    assert not np.isin(dls.valid.store.article_keys, dls.train.store.article_keys).any()
+    with pytest.warns(UserWarning, match="repeats 5 validation conversations"):
+        loaders(SUMS, valid=SUMS[:5])
+
+
+def test_the_learner_its_run_its_adapter_and_its_merged_export_give_one_answer():
+    llama(len(TOK), hidden_size=32, initializer_range=0.3).save_pretrained("model")
+    dls = loaders([{"prompt": f"wave {i}", "completion": " a cupcake"} for i in range(40)])
+    learn = learner(dls, "model", lora=8)
+    learn.fit_one_cycle(3, 3e-2, cbs=SaveCheckpoint("run"))
+    learn.save_pretrained("adapter")
+    learn.save_pretrained("merged", merge=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*renamed")
+        replies = [generate(source, "wave 7", temperature=0) for source in (learn, "run", "adapter", "merged")]
+    assert replies == ["a cupcake"] * 4
+
+
+def test_a_half_precision_model_is_never_copied(monkeypatch):
+    model = llama(len(TOK)).bfloat16()
+    for name in "float", "__deepcopy__":
+        monkeypatch.setattr(type(model), name, None if name == "float" else lambda *_: 1 / 0, raising=False)
+    learn = learner(loaders(SUMS), model, lora=2)
+    assert learn.dls.train.shares_rows
+    assert {p.dtype for p in learn.model.parameters() if not p.requires_grad} == {torch.bfloat16}
+
+
+def test_packed_rows_stay_within_the_positions_that_llama_4_keeps_apart():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "intermediate_size_mlp": 16, "head_dim": 8}
+    sizes |= {"num_hidden_layers": 4, "num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}
+    limits = {"attention_chunk_size": 64, "floor_scale": 64}
+    config = transformers.Llama4TextConfig(vocab_size=len(TOK), initializer_range=0.3, **sizes, **limits)
+    model = transformers.Llama4ForCausalLM(config)
+    packed, alone = learner(loaders(SUMS, seq_len=300), model), loaders(SUMS).train.new(shares_rows=False)
+    assert packed.validate(dl=packed.dls.train)[0] == pytest.approx(packed.validate(dl=alone)[0], rel=1e-5)
+
+
 def test_the_commands_train_answer_and_export(lmfast):
     for part in llama(len(TOK), hidden_size=32, initializer_range=0.3), TOK:
         part.save_pretrained("model")
     pd.DataFrame({"prompt": [f"wave {i}" for i in range(40)], "completion": " a cupcake"}).to_json(
         "t.jsonl", orient="records", lines=True
     )
+    pd.read_json("t.jsonl", lines=True).assign(text="A formatted copy").to_csv("with_text.csv", index=False)
     assert "--model" in lmfast("train", "t.jsonl", status=1)
-    lmfast("train", "t.jsonl", "--model", "model", "--lora", 8, "--lr", 0.02, "--out", "run")
+    lmfast("train", "with_text.csv", "--model", "model", "--lora", 8, "--lr", 0.02, "--out", "run")
     assert lmfast("generate", "run", "wave 7", "--temperature", 0) == "a cupcake\n"
     lmfast("export", "run", "folder")
     messages = [{"role": "user", "content": "wave 7"}]

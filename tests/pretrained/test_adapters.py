@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from fastai_lmfast import (
     Checkpoint,
+    CheckpointError,
     FastLMDataLoaders,
     SaveCheckpoint,
     TokenStore,
@@ -168,3 +169,42 @@ def test_lora_by_its_rank_and_a_merged_export_leave_the_learner_as_it_was():
     assert not Path("merged/adapter_config.json").exists()
     for model in learn.model, AutoModelForCausalLM.from_pretrained("merged"):
         torch.testing.assert_close(model(ids).logits, expected, atol=1e-5, rtol=0)
+
+
+def test_save_writes_the_adapter_alone_and_load_checks_the_model_under_it():
+    stored(hidden_size=256, intermediate_size=512)
+    learn = causal_lm_learner(learner(llama(N_TOKENS)).dls, "model", lora=2)
+    learn.fit(1, 1e-2)
+    learn.save("stage")
+    assert sum(file.stat().st_size for file in Path("models").rglob("*")) < 500_000
+    assert Path("model/model.safetensors").stat().st_size > 4_000_000
+    assert torch.equal(logits(causal_lm_learner(learn.dls, "model", lora=2).load("stage").model), logits(learn.model))
+    stored(hidden_size=256, intermediate_size=512, initializer_range=0.1)
+    with pytest.raises(CheckpointError, match="other weights"):
+        causal_lm_learner(learn.dls, "model", lora=2).load("stage")
+
+
+def test_an_adapter_follows_its_bases_revision(monkeypatch):
+    repo = Path("hub/models--someone--base").absolute()
+
+    def publish(commit, **options):
+        llama(N_TOKENS, **options).save_pretrained(repo / "snapshots" / commit)
+        (repo / "refs").mkdir(exist_ok=True)
+        (repo / "refs/main").write_text(commit)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repo.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    publish("a" * 40)
+    learn = causal_lm_learner(learner(llama(N_TOKENS)).dls, "someone/base", lora=2)
+    publish("b" * 40, initializer_range=0.3)
+    learn.save_pretrained("adapter")
+    assert not Path("adapter/base").exists()
+    assert torch.equal(logits(causal_model_in(Checkpoint.open("adapter"))), logits(learn.model))
+
+
+def test_lora_trains_a_mamba_hybrid():
+    mamba = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8}
+    model = transformers.FalconH1ForCausalLM(transformers.FalconH1Config(**SIZES, **mamba))
+    learn = causal_lm_learner(learner(llama(N_TOKENS)).dls, model, lora=2)
+    learn.fit(1, 1e-2)
+    assert all(p.any() for name, p in learn.model.named_parameters() if "lora_B" in name)

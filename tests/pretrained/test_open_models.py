@@ -173,7 +173,7 @@ def test_a_base_that_was_changed_in_memory_is_saved_with_its_adapter(change):
     learn.save_pretrained("saved")
     assert Path("saved/base").exists() == bool(change)
     torch.testing.assert_close(scores(causal_lm_learner(tiny_dls(), "saved").model), scores(learn.model))
-    with pytest.raises(CheckpointError, match="holds a whole model"):
+    with pytest.raises(CheckpointError, match="holds a standalone model"):
         learn.save_pretrained("start")
     with pytest.raises(CheckpointError, match="holds an adapter"):
         causal_lm_learner(tiny_dls(), tiny("llama")).save_pretrained("saved")

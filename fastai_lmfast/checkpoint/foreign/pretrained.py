@@ -43,6 +43,7 @@ def settings_in(folder: Path, name: str) -> dict[str, Any]:
 
 
 ADAPTER_FILE = "adapter_config.json"
+CHAT_FILE = "lmfast.json"
 
 
 def base_of_adapter(folder: Path) -> str:
