@@ -42,7 +42,8 @@ def title(name):
     return ast.get_docstring(ast.parse(Path(__file__).with_name(f"{name}.py").read_text()))
 
 
-def introduction():
+def introduction(old):
+    "The page's opening, with its table of headline figures, which is written by hand."
     packages = ", ".join(
         f"{name} {version(name)}"
         for name in ("fastai", "torch", "numpy", "numba", "spacy", "transformers", "gigatoken", "litdata", "datasets")
@@ -53,13 +54,15 @@ def introduction():
         "Each section names its machine. They are shared virtual ones, whose speed drifts by a half within minutes, "
         "so ratios are rough, and times compare only within a section.\n\n"
         f"Software: {platform.system()}, Python {platform.python_version()}, {packages}.\n\n"
-    )
+    ) + "".join(re.findall(r"(?:^\|.*\n)+\n", old, flags=re.MULTILINE))
 
 
 def machine():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    flags = Path("/proc/cpuinfo").read_text().split()
+    vectors = " with bfloat16" if "avx512_bf16" in flags else " with AVX-512" if "avx512f" in flags else " with AVX2"
     return (
-        f"*{cpu[1] if cpu else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
+        f"*{cpu[1] + vectors * ('avx2' in flags) if cpu else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory.*"
     )
 
@@ -98,7 +101,7 @@ def main(names):
             continue
         print(new, flush=True)
         top, *old = re.split(r"^(?=## )", PAGE.read_text(), flags=re.MULTILINE)
-        top = top if name.startswith("gpu_") else introduction()  # a GPU's sections name their own software
+        top = top if name.startswith("gpu_") else introduction(top)  # a GPU's sections name their own software
         sections = {text.partition("\n")[0][3:]: text.rstrip() + "\n\n" for text in [*old, new]}
         PAGE.write_text((top + "".join(sections.get(title(n), "") for n in NAMES)).rstrip() + "\n")
 

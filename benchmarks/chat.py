@@ -24,6 +24,7 @@ from benchmarks.measure import (
     times,
 )
 from fastai_lmfast import FastChatDataLoaders, causal_lm_learner
+from fastai_lmfast.step.products import prefers_onednn
 
 METHOD = """\
 LoRA of rank 8 on every linear layer of SmolLM2-135M-Instruct, for one epoch on {n} GSM8K problems, with the loss on
@@ -111,6 +112,9 @@ def report():
     check(
         *(at_least(f"{name} over ours", o[0] / ours[0], 1.5 if PEERS[name] else 2) for name, o in peers.items()),
         *(at_most(f"Memory beside {name}", ours[1], o[1], megabytes) for name, o in peers.items()),
+        at_least(
+            "The quicker TRL over ours", min(o[0] for o in peers.values()) / ours[0], 3 if prefers_onednn() else 1.5
+        ),
         at_least("Preparing, TRL over ours", theirs / first, 3),
         at_most("Preparing again", again, 1, duration),
         at_most("Padding", padding, 0.05, percent),

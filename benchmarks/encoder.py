@@ -25,6 +25,7 @@ from benchmarks.measure import (
 from fastai_lmfast import Classifier, FastStep, FastTextDataLoaders, sequence_classifier_learner
 from fastai_lmfast.cli.main import main
 from fastai_lmfast.common.devices import has_bfloat16
+from fastai_lmfast.step.products import prefers_onednn
 from fastai_lmfast.training.start import ENCODER
 
 METHOD = """\
@@ -32,8 +33,7 @@ The command's default encoder on both cores, after imports and loading. An epoch
 rows of Banking77's {k} commonest labels, at 8 rows a batch and a peak rate of 0.00005, which are `Trainer`'s
 defaults; the accuracy is on those labels' test rows. Ours is `sequence_classifier_learner` with `FastStep`. It leaves
 the 250,002 tokens' embeddings as they are, so the last peer does too. {precision}
-The last two epochs are close, since both are spent in the same kernels of torch. They are medians of three, taken in
-turn; all else is a single run.
+The last two epochs are medians of three, taken in turn; all else is a single run.
 """
 N_LABELS, FOLDER = 10, SCRATCH / "classifier"
 PEERS = {
@@ -108,7 +108,9 @@ def report():
     few, many = (apart(predict_memory, n_rows) for n_rows in (20_000, 200_000))
     check(
         *(at_least(f"{name} over ours", t / ours, 1 if PEERS[name] else 2) for name, (t, _) in peers.items()),
+        at_least("The best `Trainer` over ours", peers[closest][0] / ours, 1.6 if IS_BF16 else 1),
         at_least("`pipeline` over ours", plain / own, 3),
+        at_least("The sorted `pipeline` over ours", batched / own, 1.8 if prefers_onednn() else 1),
         at_most("Memory for 200,000 rows over 20,000", many / few, 1.2),
     )
     precision = "All but the first are in bfloat16." if IS_BF16 else "This CPU has no bfloat16, so all are in float32."

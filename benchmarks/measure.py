@@ -33,6 +33,19 @@ def median_seconds(function, repeats=5):
     return statistics.median(seconds(function) for _ in range(repeats))
 
 
+class Phases(dict):
+    "Each phase's seconds, as in `with phases(name): ...`."
+
+    @contextmanager
+    def __call__(self, name):
+        gc.collect()  # or a pause that the phases before have earned lands on whichever comes next
+        start = time.perf_counter()
+        yield
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self[name] = time.perf_counter() - start
+
+
 def drain(batches):
     deque(batches, maxlen=0)
 

@@ -1,106 +1,111 @@
-"""The book's IMDB recipe"""
+"""All of IMDB, from raw text to predictions"""
 
-import gc
 import os
-import shutil
-import time
-from contextlib import contextmanager
 
 import fastai.text.all as fa
-import torch
+import numpy as np
 
 from benchmarks import corpora
-from benchmarks.measure import apart, at_least, check, duration, empty_cache, percent, table, times
-from benchmarks.step import HAS_BFLOAT16, SMALL, STEPS, with_step
-from fastai_lmfast import FastStep, FastTextDataLoaders, generate
+from benchmarks.labels import tf_idf_accuracy
+from benchmarks.measure import Phases, apart, at_least, at_most, check, duration, empty_cache, percent, table, times
+from benchmarks.step import HAS_BFLOAT16, SMALL, with_step
+from fastai_lmfast import FastTextDataLoaders
 
 METHOD = """\
-ULMFiT as fastai's book has it, from a folder of IMDB reviews to predictions, after imports: a language model frozen
-and unfrozen, 100 words from it, a classifier on its encoder frozen and unfrozen, and labels for new texts. Each fit is
-one epoch with validation and the book's metrics, and nothing is pretrained. Exact is `FastTextDataLoaders`, `FastStep`
-and `generate`, with fastai's own updates. Tuned adds `negatives=2048`, and on a CPU that has the instructions
-`to_bf16()`. These are single runs, with one seed, and garbage is collected before each phase.
+ULMFiT from nothing on 23,000 reviews, on both cores and after imports, scored on the other 2,000. The AWD-LSTM is a
+small one (96 wide embeddings, two layers of 192), at 64×72. The language model gets one one-cycle epoch at 0.02, and
+the unfrozen classifier three at 0.01, each with validation. Ours is `FastTextDataLoaders` and
+`FastStep(negatives=2048)`, {precision}. Stock has no worker processes, which would take a core from its step. These
+are single runs. [The default AWD-LSTM's step](#the-training-step), that of fastai's book, is below.
 """
-ON_A_CPU = """\
-On a CPU the job is smaller than the book's: 300 reviews, and a small AWD-LSTM (96 wide embeddings, two layers of
-192) at 32×72. The vocabulary is that of all of IMDB, 60,008 tokens, which makes each step the one that
-the whole corpus would take. So few reviews teach a model from nothing little, and the classifier's accuracy on its 60
-validation reviews is near chance; [the time to a perplexity](#the-time-to-a-perplexity) compares longer fits.
+ESTIMATED = """\
+**Stock's fits were not run to their end.** The times marked * are estimates, from the time a token of their first
+{n} steps, so stock has no scores here.
 """
+# A number of steps after which stock's fits stop. Unset, they run to their end, which takes about an hour.
+STOCK_STEPS = int(os.environ.get("LMFAST_BENCH_STOCK_STEPS", "0"))
+FITS = "The language model", "The classifier"
 
 
-def job(step, options):
-    has_gpu, is_ours, phases, scores = torch.cuda.is_available(), step != "stock", {}, {}
-    n, size, bs, seq_len = (25_000, {}, 128, 80) if has_gpu else (300, SMALL, 32, 72)
-    path, vocab = corpora.imdb_tree(n), None if has_gpu else corpora.imdb_vocab()
-    kind, new_texts = FastTextDataLoaders if is_ours else fa.TextDataLoaders, list(corpora.imdb().text[-(n // 5) :])
-    shutil.rmtree(path.with_name(f"{path.name}_tok"), ignore_errors=True)
+class CountTokens(fa.Callback):
+    "Counts the training tokens, and ends the fit after any `n_steps`."
+
+    def __init__(self, n_steps):
+        self.n_steps, self.n_tokens = n_steps, 0
+
+    def before_batch(self):
+        if self.training and self.n_steps and self.train_iter == self.n_steps:
+            raise fa.CancelFitException
+        self.n_tokens += self.training * int((self.x != 1).sum())
+
+
+def split():
+    reviews = corpora.imdb()
+    return reviews[2000:], reviews[:2000]
+
+
+def job(is_ours):
+    "Each phase's seconds, each fit's tokens, and the scores."
+    (train, test), phase, n_tokens, scores = split(), Phases(), {}, {}
+    kind, n_steps = (FastTextDataLoaders, 0) if is_ours else (fa.TextDataLoaders, STOCK_STEPS)
+    step = "stock" if not is_ours else "both" if HAS_BFLOAT16 else "negatives"
     fa.SpacyTokenizer()
 
-    @contextmanager
-    def phase(name):
-        gc.collect()  # or a pause of 0.3 s, which the phases before have earned, lands on whichever comes next
-        start = time.perf_counter()
-        yield
-        if has_gpu:
-            torch.cuda.synchronize()
-        phases[name] = time.perf_counter() - start
-
-    def two_fits(learn, name, lr):
-        if not has_gpu:
-            with_step(learn, step)
-        elif is_ours:
-            learn.add_cb(FastStep(negatives=STEPS[step][1], graphs=True, kernel=True))
-        for state, freeze, rate in ("frozen", learn.freeze, 2e-2), ("unfrozen", learn.unfreeze, lr):
-            with phase(f"The {name}, {state}"), learn.no_bar():
-                freeze()
-                learn.fit_one_cycle(1, rate)
+    def fit(name, learn, n_epochs, lr):
+        with phase(name), learn.no_bar():
+            learn.unfreeze()
+            with_step(learn, step).fit_one_cycle(n_epochs, lr, cbs=(count := CountTokens(n_steps)))
+        n_tokens[name] = count.n_tokens
 
     with empty_cache() as folder:
         fa.set_seed(0)
-        shared = {"pretrained": False, "path": folder}
+        shared, model = {"text_col": "text", "bs": 64, "seed": 0}, {"pretrained": False, "path": folder}
         with phase("Preparing the language model's data"):
-            dls = kind.from_folder(
-                path, is_lm=True, valid_pct=0.1, seed=0, text_vocab=vocab, bs=bs, seq_len=seq_len, **options
-            )
-        config, metrics = fa.awd_lstm_lm_config | size, [fa.accuracy, fa.Perplexity()]
-        learn = fa.language_model_learner(dls, fa.AWD_LSTM, config, 0.3, metrics=metrics, **shared)
-        two_fits(learn.to_fp16() if has_gpu else learn, "language model", 2e-3)
-        scores["The language model's perplexity"] = f"{learn.recorder.values[-1][-1]:.0f}"
-        learn.save_encoder("encoder")
-        learn.model[1].decoder.bias.data[dls.vocab.index("xxbos")] = -1e4  # so that ours doesn't stop early
-        with phase("100 words"):
-            generate(learn, "I liked it", 100) if is_ours else learn.predict("I liked it", 100, no_bar=True)
+            dls = kind.from_df(train, is_lm=True, valid_pct=0.01, **shared)
+        config = fa.awd_lstm_lm_config | SMALL
+        lm = fa.language_model_learner(dls, fa.AWD_LSTM, config, 0.1, metrics=fa.Perplexity(), **model)
+        fit(FITS[0], lm, 1, 2e-2)
+        lm.save_encoder("encoder")
         with phase("Preparing the classifier's data"):
-            dls = kind.from_folder(path, valid_pct=0.2, seed=0, text_vocab=dls.vocab, bs=bs, **options)
-        config = fa.awd_lstm_clas_config | size
-        learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, config=config, metrics=fa.accuracy, **shared)
-        two_fits((learn.to_fp16() if has_gpu else learn).load_encoder("encoder"), "classifier", 2e-3)
-        scores["The classifier's accuracy"] = percent(learn.recorder.values[-1][-1])
-        with phase(f"Labelling {len(new_texts):,} new texts"), learn.no_bar():
-            learn.get_preds(dl=dls.test_dl(new_texts))
-    return phases | {"**The whole recipe**": sum(phases.values())}, scores
-
-
-def comparison(tuned):
-    "The table, with this kind of step as the `tuned` one."
-    corpora.imdb_vocab()
-    n_workers = min(8, len(os.sched_getaffinity(0)))
-    ways = {
-        "Stock": ("stock", {}),
-        f"Stock, `num_workers={n_workers}`": ("stock", {"num_workers": n_workers}),
-        "Exact": ("exact", {}),
-        "Tuned": (tuned, {}),
-    }
-    runs, scores = zip(*(apart(job, *way) for way in ways.values()))
-    gains = {name: min(runs[0][name], runs[1][name]) / runs[3][name] for name in runs[0]}
-    rows = [[name, *(duration(run[name]) for run in runs), times(gain)] for name, gain in gains.items()]
-    rows += [[name, *(own[name] for own in scores), ""] for name in scores[0]]
-    check(*(at_least(name, gain, 5 if "whole" in name else 1) for name, gain in gains.items()))
-    return table(["", *ways, "The better stock over tuned"], *rows)
+            dls = kind.from_df(train, label_col="label", valid_pct=0.04, text_vocab=dls.vocab, **shared)
+        config = fa.awd_lstm_clas_config | SMALL
+        learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, config=config, drop_mult=0.5, metrics=fa.accuracy, **model)
+        fit(FITS[1], learn.load_encoder("encoder"), 3, 1e-2)
+        with phase("Labelling 2,000 new reviews"), learn.no_bar():
+            probs, _ = learn.get_preds(dl=dls.test_dl(list(test.text)))
+    if not n_steps:
+        scores["The language model's perplexity"] = lm.recorder.values[-1][-1]
+        scores["Accuracy on the validation rows"] = learn.recorder.values[-1][-1]
+        scores["Accuracy on the new reviews"] = float(np.mean(np.array(dls.vocab[1])[probs.argmax(1)] == test.label))
+    return phase, n_tokens, scores
 
 
 def report():
-    if HAS_BFLOAT16:
-        return [METHOD, ON_A_CPU, comparison("both")]
-    return [METHOD, ON_A_CPU + "This CPU has no bfloat16 instructions.\n", comparison("negatives")]
+    (ours, n_tokens, scores), (stock, stock_tokens, stock_scores) = apart(job, True), apart(job, False)
+    whole, estimated = "**The whole job**", []
+    if STOCK_STEPS:
+        stock |= {name: stock[name] * n_tokens[name] / stock_tokens[name] for name in FITS}
+        estimated = [*FITS, whole]
+    for phases in ours, stock:
+        phases[whole] = sum(phases.values())
+    check(
+        at_least("Accuracy", scores["Accuracy on the new reviews"], 0.905, percent),
+        at_most("The whole job", ours[whole], 300, duration),
+        *(at_least(name, stock[name] / ours[name], {whole: 10, FITS[1]: 2.2}.get(name, 1)) for name in ours),
+    )
+
+    def score(name, value):
+        return "" if value is None else f"{value:.1f}" if "perplexity" in name else percent(value)
+
+    rows = [
+        [name, duration(stock[name]) + "*" * (name in estimated), duration(seconds), times(stock[name] / seconds)]
+        for name, seconds in ours.items()
+    ]
+    rows += [[name, score(name, stock_scores.get(name)), score(name, value), ""] for name, value in scores.items()]
+    precision = "with `to_bf16()`" if HAS_BFLOAT16 else "in float32, since this CPU has no bfloat16 instructions"
+    return [
+        METHOD.format(precision=precision),
+        *[ESTIMATED.format(n=STOCK_STEPS)] * bool(STOCK_STEPS),
+        table(["", "Stock", "Ours", "Stock over ours"], *rows),
+        f"TF-IDF with a linear SVM gets {percent(tf_idf_accuracy(*split()))} on the new reviews.\n",
+    ]

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import fastai.text.all as fa
 import torch
+from torch.nn import LSTM
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import corpora
@@ -23,6 +24,7 @@ from benchmarks.measure import (
     megabytes,
     percent,
     resident_growth,
+    seconds,
     table,
     times,
 )
@@ -31,14 +33,16 @@ from fastai_lmfast.common.devices import has_bfloat16
 from fastai_lmfast.resume.probe import probe
 from fastai_lmfast.resume.track import sketch_of_start
 from fastai_lmfast.step.loss import CrossEntropy, Fusion, linear_cross_entropy
+from fastai_lmfast.step.products import matmul, prefers_onednn
 
 SMALL, NEGATIVES = {"emb_sz": 96, "n_hid": 192, "n_layers": 2}, 2048
 HAS_BFLOAT16 = has_bfloat16(torch.device("cpu"))
 METHOD = f"""\
 A real `Learner` on IMDB reviews through our loader, on one core at 32×72. The small AWD-LSTM has 96 wide embeddings
 and two layers of 192; the default one is fastai's. Negatives are {NEGATIVES:,}. A time is the median step after the
-first, over two processes for each, taken in turn. Memory is the growth of the peak resident size during the fit, so
-it counts gradients and the optimizer's state, and not the weights.
+first, each in a process of its own. Memory is the growth of the peak resident size during the fit, so it counts
+gradients and the optimizer's state, and not the weights. The share of the peak is the time that the step's matrix
+products would take at the speed of one large product in its precision, over the step's time.
 """
 # Each kind of step: its name, its negatives, and whether it is in bfloat16.
 STEPS = {
@@ -77,9 +81,10 @@ class Clock(fa.Callback):
     "Times so many steps, and then ends the fit."
 
     def __init__(self, n_steps):
-        self.n_steps, self.times = n_steps, []
+        self.n_steps, self.times, self.batches = n_steps, [], []
 
     def before_batch(self):
+        self.batches.append((self.x, self.y))
         self.times.append(time.perf_counter())
         if len(self.times) > self.n_steps:
             raise fa.CancelFitException
@@ -99,19 +104,40 @@ def imdb_loaders(n_tokens, n_reviews=500, **kwargs):
     return FastLMDataLoaders.from_store(store, **kwargs)
 
 
+def peak(is_half):
+    "Operations a second in a large product."
+    a, b = (torch.randn(shape, dtype=torch.bfloat16 if is_half else None) for shape in [(2304, 1152), (4608, 1152)])
+    return 2 * a.numel() * len(b) / min(seconds(lambda: matmul(a, b.T)) for _ in range(5))
+
+
+def operations(learn, x, y, negatives):
+    "Those of a step's matrix products: two for each weight and token, once forward and twice backward."
+    n_weights = sum(
+        4 * m.hidden_size * (m.input_size + m.hidden_size) for m in learn.model.modules() if type(m) is LSTM
+    )
+    if y.ndim == 2:
+        n_tokens, width = learn.model[1].decoder.weight.shape
+        n_weights += width * (min(n_tokens, len(y.unique()) + negatives) if negatives else n_tokens)
+    return 6 * n_weights * x.numel()
+
+
 def on_cpu(n_tokens, model, n_steps, kind):
     torch.set_num_threads(1)
-    if model == "classifier":  # reviews of one length, so that each step is the same work
-        reviews = corpora.imdb()[:2000]
+    if "classifier" in model:  # reviews of one length, so that each step is the same work
+        reviews = corpora.imdb()[:5000]
         reviews = reviews.assign(text=reviews.text.str.split().str[:100].str.join(" "))
         dls = FastTextDataLoaders.from_df(reviews, text_vocab=corpora.imdb_vocab()[:n_tokens], bs=32, device="cpu")
-        learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, pretrained=False).remove_cb(fa.ProgressCallback)
+        config = fa.awd_lstm_clas_config | (SMALL if "small" in model else {})
+        learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, config=config, pretrained=False)
+        learn.remove_cb(fa.ProgressCallback)
     else:
-        learn = awd_lstm(imdb_loaders(n_tokens, bs=32, seq_len=72, device="cpu"), is_small=model == "small")
+        learn = awd_lstm(imdb_loaders(n_tokens, 1500, bs=32, seq_len=72, device="cpu"), is_small=model == "small")
     learn, clock = with_step(learn, kind), Clock(n_steps)
     torch.optim.AdamW(learn.model.parameters())  # imports much of torch, which isn't the fit's memory
     grown = resident_growth(lambda: learn.fit(1, cbs=clock))
-    return clock.median(), grown
+    _, negatives, is_half = STEPS.get(kind, (None, None, False))
+    work = statistics.median(operations(learn, x, y, negatives) for x, y in clock.batches[1:-1])
+    return clock.median(), grown, work / peak(is_half) / clock.median()
 
 
 def check_over_step(model, kind):
@@ -149,16 +175,16 @@ def loss_alone():
 def profile(model):
     "The share of a tuned step that each kind of work takes."
     torch.set_num_threads(1)
-    dls = imdb_loaders(60_008, bs=32, seq_len=72, device="cpu")
-    learn = with_step(awd_lstm(dls, is_small=model == "small"), "negatives")
+    dls = imdb_loaders(60_008, 1500, bs=32, seq_len=72, device="cpu")
+    learn = with_step(awd_lstm(dls, is_small=model == "small"), "both" if HAS_BFLOAT16 else "negatives")
     learn.fit(1, cbs=Clock(1))
     with torch.profiler.profile() as profiler:
         learn.fit(1, cbs=Clock(10 if model == "small" else 2))
     events = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
     kinds = {
-        "The LSTM": "rnn_layer",
-        "The head's products": "mm$|mm_$",
-        "The softmax and the draw": "exp_|amax|softmax|topk|sum$|sub_$",
+        "Matrix products, with any LSTM that is torch's own": "mm$|mm_$|linear_pointwise|rnn_layer",
+        "The fused LSTM's cells": "^_Layer",
+        "The softmax and the sampling": "exp_|amax|softmax|topk|sum$|sub_$",
         "Adam": "adam",
         "Dropout's masks": "bernoulli",
         "The embedding's gradient, and zeroing all gradients": "embedding|index_add|fill_|zero_",
@@ -173,22 +199,21 @@ def profile(model):
 
 def cpu_rows():
     "Each model's steps, checked against the least gain that is wanted of each."
+    exact = 2.2 if prefers_onednn() else 1.3
     cases = {
         "Small, 60,008 tokens": ((60_008, "small", 4), {"exact": 2, "negatives": 10, "bf16": 3, "both": 15}),
-        "Default, 60,008 tokens": ((60_008, "default", 3), {"exact": 1.3, "negatives": 2.3, "bf16": 1.8, "both": 4}),
+        "Default, 60,008 tokens": ((60_008, "default", 3), {"exact": exact, "negatives": 2.3, "bf16": 1.8, "both": 9}),
         "Small, 2,000 tokens": ((2000, "small", 25), {"exact": 1}),
+        "The small classifier, unfrozen": ((60_008, "small classifier", 20), {"exact": 1, "bf16": 2.2}),
+        "The default classifier, unfrozen": ((60_008, "classifier", 3), {"exact": 1, "bf16": 2.5}),
     }
-    if HAS_BFLOAT16:
-        cases["The default classifier, unfrozen"] = (60_008, "classifier", 4), {"bf16": 2}
     for name, (case, wanted) in cases.items():
-        kinds = ["stock", *(kind for kind in wanted if HAS_BFLOAT16 or not STEPS[kind][2])]
-        runs = [[apart(on_cpu, *case, kind, cores=1) for kind in kinds] for _ in range(2)]
-        results = {kind: list(map(statistics.mean, zip(*pair))) for kind, *pair in zip(kinds, *runs)}
-        stock, memory = results.pop("stock")
-        yield [name, "Stock", duration(stock), "", megabytes(memory)]
-        for kind, (seconds, memory) in results.items():
-            check(at_least(f"{name}, {kind}", stock / seconds, wanted[kind]))
-            yield ["", STEPS[kind][0], duration(seconds), times(stock / seconds), megabytes(memory)]
+        stock, memory, share = apart(on_cpu, *case, "stock", cores=1)
+        yield [name, "Stock", duration(stock), "", percent(share), megabytes(memory)]
+        for kind in (kind for kind in wanted if HAS_BFLOAT16 or not STEPS[kind][2]):
+            took, memory, share = apart(on_cpu, *case, kind, cores=1)
+            check(at_least(f"{name}, {kind}", stock / took, wanted[kind]))
+            yield ["", STEPS[kind][0], duration(took), times(stock / took), percent(share), megabytes(memory)]
 
 
 def report():
@@ -201,13 +226,10 @@ def report():
     check(at_most("Telling a fit from another, in steps", max(checks), 1))
     return [
         METHOD,
-        table(["Model", "Step", "Time", "Stock over it", "Memory"], *rows),
-        *(
-            []
-            if HAS_BFLOAT16
-            else ["This CPU has no bfloat16 instructions, so the speed of `to_bf16()` is unmeasured.\n"]
-        ),
-        "What is left of a step with negatives, in float32, by torch's profiler:\n",
+        table(["Model", "Step", "Time", "Stock over it", "Share of the peak", "Memory"], *rows),
+        *["This CPU has no bfloat16 instructions, so the speed of `to_bf16()` is unmeasured.\n"] * (not HAS_BFLOAT16),
+        *["It isn't one of AMD's with AVX-512, so oneDNN's gain on those is unmeasured.\n"] * (not prefers_onednn()),
+        "What is left of the language model's quickest step, by torch's profiler:\n",
         table(["", "Small", "Default"], *([kind, *(percent(p[kind]) for p in profiles)] for kind in profiles[0])),
         f"The small model's whole fit with 60,008 tokens, validation with `accuracy` and `Perplexity` included, takes "
         f"{megabytes(whole_plain)} plain and {megabytes(whole_fast)} with `FastStep`.\n",

@@ -105,8 +105,10 @@ def fastai_major() -> int:
 def require_fastai(major: int) -> None:
     "Stop the import of a layer that was written for the other fastai."
     if fastai_major() != major:
-        instead = "`fastai_lmfast.v1` (FastLMDataBunch)" if major == 2 else "`fastai_lmfast` (FastLMDataLoaders)"
-        raise ImportError(
-            f"This part of fastai_lmfast needs fastai {major}, but fastai {fastai_major()} is installed. "
-            f"Import from {instead} instead."
-        )
+        instead = {
+            2: "Under fastai 1, `fastai_lmfast.v1` has FastLMDataBunch, FastClasDataBunch, FastStep, DataFraction and "
+            "LazyCheckpoint. SaveCheckpoint, Classifier, training in one call and transformers' models need fastai 2.",
+            1: "Under fastai 2, import from `fastai_lmfast` itself, which has FastLMDataLoaders.",
+        }
+        cause = f"This part of fastai_lmfast needs fastai {major}, but fastai {fastai_major()} is installed."
+        raise ImportError(f"{cause} {instead[major]}")

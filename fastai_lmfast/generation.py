@@ -20,7 +20,7 @@ from fastai_lmfast.checkpoint.loading import plain_name, unwrapped
 from fastai_lmfast.checkpoint.stages import language_model_in
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.devices import device_for
-from fastai_lmfast.errors import CheckpointError, check_fraction, check_int
+from fastai_lmfast.errors import CheckpointError, check_fraction, check_int, fastai_major
 from fastai_lmfast.pretrained.causal import causal_model_in, context_of, end_ids, preprocessor_with
 from fastai_lmfast.pretrained.loading import evaluating
 from fastai_lmfast.read.conversations import Unreadable, conversation_turns
@@ -104,6 +104,14 @@ def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor, bool]:
         if not (preprocessor := preprocessor_of(model.dls.train_ds)):
             raise ValueError("The Learner's data has no vocabulary, so it can't turn a prompt into ids")
         return *_stepper_of(unwrapped(model.model)), preprocessor, isinstance(model.dls.train, ChatLoader)
+    if hasattr(model, "data") and hasattr(model, "model") and fastai_major() == 1:
+        from fastai_lmfast.v1.lists import preprocessor_of as preprocessor_of_list
+
+        if getattr(model.data, "backwards", False):
+            raise ValueError("The Learner reads its texts backwards, so it can't continue a prompt")
+        if not (preprocessor := preprocessor_of_list(model.data.valid_ds)):
+            raise ValueError("The Learner's data has no vocabulary, so it can't turn a prompt into ids")
+        return *_stepper_of(unwrapped(model.model)), preprocessor, False
     if isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a Learner, a Checkpoint or a path; a {type(model).__name__} has no tokenizer")
     checkpoint = Checkpoint.open(language_model_in(model) if isinstance(model, str | os.PathLike) else model)

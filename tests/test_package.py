@@ -69,6 +69,12 @@ NOT_OURS |= {
     "_asdict",
     "_call_queue",
     "_reader",
+    "_join_texts",
+    "_autograd",
+    "_get_current_graph_task_keep_graph",
+    "_linear_pointwise",
+    "_reorder_linear_weight",
+    "_is_mkldnn_bf16_supported",
 }
 
 

@@ -6,28 +6,22 @@
 __all__ = ['FastStep']
 
 # %% ../../nbs/callback/fast_step.ipynb #5bc84f3c
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, Literal, cast
 
 import torch
-import torch.nn.functional as F
 from fastai.callback.core import Callback, GatherPredsCallback
 from fastai.callback.fp16 import NonNativeMixedPrecision
 from fastai.losses import BaseLoss, CrossEntropyLossFlat, LabelSmoothingCrossEntropy, LabelSmoothingCrossEntropyFlat
 from fastai.optimizer import Optimizer, adam_step, average_grad, average_sqr_grad, step_stat, weight_decay
 from fastai.text.data import SortedDL
 from fastai.text.learner import LMLearner
-from fastai.text.models.awdlstm import AWD_LSTM, EmbeddingDropout, RNNDropout, WeightDropout, dropout_mask
-from fastai.text.models.core import SentenceEncoder
 from torch import nn
 
 from fastai_lmfast.callback.loop import FitCallback, LoopCallback, precision_of, real_loader
-from fastai_lmfast.common.devices import device_of, has_bfloat16, is_tested
+from fastai_lmfast.common.devices import device_of, has_bfloat16
 from fastai_lmfast.common.patch import Patch
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.data.chat_dataloaders import ChatLoader
@@ -35,11 +29,11 @@ from fastai_lmfast.data.sorted_dl import FastSortedDL
 from fastai_lmfast.errors import check_int, check_switch
 from fastai_lmfast.resume.callbacks import only_known_callbacks
 from fastai_lmfast.step.adam import fused_adam_step
-from fastai_lmfast.step.cuda.graphs import RECORDERS, CannotRecord, EncoderGraphs
-from fastai_lmfast.step.embedding import accumulating, rows_of_matrix
+from fastai_lmfast.step.cuda.options import CudaOptions
+from fastai_lmfast.step.embedding import accumulating
+from fastai_lmfast.step.layers import FastLayers
 from fastai_lmfast.step.logits import LazyLogits, Logits, head_of, real_logits
-from fastai_lmfast.step.loss import CrossEntropy, Fusion, linear_cross_entropy, softmax_by_torch
-from fastai_lmfast.step.lstm import lstm_in, plain_lstms
+from fastai_lmfast.step.loss import CrossEntropy, Fusion
 from fastai_lmfast.stream.feed import each_tensor
 
 # %% ../../nbs/callback/fast_step.ipynb #0642d389
@@ -49,15 +43,9 @@ def cross_entropy_of(loss_func: Any) -> CrossEntropy | None:
     if not (is_flat and loss_func.axis in (-1, 2) and loss_func.flatten and loss_func.is_2d and not loss_func.floatify):
         return None
     loss = loss_func.func
-    if getattr(loss, "weight", None) is not None or getattr(loss, "reduction", None) not in ("mean", "sum"):
-        return None
-    if type(loss) is LabelSmoothingCrossEntropy:
+    if type(loss) is LabelSmoothingCrossEntropy and loss.weight is None and loss.reduction in ("mean", "sum"):
         return CrossEntropy(smoothing=loss.eps, reduction=loss.reduction, smooths_ignored=True)
-    return (
-        CrossEntropy(loss.ignore_index, loss.label_smoothing, loss.reduction)
-        if type(loss) is nn.CrossEntropyLoss
-        else None
-    )
+    return CrossEntropy.of(loss)
 
 
 def is_adam(opt: Any) -> bool:
@@ -67,70 +55,15 @@ def is_adam(opt: Any) -> bool:
     steps = [(f.func, f.args, f.keywords) if isinstance(f, partial) else f for f in opt.cbs]
     return steps == [weight_decay, (average_grad, (), {"dampening": True}), average_sqr_grad, step_stat, adam_step]
 
-# %% ../../nbs/callback/fast_step.ipynb #0b001ca2
-def embedding_dropouts(model: nn.Module) -> list[Any]:
-    layers: list[Any] = [m for m in model.modules() if type(m) is EmbeddingDropout]
-    return [m for m in layers if m.emb.max_norm is None and "forward" not in vars(m)]
-
-
-def dropped_rows(layer: Any, words: torch.Tensor, scale: float | None = None) -> Any:
-    "`layer(words)`, without a copy of the embedding."
-    emb = layer.emb
-    if scale or not layer.training or emb.scale_grad_by_freq or emb.sparse:
-        return EmbeddingDropout.forward(layer, words, scale)
-    rows = rows_of_matrix(emb.weight, words, emb.padding_idx)
-    if not layer.embed_p:
-        return rows
-    return rows * F.embedding(words, dropout_mask(emb.weight.data, (len(emb.weight), 1), layer.embed_p))
-
-# %% ../../nbs/callback/fast_step.ipynb #cae39199
-def spelt_out_gelus(model: nn.Module) -> list[nn.Module]:
-    def is_gelu(kind: type) -> bool:  # by name, which spares importing transformers
-        return (kind.__module__, kind.__name__) == ("transformers.activations", "NewGELUActivation")
-
-    return [m for m in model.modules() if is_gelu(type(m)) and "forward" not in vars(m)]
-
-
-fused_gelu = partial(F.gelu, approximate="tanh")
-
-# %% ../../nbs/callback/fast_step.ipynb #abb7b39c
-def _is_untouched(module: nn.Module) -> bool:
-    return "forward" not in vars(module) and not any(o for name, o in vars(module).items() if name.endswith("_hooks"))
-
-
-def replayable_encoder(model: nn.Module) -> tuple[Any, Any]:
-    "The `AWD_LSTM` of `model` and any `SentenceEncoder` around it, or `None` for each."
-    stock = AWD_LSTM, nn.Embedding, EmbeddingDropout, nn.ModuleList, WeightDropout, nn.LSTM, RNNDropout
-    encoders: list[Any] = [m for m in model.modules() if isinstance(m, AWD_LSTM)]
-    if len(encoders) != 1 or encoders[0].n_dir != 1:
-        return None, None
-    outer = next((m for m in model.modules() if isinstance(m, SentenceEncoder)), None)
-    is_stock = all(type(m) in stock and _is_untouched(m) for m in encoders[0].modules())
-    if not is_stock or not (outer is None or (type(outer) is SentenceEncoder and _is_untouched(outer))):
-        return None, None
-    return encoders[0], outer
-
-
-def is_wrapped(model: nn.Module) -> bool:
-    "Whether `model`, or a part of it, is compiled, replicated or searched."
-    names = "_compiled_call_impl", "find_unused_parameters", "static_graph"
-    return any(
-        isinstance(m, nn.DataParallel) or "_orig_mod" in m._modules or any(map(vars(m).get, names))
-        for m in model.modules()
-    )
-
-# %% ../../nbs/callback/fast_step.ipynb #f68508a8
+# %% ../../nbs/callback/fast_step.ipynb #54ee950a
 class FastStep(LoopCallback, FitCallback):
-    "Fuse the head with the loss, and the optimizer's step."
+    "A faster training step with the same updates: a fused loss, faster layers and fused Adam."
 
     order = 101  # the outermost wrapper of the loop, so it also covers a resumed epoch
     negatives: int | None = None
     graphs: bool | None = None
     kernel: bool | None = None
-    _stateattrs = "_head", "_dropouts", "_gelus", "_lstms", "_logits", "_graphs", "_outer", "_softmax", "_phases_read"
-    _graphs: EncoderGraphs | None = None
-    _outer: Any = None  # the `SentenceEncoder` around the graphs' encoder
-    _gelus: Sequence[nn.Module] = ()
+    _stateattrs = "_head", "_layers", "_cuda", "_logits", "_phases_read"
     _logits: Sequence[Logits] = ()  # of the current batch
     _phase: Literal["train", "valid"]  # of the current batch
     _phases_read: frozenset[Literal["train", "valid"]] = frozenset()  # in which someone has needed the logits
@@ -157,54 +90,36 @@ class FastStep(LoopCallback, FitCallback):
             self._told = self._told | {part}  # a new set, since the probe's copy of this callback shares the old one
             notice(f"FastStep: {part} runs as before, because {reason}.")
 
-    def _go_without(self, option: str, reason: str) -> None:
-        if getattr(self, option):
-            raise RuntimeError(f"FastStep({option}=True) can't be had, because {reason}. Leave {option} out.")
-        self._tell("the encoder" if option == "graphs" else "the softmax", reason)
-
-    def _is_wanted(self, option: str, applies: bool) -> bool:
-        asked = getattr(self, option)
-        return applies and is_tested(device_of(self.learn.model)) if asked is None else bool(asked)
-
     @contextmanager
     def around_fit(self) -> Iterator[None]:
-        self._graphs, self._phases_read = None, frozenset()
+        self.start()
         try:
             yield
         finally:
-            if self._graphs:
-                self._graphs.release()
-            self._graphs, self._logits = None, ()
+            self._cuda.release()
+            self._logits = ()
+            self.__dict__.pop("_layers", None)  # and with them any copies of weights
+
+    def start(self) -> None:
+        # Forget what an earlier fit has found out.
+        self._cuda, self._phases_read = CudaOptions(self.graphs, self.kernel, self._tell), frozenset()
 
     def before_fit(self) -> None:
         if isinstance(self.learn, LMLearner) and isinstance(real_loader(self.dls.train), FastSortedDL | SortedDL):
             raise ValueError("A language model needs a language model's loaders. Make them with is_lm=True.")
 
-    def do_validate(self, body: Callable[[], None]) -> None:
+    def do_train(self, body: Callable[[], None]) -> None:
         self._look_at_model()
         body()
 
+    do_validate = do_train
+
     def _look_at_model(self) -> None:
-        model = self.learn.model
-        if is_wrapped(model):
-            self._head, self._dropouts, self._gelus, self._lstms = None, [], [], []
-            encoder, self._outer = None, None
-        else:
-            self._head, self._dropouts, self._gelus = head_of(model), embedding_dropouts(model), spelt_out_gelus(model)
-            self._lstms, (encoder, self._outer) = plain_lstms(model), replayable_encoder(model)
-        device, self._is_watched = device_of(model), not only_known_callbacks(self.learn)
-        self._softmax, self._takes_bfloat16 = self._chosen_softmax(device), self._can_take_bfloat16(device)
-        if self.in_validation and not self._graphs:  # one pass, or one predicted word, wouldn't repay a recording
-            return
-        record = RECORDERS.get(device.type)
-        if not self._is_wanted("graphs", bool(record and encoder)):
-            self._graphs = None
-        elif not (record and encoder):
-            self._graphs = None
-            lack = "a stock AWD-LSTM" if record else "on a CUDA device, under torch 2.4 or later"
-            self._go_without("graphs", f"the model isn't {lack}")
-        elif not (self._graphs and self._graphs.encoder is encoder):
-            self._graphs = EncoderGraphs(encoder, record)
+        model, self._is_watched = self.learn.model, not only_known_callbacks(self.learn)
+        self._head = head_of(model)
+        self._layers = FastLayers(model, self._can_take_bfloat16(device_of(model)), len(self.dls.train))
+        # One pass, or one predicted word, wouldn't repay a recording.
+        self._cuda.choose(model, may_record=not self.in_validation)
 
     def _can_take_bfloat16(self, device: torch.device) -> bool:
         "Whether `to_bf16` is ours to carry out. fastai's callback knows only CUDA."
@@ -213,19 +128,6 @@ class FastStep(LoopCallback, FitCallback):
         if not has_bfloat16(device):
             self._tell("to_bf16", "this CPU has no bfloat16 instructions, so float32 is quicker")
         return has_bfloat16(device)
-
-    def _chosen_softmax(self, device: torch.device) -> Callable[..., torch.Tensor]:
-        can_run = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
-        if not self._is_wanted("kernel", device.type == "cuda") or "the softmax" in self._told:
-            return softmax_by_torch
-        if can_run and find_spec("triton"):
-            return cast(Callable[..., torch.Tensor], import_module("fastai_lmfast.step.cuda.softmax").softmax_by_triton)
-        self._go_without("kernel", "Triton isn't installed" if can_run else "the model isn't on a CUDA device")
-        return softmax_by_torch
-
-    def do_train(self, body: Callable[[], None]) -> None:
-        self._look_at_model()
-        body()
 
     def _fuses_loss(self) -> bool:
         learn = self.learn
@@ -249,31 +151,15 @@ class FastStep(LoopCallback, FitCallback):
             self._tell("the loss, without negatives," if self.negatives else "the loss", reason)
         return False
 
-    def _unmade(self, head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    def _lazy_head(self, head: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
         self._logits = [*self._logits, logits := Logits(head, hidden, self._is_watched)]
         return LazyLogits.of(logits)
 
-    def _encode(self, module: nn.Module, words: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (graphs := self._graphs) and not (args or kwargs):
-            try:
-                return graphs.of_tokens(words) if module is graphs.encoder else graphs.of_texts(module, words)
-            except CannotRecord as e:
-                self._graphs = None
-                self._go_without("graphs", f"recording it failed ({e})")
-                self.graphs = False
-        return type(module).forward(module, words, *args, **kwargs)
-
-    def _model_shadows(self, fuses_loss: bool) -> Iterator[AbstractContextManager[Any]]:
-        if self._takes_bfloat16:
-            yield torch.autocast("cpu", torch.bfloat16)
-            yield from (Patch(layer, "forward", partial(lstm_in, torch.bfloat16, layer)) for layer in self._lstms)
+    def _forward_patches(self, fuses_loss: bool) -> Iterator[AbstractContextManager[Any]]:
+        yield from self._layers.forward_patches()
+        yield from self._cuda.forward_patches()
         if fuses_loss and self._head is not None:
-            yield Patch(self._head, "forward", partial(self._unmade, self._head))
-        if self._graphs:
-            self._graphs.start_batch()
-            module = self._outer or self._graphs.encoder
-            yield Patch(module, "forward", partial(self._encode, module))
-        yield from (Patch(layer, "forward", partial(dropped_rows, layer)) for layer in self._dropouts)
+            yield Patch(self._head, "forward", partial(self._lazy_head, self._head))
 
     def _scale(self, device: torch.device) -> torch.Tensor | float:
         "What the loss is about to be multiplied by."
@@ -281,60 +167,48 @@ class FastStep(LoopCallback, FitCallback):
             return cast(torch.Tensor, scaler.scale(torch.ones((), device=device)))
         return next((float(cb.loss_scale) for cb in self.cbs if isinstance(cb, NonNativeMixedPrecision)), 1.0)
 
-    def _negatives_for(self, how: CrossEntropy) -> int | None:
+    def _negatives_for(self, criterion: CrossEntropy) -> int | None:
         if not (self.negatives and self.training):
             return None
-        if how.smoothing:
+        if criterion.smoothing:
             self._tell("the softmax, without negatives,", "label smoothing needs every token")
-        return None if how.smoothing else self.negatives
+        return None if criterion.smoothing else self.negatives
 
-    def _loss(self, shadows: ExitStack, pred: Any, *targets: torch.Tensor) -> Any:
-        shadows.close()
+    def _loss(self, patches: ExitStack, pred: Any, *targets: torch.Tensor) -> Any:
+        patches.close()
         loss_func, logits = self.learn.loss_func, pred.logits if isinstance(pred, LazyLogits) else None
-        how = cross_entropy_of(loss_func)
-        is_untouched = logits and logits.is_current and not logits.made
-        if not (how and logits and is_untouched and [t.shape for t in targets] == [logits.hidden.shape[:-1]]):
+        if not ((criterion := cross_entropy_of(loss_func)) and logits and logits.can_fuse_with(*targets)):
             return loss_func(each_tensor(real_logits, pred), *targets)
-        (tokens,), dtype = targets, logits.product_dtype
-        drops_ignored = isinstance(self.learn.dl, ChatLoader) and not how.smooths_ignored
-        is_best_wanted = not (self.training or drops_ignored)
-        best = torch.empty(tokens.numel(), dtype=torch.long, device=tokens.device) if is_best_wanted else None
-        scale = self._scale(tokens.device) if self.training else 1.0
-        softmax = softmax_by_torch if dtype == torch.float64 else self._softmax
-        fusion = Fusion(how, dtype, scale, softmax, best, self._negatives_for(how), drops_ignored)
-        try:
-            loss = linear_cross_entropy(logits.hidden, logits.head, tokens, fusion)
-        except Exception as e:  # Triton's errors have no common class
-            if softmax is softmax_by_torch or isinstance(e, torch.cuda.OutOfMemoryError):
-                raise
-            self._go_without("kernel", f"compiling it failed ({e!r:.200})")
-            self._softmax = softmax_by_torch
-            loss = linear_cross_entropy(logits.hidden, logits.head, tokens, fusion._replace(softmax=softmax_by_torch))
-        logits.is_fused, logits.is_sampled = True, bool(fusion.negatives)
-        logits.best = None if best is None else best.view(tokens.shape)
-        return loss.float()  # as fastai's flat losses are, even for a float64 model
+        fusion = Fusion(
+            criterion,
+            logits.product_dtype,
+            self._scale(targets[0].device) if self.training else 1.0,
+            negatives=self._negatives_for(criterion),
+            drops_ignored=isinstance(self.learn.dl, ChatLoader) and not criterion.smooths_ignored,
+        )
+        loss_of = partial(logits.fused_loss, targets[0], notes_argmax=not (self.training or fusion.drops_ignored))
+        return self._cuda.with_softmax(loss_of, fusion).float()  # as fastai's flat losses are, even in float64
 
     def do_batch(self, body: Callable[[], None]) -> None:
         learn = self.learn
         if self._is_replaced or any(isinstance(cb, GatherPredsCallback) for cb in learn.cbs.items):
             return body()
-        if self._graphs and self._is_watched:  # a callback may have hooked a layer since the last batch
+        if self._is_watched and (self._cuda.graphs or self._layers.bfloat16):
+            # Since the last batch, a callback may have hooked a recorded layer, or changed a weight that was cast.
             self._look_at_model()
         fuses_loss, call_one = self._fuses_loss(), learn._call_one
         self._logits = ()
 
         def after_forward(event: str) -> None:
-            shadows.close()
+            patches.close()
             call_one(event)
             if fuses_loss and len(learn.yb):
-                shadows.enter_context(Patch(learn, "loss_func", partial(self._loss, shadows)))
+                patches.enter_context(Patch(learn, "loss_func", partial(self._loss, patches)))
 
-        with ExitStack() as whole_batch, ExitStack() as shadows:
-            for gelu in self._gelus:  # gradient checkpointing calls it again in the backward pass
-                whole_batch.enter_context(Patch(gelu, "forward", fused_gelu))
-            for shadow in self._model_shadows(fuses_loss):
-                shadows.enter_context(shadow)
-            shadows.enter_context(Patch(learn, "_call_one", after_forward))  # the next event is `after_pred`
+        with self._layers.batch_patches(), ExitStack() as patches:
+            for patch in self._forward_patches(fuses_loss):
+                patches.enter_context(patch)
+            patches.enter_context(Patch(learn, "_call_one", after_forward))  # the next event is `after_pred`
             body()
 
     def do_backward(self, body: Callable[[], None]) -> None:

@@ -34,7 +34,7 @@ from fastai_lmfast.classifying.labelled_rows import (
     reading_for_new_texts,
     reading_like,
 )
-from fastai_lmfast.classifying.lstm import StoredLSTM
+from fastai_lmfast.classifying.lstm import NOT_TRAINABLE, StoredFastai1LSTM, StoredLSTM
 from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arguments import delegates, option
 from fastai_lmfast.common.arrays import Array
@@ -62,12 +62,8 @@ class StoredEncoder:
     "A transformers classifier with its tokenizer."
 
     def __init__(self, model: Any, preprocessor: Preprocessor, metadata: Mapping[str, Any]) -> None:
-        self.model, self.n_out, self.preprocessor, self._metadata = (
-            model.eval(),
-            model.config.num_labels,
-            preprocessor,
-            metadata,
-        )
+        self.model, self.n_out = model.eval(), model.config.num_labels
+        self.preprocessor, self._metadata = preprocessor, metadata
         options = metadata.get("pair", False), metadata.get("max_len"), metadata.get("pooling", "token")
         self._single = EncoderInput.of(model, preprocessor, *options)
         # A model from elsewhere doesn't say whether it reads pairs.
@@ -143,6 +139,7 @@ def _index_of(texts: Any, n_texts: int) -> pd.Index:
     return texts.index if isinstance(texts, pd.Series | pd.DataFrame) else pd.RangeIndex(n_texts)
 
 
+Stored = StoredLSTM | StoredFastai1LSTM | StoredEncoder
 TEXTS_AT_ONCE = 4096
 
 # %% ../../nbs/classifying/classifier.ipynb #21174a6c
@@ -152,7 +149,7 @@ class Classifier:
     validation: Evaluation | None = None  # its scores on the validation rows, if `train_classifier` had any
     path: Path | None = None  # its run folder, if `train_classifier` kept one
 
-    def __init__(self, stored: StoredLSTM | StoredEncoder, metadata: Mapping[str, Any], memory: Memory) -> None:
+    def __init__(self, stored: Stored, metadata: Mapping[str, Any], memory: Memory) -> None:
         self._stored, self.metadata, self.memory = stored, metadata, memory
         self._lock = threading.Lock()  # a server calls it from several threads, and both models have state
 
@@ -163,7 +160,7 @@ class Classifier:
         device: Any = None,  # A torch device, or "gpu" for any accelerator; by default a GPU, if there is one
     ) -> "Classifier":
         "Load a classifier. One from a Learner has a copy of its weights, and nothing is written to disk."
-        stored: StoredLSTM | StoredEncoder
+        stored: Stored
         path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
         is_name = path and not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source))
         if is_name or (path and is_pretrained(path) and not numbered(path)):
@@ -186,12 +183,14 @@ class Classifier:
             if "config" in metadata:
                 stored = StoredEncoder(encoder_in(checkpoint, compact=True), preprocessor, metadata)
             else:
-                stored = StoredLSTM(checkpoint, preprocessor)
+                stored = (StoredFastai1LSTM if metadata.get("fastai") == 1 else StoredLSTM)(checkpoint, preprocessor)
         stored.model.to(device_for(True if device == "gpu" else None) if device in (None, "gpu") else device)
         return cls(stored, metadata, memory)
 
     def to_checkpoint(self) -> Checkpoint:
         # For training that continues from this classifier. It shares the weights, and holds no file.
+        if isinstance(self._stored, StoredFastai1LSTM):
+            raise CheckpointError(NOT_TRAINABLE)
         model, metadata = self._stored.model, dict(self.metadata)
         if isinstance(self._stored, StoredEncoder):
             metadata["config"] = json.loads(model.config.to_json_string())
@@ -287,10 +286,8 @@ class Classifier:
 
     def _labelled(self, texts: Any, labels: Any, delimiter: str | None, arguments: Mapping[str, Any]) -> LabelledRows:
         "The rows of a table with their labels' columns, or of some texts with their labels."
-        delimiter, is_files = (
-            delimiter or self.metadata.get("label_delim"),
-            isinstance(texts, str | os.PathLike | Locations),
-        )
+        delimiter = delimiter or self.metadata.get("label_delim")
+        is_files = isinstance(texts, str | os.PathLike | Locations)
         if is_files or (is_frame(texts) and names_columns(labels, texts)):
             reading = reading_for_new_texts(self.metadata, texts, arguments)
             label_col = label_columns(self.metadata, texts, reading) if labels is None else labels

@@ -50,6 +50,7 @@ from fastai_lmfast.pretrained.encoder import (
 from fastai_lmfast.pretrained.encoder_input import DeclaredReading, EncoderInput, declared_reading
 from fastai_lmfast.pretrained.head import Examples, Head, calibration, confidence_cap, folds_of
 from fastai_lmfast.pretrained.loading import check_tokens_fit
+from fastai_lmfast.step.layers import FastLayers
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
 
@@ -92,7 +93,8 @@ class CallEncoder(LoopCallback):
                 return forward(*batch, **named)
             return encoder_input.logits(model, forward, encoder_input.arguments(*batch))
 
-        with Patch(model, "forward", call):
+        # Training takes the faster layers only when `FastStep` asks for them.
+        with Patch(model, "forward", call), nullcontext() if self.training else FastLayers(model).batch_patches():
             body()
 
 
@@ -230,8 +232,7 @@ def sequence_classifier_learner(
     model: Any,  # A transformers encoder or classifier; or its name, its folder, or a run
     *,
     max_len: int | None = None,  # Tokens that are read of a text; by default the limit that the model declares
-    pooling: str
-    | None = None,  # "mean" or "max" of the tokens' outputs, or "token"; by default the model's own, at its own length
+    pooling: str | None = None,  # "mean" or "max" of the tokens' outputs, or "token"; by default the model's own
     train_embeddings: bool | None = None,  # Of the tokens; by default unless there are over 100,000
     **kwargs: Any,
 ) -> SequenceClassifierLearner:

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/classifying/lstm.ipynb #c1d9fa53
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from fastai.losses import BCEWithLogitsLossFlat
 from fastai.text.learner import TextLearner
 from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_clas_config
 from fastai.text.models.core import get_text_classifier
+from torch import nn
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.common.arrays import split_by
@@ -36,6 +37,7 @@ from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.padded import Padding, sorted_order
 from fastai_lmfast.stream.plan import BS
+from fastai_lmfast.text.fastai1_rules import PortedFastai1Spec
 from fastai_lmfast.text.preprocessor import Preprocessor
 
 # %% ../../nbs/classifying/lstm.ipynb #96b21200
@@ -49,10 +51,29 @@ def lstm_sizes(checkpoint: Checkpoint) -> dict[str, int]:
     return {"emb_sz": embedding[1], "n_hid": first[1], "n_layers": len(layers)}
 
 
+_HEAD = re.compile(r"1\.layers\.(\d+)\.weight")  # fastai 1's
+
+
+def _outputs(model: Any, n_out: int, articles: Any, metadata: Mapping[str, Any], n_alone: int = 0) -> torch.Tensor:
+    "The logits for each article. The `n_alone` longest get a batch each, without padding."
+    store = TokenStore(Arrays.in_memory(articles, 0, None))
+    padding, bs = Padding(metadata["pad_idx"], True, metadata["seq_len"]), metadata.get("bs", BS)
+    order, logits = sorted_order(store.lengths, bs, None), torch.empty(len(store), n_out)
+    with torch.no_grad():
+        for i, rows in enumerate(np.split(order, [*range(n_alone), *range(n_alone, len(order), bs)][1:])):
+            longest = int(store.lengths[rows[0]])
+            width = longest if i < n_alone else padding.in_whole_chunks(longest)
+            batch = torch.from_numpy(padding.batch(store, rows, width, metadata["backwards"]))
+            logits[rows] = model(batch.to(device_of(model)))[0].cpu()
+    return logits
+
+
 class StoredLSTM:
     "The AWD-LSTM classifier in `checkpoint`."
 
     def __init__(self, checkpoint: Checkpoint, preprocessor: Preprocessor) -> None:
+        if checkpoint.classifier.get("fastai") == 1:
+            raise CheckpointError(NOT_TRAINABLE)
         self._metadata, self.preprocessor, shapes = checkpoint.classifier, preprocessor, checkpoint.weights.shapes
         head = {name: shape for name, shape in shapes.items() if name.startswith("1.layers.") and len(shape) == 2}
         # A layer of the head has one more part, and so other names, if it has dropout.
@@ -66,7 +87,7 @@ class StoredLSTM:
         checkpoint.load_into(self.model.eval())
 
     def outputs(self, texts: Sequence[Text]) -> torch.Tensor:
-        metadata, device = self._metadata, device_of(self.model)
+        metadata = self._metadata
         joined = [
             text if isinstance(text, str) else joined_text(text, metadata.get("mark_fields"), "pair", 0)
             for text in texts
@@ -74,16 +95,7 @@ class StoredLSTM:
         ids, lengths = self.preprocessor.encode_all(joined)
         if (substitute_id := metadata.get("stand_in", end_token_for_padding(self.preprocessor))) is not None:
             ids = np.where(ids == PAD_ID, substitute_id, ids)
-        store = TokenStore(Arrays.in_memory(split_by(ids, lengths), 0, None))
-        padding, bs = Padding(metadata["pad_idx"], True, metadata["seq_len"]), metadata.get("bs", BS)
-        order, scores = sorted_order(store.lengths, bs, None), torch.empty(len(texts), self.n_out)
-        with torch.no_grad():
-            for which in np.split(order, range(bs, len(order), bs)):
-                batch = padding.batch(
-                    store, which, padding.in_whole_chunks(int(lengths[which[0]])), metadata["backwards"]
-                )
-                scores[which] = self.model(torch.from_numpy(batch).to(device))[0].cpu()
-        return scores
+        return _outputs(self.model, self.n_out, split_by(ids, lengths), metadata)
 
     def loaders(self, rows: pd.DataFrame, labels: list[Any] | None, **options: Any) -> Any:
         "Loaders on a table's `text` and its next column, which read as this model does."
@@ -110,6 +122,44 @@ class StoredLSTM:
         loss = BCEWithLogitsLossFlat(thresh=metadata.get("threshold", 0.5)) if metadata.get("multi") else None
         with writing_in(folder), replacing(folder / "export.pkl") as aside:
             TextLearner(dls, self.model, loss_func=loss).export(aside)
+
+
+NOT_TRAINABLE = "A fastai 1 classifier can be trained further only under fastai 1. Open it there with load_learner."
+
+
+class StoredFastai1LSTM:
+    "The AWD-LSTM classifier of a fastai 1 export. It gives what `learn.predict` does there."
+
+    def __init__(self, checkpoint: Checkpoint, preprocessor: Preprocessor) -> None:
+        metadata, weights = checkpoint.classifier, checkpoint.weights
+        self.preprocessor = Preprocessor(preprocessor.vocab, PortedFastai1Spec(preprocessor.tok_spec.spec))
+        # fastai 1 keeps a chunk that starts less than `max_len` from the end, and fastai 2 one that starts there too.
+        options = {"seq_len": metadata["seq_len"], "max_len": metadata["max_len"] - 1, "pad_idx": metadata["pad_idx"]}
+        config = awd_lstm_clas_config | lstm_sizes(checkpoint)
+        self.model = get_text_classifier(AWD_LSTM, len(preprocessor.vocab), 1, config=config, **options)
+        # Its head is one flat list, whose linear layers have a bias. Any layer without weights is dropout or a ReLU.
+        shapes = {int(match[1]): shape for name, shape in weights.shapes.items() if (match := _HEAD.fullmatch(name))}
+        layers: list[nn.Module] = []
+        for i in range(max(shapes) + 1):
+            if shape := shapes.get(i):
+                layers.append(nn.Linear(shape[1], shape[0]) if shape[1:] else nn.BatchNorm1d(shape[0]))
+            else:
+                layers.append(nn.ReLU() if isinstance(layers[-1], nn.Linear) else nn.Identity())
+        self.model[1].layers, self.n_out, self._metadata = nn.Sequential(*layers), shapes[max(shapes)][0], metadata
+        checkpoint.load_into(self.model.eval())
+
+    def outputs(self, texts: Sequence[Text]) -> torch.Tensor:
+        # As in `TokenizeProcessor`, a text of one column has its field's mark too.
+        marks = self._metadata["mark_fields"]
+        joined = [text if isinstance(text, str) else joined_text(text, marks, "pair", 0) for text in texts]
+        joined = [f"xxfld 1 {text}" if marks and not text.startswith("xxfld ") else text for text in joined]
+        ids, lengths = self.preprocessor.encode_all(joined)
+        # Which chunks of a long text are kept depends on the padding, so such a text goes alone.
+        n_long = int((lengths >= self._metadata["max_len"] - self._metadata["seq_len"]).sum())
+        return _outputs(self.model, self.n_out, split_by(ids, lengths), self._metadata, n_long)
+
+    def export(self, folder: Path) -> None:
+        raise CheckpointError("This classifier is a fastai 1 export already. Use that file, with either fastai.")
 
 
 def label_block(labels: list[Any], is_multi: bool) -> Any:

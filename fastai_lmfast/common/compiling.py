@@ -81,7 +81,7 @@ def _numba() -> Any:
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def compiled(function: _F, **options: bool) -> _F:
+def compiled(function: _F, **options: Any) -> _F:
     "`function`, compiled when it is first called."
     try:
         loop = _numba().njit(nogil=True, cache=True, **options)(function)

@@ -114,7 +114,7 @@ class _Index:
     def __init__(self, built: Built, paths: list[str]) -> None:
         self._built, self._files = built, {path: i for i, path in enumerate(paths)}
         self._first_articles = (built.origins >> FILE_SHIFT).searchsorted(np.arange(len(paths) + 1))  # of each file
-        self._finder = KeyFinder(built.store)
+        self._finder = KeyFinder([built.store])
 
     def find(self, values: Sequence[Any]) -> tuple[TokenStore, Array] | None:
         "The articles of `values`, and whether each has any; `None` if one of them is new."
@@ -125,8 +125,8 @@ class _Index:
         if self._files or not all(isinstance(value, str) for value in values):
             return None
         has_text = np.array([bool(value) and not value.isspace() for value in values])
-        cached = self._finder.articles(text_keys(compress(values, has_text)))
-        return None if cached is None else (cached, has_text)
+        positions = self._finder.positions(text_keys(compress(values, has_text)))
+        return None if positions is None else (self._built.store.select(positions), has_text)
 
 # %% ../../nbs/data/store_text.ipynb #a610243a
 def file_texts(paths: Sequence[Path], reading: Reading) -> Iterator[str]:

@@ -148,10 +148,8 @@ def save_encoder(model: Any, encoder_input: EncoderInput, metadata: Mapping[str,
     if (folder / ADAPTER_FILE).exists():
         raise CheckpointError(f"{folder} holds an adapter, which would be loaded instead. Choose another folder.")
     embeddings = model.get_input_embeddings().weight
-    compact, embeddings.data = (
-        embeddings.data,
-        embeddings.data.float(),
-    )  # transformers takes it for the model's precision
+    # transformers takes the embeddings' precision for the model's.
+    compact, embeddings.data = embeddings.data, embeddings.data.float()
     model.config.lmfast = {name: value for name, value in metadata.items() if name != "config"}
     try:
         with writing_in(folder):

@@ -29,6 +29,7 @@ from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.pretrained.causal import context_of
 from fastai_lmfast.pretrained.loading import evaluating, transformers_bars
+from fastai_lmfast.step.layers import FastLayers
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.padded import Padding
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
@@ -225,17 +226,13 @@ class EncoderInput:
         order, parts = np.argsort(-store.lengths, kind="stable"), []
         budget = TOKENS_AT_ONCE if model.device.type == "cpu" else 16 * TOKENS_AT_ONCE
         start = n_done = 0
-        with evaluating(model), _pad_id_for(model, store) as pad_id:
+        with evaluating(model), FastLayers(model).batch_patches(), _pad_id_for(model, store) as pad_id:
             while start < len(order):
                 width = max(1, int(store.lengths[order[start]]))
                 rows = order[start : start + max(1, budget // width)]
-                ids, mask = (
-                    Padding(pad_id, False).batch(store, rows, width, False),
-                    np.arange(width) < store.lengths[rows, None],
-                )
-                arguments = self.arguments(
-                    torch.from_numpy(ids).to(model.device), torch.from_numpy(mask).to(model.device)
-                )
+                ids = torch.from_numpy(Padding(pad_id, False).batch(store, rows, width, False))
+                mask = torch.from_numpy(np.arange(width) < store.lengths[rows, None])
+                arguments = self.arguments(ids.to(model.device), mask.to(model.device))
                 parts.append(self.logits(model, model, arguments).cpu())
                 start, n_done = start + len(rows), n_done + int(store.lengths[rows].sum())
                 show(n_done / store.n_tokens)

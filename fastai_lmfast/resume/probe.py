@@ -100,6 +100,7 @@ def _probing_learner(learn: Any) -> Any:
             prober.add_cb(second)
     if step := vars(prober).get("fast_step"):
         step.graphs = False  # one step wouldn't repay a recording
+        step.start()
     return prober
 
 # %% ../../nbs/resume/probe.ipynb #397f5234

@@ -51,9 +51,22 @@ class _Rows(torch.autograd.Function):
         return grad_weight, None, None
 
 
-def rows_of_matrix(weight: torch.Tensor, index: torch.Tensor, padding_idx: int | None = None) -> torch.Tensor:
+def embedding(weight: torch.Tensor, index: torch.Tensor, padding_idx: int | None = None) -> torch.Tensor:
     "`F.embedding(index, weight, padding_idx)`."
     if not weight.is_cpu:  # where a matrix of zeros costs next to nothing
         return F.embedding(index, weight, padding_idx)
     rows = _Rows.apply(weight, index.as_subclass(torch.Tensor), padding_idx)
     return cast(torch.Tensor, rows.as_subclass(type(index)))
+
+# %% ../../nbs/step/embedding.ipynb #1e51a5c1
+def embedding_dropout(layer: Any, words: torch.Tensor, scale: float | None = None) -> Any:
+    "The forward pass of fastai's `EmbeddingDropout`, without a copy of the embedding."
+    emb, keep_prob = layer.emb, 1 - layer.embed_p
+    if scale or not layer.training or emb.scale_grad_by_freq or emb.sparse:
+        return type(layer).forward(layer, words, scale)
+    rows = embedding(emb.weight, words, emb.padding_idx)
+    if not layer.embed_p:
+        return rows
+    return rows * F.embedding(
+        words, emb.weight.data.new_empty(len(emb.weight), 1).bernoulli_(keep_prob).div_(keep_prob)
+    )

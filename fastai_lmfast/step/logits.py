@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastai_lmfast.common.devices import without_autocast
+from fastai_lmfast.step.layers import is_wrapped
+from fastai_lmfast.step.loss import Fusion, linear_cross_entropy
 from fastai_lmfast.stream.feed import each_tensor
 
 # %% ../../nbs/step/logits.ipynb #82792705
@@ -47,6 +49,18 @@ class Logits:
     def is_current(self) -> bool:
         "Whether the head would still give the same."
         return not self.is_stale and self._versions == self._weight_versions()
+
+    def can_fuse_with(self, *targets: torch.Tensor) -> bool:
+        "Whether nobody has needed the values, and there is one target for each row."
+        return self.is_current and not self.made and [t.shape for t in targets] == [self.hidden.shape[:-1]]
+
+    def fused_loss(self, targets: torch.Tensor, fusion: Fusion, notes_argmax: bool = False) -> torch.Tensor:
+        "The cross-entropy, without the values."
+        best = torch.empty(targets.numel(), dtype=torch.long, device=targets.device) if notes_argmax else None
+        loss = linear_cross_entropy(self.hidden, self.head, targets, fusion._replace(best=best))
+        self.is_fused, self.is_sampled = True, bool(fusion.negatives)
+        self.best = None if best is None else best.view(targets.shape)
+        return loss
 
     def values(self, dtype: torch.dtype) -> torch.Tensor:
         if self.is_sampled:
@@ -158,6 +172,5 @@ def head_of(model: nn.Module) -> nn.Linear | None:
     "The layer that probably makes the logits, unless someone watches or has replaced its `forward`."
     head = next((layer for layer in reversed(list(model.modules())) if isinstance(layer, nn.Linear)), None)
     is_plain = type(head) is nn.Linear and "forward" not in vars(head)
-    return (
-        head if is_plain and not any(hooks for name, hooks in vars(head).items() if name.endswith("_hooks")) else None
-    )
+    has_hooks = is_plain and any(hooks for name, hooks in vars(head).items() if name.endswith("_hooks"))
+    return head if is_plain and not has_hooks and not is_wrapped(model) else None

@@ -15,6 +15,7 @@ from torch import nn
 
 from fastai_lmfast.common.devices import without_autocast
 from fastai_lmfast.step.embedding import kept_gradient
+from fastai_lmfast.step.products import add_product, blocks, linear_into, matmul
 
 # %% ../../nbs/step/loss.ipynb #33a39593
 class CrossEntropy(NamedTuple):
@@ -24,6 +25,13 @@ class CrossEntropy(NamedTuple):
     smoothing: float = 0.0
     reduction: str = "mean"
     smooths_ignored: bool = False  # fastai's label smoothing does, and torch's doesn't
+
+    @classmethod
+    def of(cls, loss: Any) -> "CrossEntropy | None":
+        "Those of torch's own loss, if it is a mean or a sum without class weights."
+        if type(loss) is not nn.CrossEntropyLoss or loss.weight is not None or loss.reduction == "none":
+            return None
+        return cls(loss.ignore_index, loss.label_smoothing, loss.reduction)
 
     def row_weights(self, counts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         "`a` and `b` for each row, given 1 for a row that counts and 0 for one that is ignored."
@@ -38,12 +46,6 @@ def _chunk_rows(n_tokens: int, device: torch.device) -> int:
     if device.type == "cpu":  # more rows would only leave the cache
         return min(max(128, (1 << 24) // n_tokens), 768)
     return max(128, (1 << 27) // n_tokens)
-
-
-def _pieces(matrix: torch.Tensor) -> list[slice]:
-    "On a CPU, so few rows at a time that several passes over them stay in the cache."
-    size = max(1, (1 << 19) // matrix.shape[1] if matrix.is_cpu else len(matrix))
-    return [slice(start, start + size) for start in range(0, len(matrix), size)]
 
 
 class Targets(NamedTuple):
@@ -117,14 +119,11 @@ def _loss_and_gradients(
     loss, size = a.new_zeros(()), _chunk_rows(n_tokens, hidden.device)
     if hidden.is_cpu and dtype == torch.bfloat16:
         size *= 2  # in the same memory; each chunk costs a pass over `grad_weight`
-    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))  # new memory for each chunk costs a CPU a third more
+    buffer = hidden.new_empty(min(size, len(hidden)), len(weight))
     for start in range(0, len(hidden), size):
         rows, logits = slice(start, start + size), buffer[: len(hidden) - start]
-        if bias is None:
-            torch.mm(hidden[rows], weight.T, out=logits)
-        else:
-            torch.addmm(bias, hidden[rows], weight.T, out=logits)
-        for piece in _pieces(logits):
+        linear_into(logits, hidden[rows], weight, bias)
+        for piece in blocks(logits):
             piece_logits = logits[piece, :n_tokens]  # padded columns stay zero
             if fusion.best is not None:
                 fusion.best[rows][piece] = _argmax(piece_logits)
@@ -132,12 +131,9 @@ def _loss_and_gradients(
             if grad_bias is not None:
                 grad_bias += piece_logits.sum(0, dtype=exact)
         if grad_hidden is not None:
-            grad_hidden[rows] = logits @ weight
-        if grad_weight is not None and dtype == exact:
-            grad_weight.addmm_(logits.T, hidden[rows])
-        elif grad_weight is not None:
-            for piece in _pieces(grad_weight):  # a CPU makes a float32 copy of what it adds
-                grad_weight[piece] += logits[:, piece].T @ hidden[rows]
+            grad_hidden[rows] = matmul(logits, weight)
+        if grad_weight is not None:
+            add_product(grad_weight, logits.T, hidden[rows])
     if is_padded:
         grad_bias = grad_weight[:n_tokens, width].contiguous() if wanted[2] and grad_weight is not None else None
         grad_weight = grad_weight[:n_tokens, :width].contiguous() if wanted[1] and grad_weight is not None else None

@@ -73,15 +73,16 @@ def _numbering(spec_key: str, vocab: Sequence[str]) -> str:
     return digest_of([STORE.version, READER_VERSION, spec_key, list(vocab)])
 
 
-def _first_store_with(vocab: Sequence[str], spec_key: str, cache: StoreCache) -> TokenStore | None:
-    "The first store that had `vocab`. A classifier's texts are usually its language model's, and are there."
-    if key := cache.record(_numbering(spec_key, vocab)).get("store"):
+def _first_stores_with(vocab: Sequence[str], spec_key: str, cache: StoreCache) -> dict[str, TokenStore]:
+    "The first stores that had `vocab`, by key. A classifier's texts are usually its language model's, and are there."
+    stores = {}
+    for key in cache.record(_numbering(spec_key, vocab)).get("stores", []):
         with suppress(StoreError):
             store = TokenStore.open(cache.stores / key)
             if len(store) <= MAX_SEARCHED and store.vocab == list(vocab):
                 store.verify()
-                return store
-    return None
+                stores[key] = store
+    return stores
 
 # %% ../../nbs/store/build.ipynb #b648d858
 def _warn_about(store: TokenStore, source: Source) -> None:
@@ -122,10 +123,10 @@ def build(
             )
         if not built:
             with drafted(parent, StoreError) as draft:
-                earlier = None
+                earlier = {}
                 if spec_key and options.vocab and tok_spec.is_saved_whole:
-                    earlier = _first_store_with(options.vocab, spec_key, cache)
-                origins = write_store(source, trained, options, workers or Workers(), draft, earlier)
+                    earlier = _first_stores_with(options.vocab, spec_key, cache)
+                origins = write_store(source, trained, options, workers or Workers(), draft, list(earlier.values()))
                 if not (spec_key or given):  # named by its tokens, so that it replaces no store that has others
                     target = parent / (key := STORE.open(draft.folder)[0]["checksum"])
                 if given:
@@ -137,8 +138,9 @@ def build(
             cache.remember(
                 key, {"identity": built.store.identity, "source": source.label(), "notes": source.notes.seen}
             )
-            if spec_key and not (given or earlier or tok_spec.has_own_vocab):
-                cache.remember(_numbering(spec_key, built.store.vocab or []), {"store": key})
+            # The second is a language model's validation set, if that has files of its own.
+            if spec_key and len(earlier) < 2 and not (given or tok_spec.has_own_vocab):
+                cache.remember(_numbering(spec_key, built.store.vocab or []), {"stores": [*earlier, key]})
     _warn_about(built.store, source)
     saved = built.store.any_preprocessor()
     built.store.arrays.preprocessor = Preprocessor(saved.vocab, tok_spec.joined_with(saved.tok_spec))

@@ -100,16 +100,26 @@ class _Prepare:
 
 
 class KeyFinder:
-    "Finds the articles of `store` by the keys of their texts."
+    "Finds the articles of some `stores` by the keys of their texts."
 
-    def __init__(self, store: TokenStore) -> None:
-        self._store, self._by_key = store, store.article_keys.argsort(kind="stable")
-        self._keys = store.article_keys[self._by_key]
+    def __init__(self, stores: Sequence[TokenStore]) -> None:
+        keys = np.concatenate([store.article_keys for store in stores])
+        self._stores, self._bounds = stores, np.cumsum([0, *map(len, stores)])
+        self._by_key = keys.argsort(kind="stable")
+        self._keys = keys[self._by_key]
 
-    def articles(self, keys: Array) -> TokenStore | None:
-        "A view of them, unless one is missing."
+    def positions(self, keys: Array) -> Array | None:
+        "Their positions in the stores end to end, unless one is missing."
         at, is_known = _find(self._keys, keys)
-        return self._store.select(self._by_key[at]) if is_known.all() else None
+        return self._by_key[at] if is_known.all() else None
+
+    def articles(self, keys: Array) -> list[Array] | None:
+        "Their ids, unless one is missing."
+        if (positions := self.positions(keys)) is None:
+            return None
+        homes = self._bounds.searchsorted(positions, "right") - 1
+        views = [iter(s.select(positions[homes == i] - self._bounds[i])) for i, s in enumerate(self._stores)]
+        return [next(views[home]) for home in homes.tolist()]
 
 
 def _enough_to_judge(batches: Iterator[TextBatch]) -> tuple[list[TextBatch], int]:
@@ -133,19 +143,19 @@ def _refused(engine: Engine, batch: TextBatch) -> int:
 
 
 def _copied(
-    batches: Iterator[TextBatch], earlier: TokenStore
+    batches: Iterator[TextBatch], earlier: Sequence[TokenStore]
 ) -> Generator[tuple[TextBatch, Tokenized], None, list[TextBatch]]:
     "The ids of batches whose articles are all in `earlier`. Returns the first batch that has a new one, if any has."
     finder = KeyFinder(earlier)
     for batch in batches:
         if (articles := finder.articles(batch.keys)) is None:
             return [batch]
-        yield batch, Tokenized(b"", np.concatenate(list(articles)), articles.lengths)
+        yield batch, Tokenized(b"", np.concatenate(articles), np.array(list(map(len, articles))))
     return []
 
 
 def _tokenized(
-    source: Source, tok_spec: TokenizerSpec, options: BuildOptions, workers: Workers, earlier: TokenStore | None
+    source: Source, tok_spec: TokenizerSpec, options: BuildOptions, workers: Workers, earlier: Sequence[TokenStore]
 ) -> Generator[tuple[TextBatch, Tokenized], None, None]:
     batches, settings = text_batches(source, options), get_settings()
     if earlier:
@@ -266,9 +276,9 @@ def write_store(
     options: BuildOptions,
     workers: Workers,
     draft: Draft,
-    earlier: TokenStore | None = None,
+    earlier: Sequence[TokenStore] = (),
 ) -> Array:
-    "Write the store of `source` in `draft`, and return each article's origin. `earlier` gives a text the same ids."
+    "Write the store of `source` in `draft`, and return each article's origin. The `earlier` stores number texts alike."
     vocab, origins = options.vocab or tok_spec.own_vocab(), []
     index = cache(lambda: vocab_index(options.vocab or []))  # ids that are copied from `earlier` need none
     with StoreWriter(draft) as writer, (draft.scratch / "batches").open("w+b") as file:

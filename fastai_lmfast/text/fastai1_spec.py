@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/text/fastai1_spec.ipynb #109e0b02
-from collections.abc import Sequence
+# %% ../../nbs/text/fastai1_spec.ipynb #cb3217a7
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
+from itertools import chain, filterfalse
 from typing import Any
 
 from typing_extensions import Self
@@ -17,8 +20,67 @@ from typing_extensions import Self
 from fastai_lmfast.common.fingerprint import package_version
 from fastai_lmfast.text.rules import HOMES, Rule, has_own, is_fastais, rule_names, rules_named
 from fastai_lmfast.text.spec import Engine, PlainEngine, TokenizerSpec, check_fastai, own_tokenizer
+from fastai_lmfast.text.words import has_affixes, token_texts, tuned
 
-# %% ../../nbs/text/fastai1_spec.ipynb #34b892c6
+# %% ../../nbs/text/fastai1_spec.ipynb #b2e036c7
+_ODD_SPACE = re.compile(r"([^\S ]\s*| \s+)")
+MAX_CACHED_WORDS = 1_000_000
+
+
+def spacy_words(text: str) -> list[str]:
+    "The stretches that spaCy cuts one by one: the words, and the whitespace that is left after each word's one space."
+    if text.isprintable() and "  " not in text and text[:1] != " ":  # no whitespace but a space is printable
+        return text.split()
+    words: list[str] = []
+    for i, part in enumerate(_ODD_SPACE.split(text)):
+        if i % 2:
+            words.append(part.removeprefix(" ") if words else part)
+        else:
+            words += [" "] * (not i and part[:1] == " ") + part.split()
+    return words
+
+
+def _cut_together(spacy: Any, words: list[str]) -> Iterator[list[str]]:
+    "The tokens of each word, from one call. Making a `Doc` takes spaCy 2 longer than cutting a word does."
+    tokens = iter(token_texts(spacy, " ".join(words)))
+    for word in words:
+        parts = [next(tokens)]
+        n_left = len(word) - len(parts[0])
+        while n_left:
+            parts.append(next(tokens))
+            n_left -= len(parts[-1])
+        yield parts
+
+
+@dataclass
+class CachedWords:
+    "A tokenizer that splits a text into `words`, has `cut` make tokens of the new ones, and applies `post_rules`."
+
+    cut: Callable[[list[str]], Iterable[list[str]]]
+    post_rules: Sequence[Callable[[list[str]], list[str]]]
+    words: Callable[[str], list[str]] = spacy_words
+    _tokens: dict[str, list[str]] = field(default_factory=dict)
+
+    def __call__(self, texts: Iterable[str]) -> Iterator[Iterator[str]]:
+        if len(self._tokens) >= MAX_CACHED_WORDS:
+            self._tokens.clear()
+        articles = list(map(self.words, texts))
+        new = set(chain.from_iterable(articles)).difference(self._tokens)
+        gaps, words = list(filter(str.isspace, new)), sorted(filterfalse(str.isspace, new))
+        for word, tokens in zip(gaps + words, chain(([gap] for gap in gaps), self.cut(words))):
+            for rule in self.post_rules:
+                tokens = rule(tokens)
+            self._tokens[word] = tokens
+        return (chain.from_iterable(map(self._tokens.__getitem__, article)) for article in articles)
+
+# %% ../../nbs/text/fastai1_spec.ipynb #c394e0ad
+_THRICE = re.compile(r"\b(\w+)\W+\1\W+\1\b")
+
+
+def _only_if_repeated(replace_wrep: Rule) -> Rule:
+    return lambda text: replace_wrep(text) if _THRICE.search(text) else text
+
+# %% ../../nbs/text/fastai1_spec.ipynb #56da8e48
 _FUNCTIONS = {"spacy": "SpacyTokenizer", "split": "BaseTokenizer"}
 
 
@@ -49,13 +111,22 @@ class Fastai1Spec(TokenizerSpec):
         function, post_rules = getattr(home, _FUNCTIONS[spec["kind"]]), rules_named(spec["post_rules"], 1)
         return home.Tokenizer(function, spec["lang"], self.live_rules(), post_rules, spec["special_toks"])
 
+    def with_marks(self, text: str) -> str:
+        return ("xxbos " if self.spec["bos"] else "") + text + (" xxeos" if self.spec["eos"] else "")
+
     def engine(self, is_small: bool = True) -> Engine:
         tokenizer = self.tokenizer()
         tok = tokenizer.tok_func(tokenizer.lang)
         if tokenizer.special_cases:
             tok.add_special_cases(tokenizer.special_cases)
-        start, end = "xxbos " if self.spec["bos"] else "", " xxeos" if self.spec["eos"] else ""
-        return PlainEngine(lambda texts: (tokenizer.process_text(start + text + end, tok) for text in texts))
+        spacy = tok.tok.tokenizer if self.spec["kind"] == "spacy" else None
+        # spaCy 3's special cases reach across spaces.
+        if not (spacy and has_affixes(spacy) and import_module("spacy").__version__.startswith("2.")):
+            return PlainEngine(partial(map, partial(tokenizer.process_text, tok=tok)), [self.with_marks])
+        wrep = import_module(HOMES[1]).replace_wrep
+        rules = [_only_if_repeated(rule) if rule is wrep else rule for rule in tokenizer.pre_rules]
+        cut = partial(_cut_together, spacy if is_small else tuned(spacy))
+        return PlainEngine(CachedWords(cut, tokenizer.post_rules), [self.with_marks, *rules])
 
     def make_vocab(self, most_common: list[str], max_vocab: int) -> list[str]:
         return list(import_module(HOMES[1]).Vocab.create([most_common], max_vocab, 1).itos)

@@ -134,7 +134,10 @@ def tuned(tokenizer: Any) -> Any:
             re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags), "match"
         )
     # A new one, because setting a matcher on the old one loads all its special cases again.
-    return type(tokenizer)(tokenizer.vocab, tokenizer.rules, faster_heuristics=tokenizer.faster_heuristics, **matchers)
+    options = {
+        name: getattr(tokenizer, name) for name in ["faster_heuristics"] if hasattr(tokenizer, name)
+    }  # spaCy 3's
+    return type(tokenizer)(tokenizer.vocab, tokenizer.rules, **options, **matchers)
 
 
 def spacy_splitter(tokenizer: Any, is_small: bool) -> Splitter:

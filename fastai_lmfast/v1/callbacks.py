@@ -17,6 +17,7 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.deferred import Deferred
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.schedule import Schedule, Window, store_usage
+from fastai_lmfast.v1.padded_loader import PaddedLoader
 from fastai_lmfast.v1.preloader import LanguageModelPreLoader
 
 # %% ../../nbs/v1/callbacks.ipynb #42b6c61f
@@ -60,12 +61,12 @@ def _steps(scheduler: Any, n_steps: int, epoch: int) -> None:
         scheduler.on_batch_end(True)
 
 
-def _preloader(loader: Any) -> LanguageModelPreLoader:
-    if not isinstance(loader.dataset, LanguageModelPreLoader):
-        raise TypeError(
-            "DataFraction needs a FastLMDataBunch. Convert a stock one with FastLMDataBunch.from_databunch."
-        )
-    return loader.dataset
+def _preloader(loader: Any) -> LanguageModelPreLoader | PaddedLoader:
+    "What chooses the articles for a loader of a bunch."
+    for candidate in loader.dataset, loader.dl:
+        if isinstance(candidate, LanguageModelPreLoader | PaddedLoader):
+            return candidate
+    raise TypeError("DataFraction needs a FastLMDataBunch or a FastClasDataBunch. Convert yours with from_databunch.")
 
 # %% ../../nbs/v1/callbacks.ipynb #560ddfc6
 class DataFraction(LearnerCallback):
@@ -89,8 +90,11 @@ class DataFraction(LearnerCallback):
         fraction = s.fractions if s.per_epoch else s.fractions[0]
         return {"fraction": fraction, "seed": s.seed, "resample": s.resample, "valid": float(s.valid.fraction)}
 
-    def _view(self, pre: LanguageModelPreLoader, at: Window) -> TokenStore:
-        return self._schedule.view(pre.store, at, pre.bs)
+    def _view(self, pre: LanguageModelPreLoader | PaddedLoader, at: Window) -> TokenStore:
+        view = self._schedule.view(pre.store, at, 0 if isinstance(pre, PaddedLoader) else pre.bs)
+        if not pre.n_batches_on(view):
+            raise self._schedule.too_small(at, store_usage(view, pre.store))
+        return view
 
     def on_train_begin(self, n_epochs: int, epoch: int, **kwargs: Any) -> None:
         schedule, data, finder = self._schedule, self.learn.data, getattr(self.learn, "lr_finder", None)
@@ -104,7 +108,7 @@ class DataFraction(LearnerCallback):
         self._coming, sizes = chain(self._windows[epoch:], repeat(self._windows[-1])), {}
         for at in dict.fromkeys(self._windows):
             view = self._view(train, at)
-            sizes[at] = len(train.preloader_on(view)), store_usage(view, train.store)
+            sizes[at] = train.n_batches_on(view), store_usage(view, train.store)
         if self.in_lr_find:
             return
         schedule.announce_epochs(self._windows, {at: used for at, (_, used) in sizes.items()})

@@ -56,7 +56,8 @@ class _Encode(PreProcessor):
         super().process(ds)
 
 # %% ../../nbs/v1/lists.ipynb #890ed38d
-def _processors(preprocessor: Preprocessor, vocab: Any, mark_fields: bool) -> list[Any]:
+def processors_for(preprocessor: Preprocessor, vocab: Any, mark_fields: bool) -> list[Any]:
+    "fastai's own processors, wherever they give the same ids."
     tok_spec = preprocessor.tok_spec
     try:
         if isinstance(tok_spec, Fastai1Spec):
@@ -76,11 +77,22 @@ def label_list(store: TokenStore, path: Any = ".", mark_fields: bool = False) ->
     "A `LabelList` for a language model, whose items are read from `store` when asked for."
     preprocessor = store.any_preprocessor()
     vocab = Vocab(preprocessor.vocab)
-    x = LMTextList([], vocab, path=path, processor=_processors(preprocessor, vocab, mark_fields), ignore_empty=True)
+    x = LMTextList([], vocab, path=path, processor=processors_for(preprocessor, vocab, mark_fields), ignore_empty=True)
     x.items = StoreItems(store)
     return LabelList(x, LMLabelList(np.broadcast_to(np.int8(0), len(store)), path=path, processor=[]))
 
 # %% ../../nbs/v1/lists.ipynb #1155ced4
+def preprocessor_of(dataset: Any) -> Preprocessor | None:
+    "How a `LabelList` turns a text into ids, if it has a vocabulary."
+    texts, tok_spec = dataset.x, None
+    for processor in getattr(texts, "processor", None) or []:
+        if type(processor) is _Encode:
+            return processor.preprocessor
+        if type(processor) is TokenizeProcessor:
+            tok_spec = with_ends(spec_of(processor.tokenizer), processor.include_bos, processor.include_eos)
+    return None if getattr(texts, "vocab", None) is None else Preprocessor(texts.vocab.itos, tok_spec)
+
+
 def store_of(dataset: Any, lengths: Any = None) -> TokenStore:
     "The articles of a `LabelList` as a store, each cut to its entry in `lengths` if that is given."
     items = dataset.x.items
@@ -88,9 +100,5 @@ def store_of(dataset: Any, lengths: Any = None) -> TokenStore:
         raise ValueError(f"lengths has {len(lengths):,} entries, but there are {len(items):,} texts")
     if isinstance(items, StoreItems) and (lengths is None or np.array_equal(lengths, items.store.lengths)):
         return items.store
-    vocab, tok_spec = getattr(dataset.x, "vocab", None), None
-    for processor in getattr(dataset.x, "processor", None) or []:
-        if type(processor) is TokenizeProcessor:
-            tok_spec = with_ends(spec_of(processor.tokenizer), processor.include_bos, processor.include_eos)
     articles = items if lengths is None else (item[:n] for item, n in zip(items, lengths))
-    return TokenStore.from_ids(articles, vocab=None if vocab is None else Preprocessor(vocab.itos, tok_spec))
+    return TokenStore.from_ids(articles, vocab=preprocessor_of(dataset))

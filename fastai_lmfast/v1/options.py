@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fastai_lmfast.common.arguments import delegates, in_python
+from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.errors import check_fraction
 from fastai_lmfast.read.reading import Reading
@@ -36,16 +37,19 @@ def reading_for(arguments: Mapping[str, Any], **more: object) -> Reading:
     return Reading.of(arguments, mark_fields=bool(arguments.get("mark_fields")), **more)
 
 
-def csv_splits(table: Source, valid_pct: float, seed: int | None) -> list[Source]:
+def csv_order(n_rows: int, valid_pct: float, seed: int | None) -> tuple[Array, Array]:
     "The training and validation rows, as fastai 1 would choose them now, or after `np.random.seed(seed)`."
+    generator = np.random if seed is None else np.random.RandomState(resolve_seed(seed) % 2**32)
+    order, cut = generator.permutation(n_rows), int(check_fraction("valid_pct", valid_pct, zero=True) * n_rows) + 1
+    return order[cut:], order[:cut]
+
+
+def csv_splits(table: Source, valid_pct: float, seed: int | None) -> list[Source]:
+    "The training and validation texts, each in the file's order."
     has_text = np.array([bool(text.strip()) for _, text in table.records()])
     deque(table, maxlen=0)  # which takes the reader's notes
     table.warn()
-    n = len(has_text)
-    is_valid, cut = np.zeros(n, bool), int(check_fraction("valid_pct", valid_pct, zero=True) * n) + 1
-    generator = np.random if seed is None else np.random.RandomState(resolve_seed(seed) % 2**32)
-    is_valid[generator.permutation(n)[:cut]] = True
-    is_valid = is_valid[has_text]
+    is_valid = np.isin(np.flatnonzero(has_text), csv_order(len(has_text), valid_pct, seed)[1])
     return [Subset(table, ~is_valid), Subset(table, is_valid)]
 
 

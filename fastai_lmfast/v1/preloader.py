@@ -88,6 +88,9 @@ class LanguageModelPreLoader(Callback):
     def _preloader(self) -> LMPreLoader:
         return self.preloader_on(self.store if self._part is None else self._part)
 
+    def n_batches_on(self, part: TokenStore) -> int:
+        return len(self.preloader_on(part))
+
     def use_part(self, part: TokenStore | None) -> None:
         self._part = part
 

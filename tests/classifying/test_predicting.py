@@ -14,14 +14,16 @@ import pytest
 import torch
 from helpers import FILES, GOLDEN, rows_in, sentences
 from learners import Crash, classifier, frame
-from tiny import DF, save_bert
+from tiny import DF, probs_in, save_bert
 
 from fastai_lmfast import (
     Checkpoint,
+    CheckpointError,
     Classifier,
     FastTextBlock,
     FastTextDataLoaders,
     SaveCheckpoint,
+    train_classifier,
 )
 
 SIZES = "--emb-sz 4 --n-hid 4 --n-layers 1 --epochs 1 --classifier-epochs 1 --bs 8 --valid-pct 0.25 --out run"
@@ -172,3 +174,13 @@ def test_a_file_in_fasttexts_format_is_trained_on_scored_and_labelled(lmfast):
     lmfast("train", "t.txt", "--label-col", "label", "--model", save_bert(), "--out", "run")
     assert "Accuracy 100.0% on 48 texts" in lmfast("eval", "run", "t.txt")
     assert all(row["label"] == row["input_label"] for row in rows_in(lmfast("predict", "run", "t.txt")))
+
+
+@pytest.mark.parametrize("kind", ["one", "several"])
+def test_a_fastai_1_export_gives_what_its_learner_did(kind):
+    folder = GOLDEN / "classifier-fastai1"
+    expected, model = json.loads((folder / "expected.json").read_text()), Classifier.open(folder / f"{kind}.pkl")
+    assert model.labels == expected[kind]["labels"]
+    assert probs_in(model.predict(expected["texts"])) == pytest.approx(np.array(expected[kind]["probs"]), abs=1e-5)
+    with pytest.raises(CheckpointError, match="only under fastai 1"):
+        train_classifier(DF, label_col="label", model=folder / f"{kind}.pkl")

@@ -8,7 +8,7 @@ import torch
 from helpers import random_store
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from learners import GPU, TINY, Crash, CrashAt, frame
+from learners import GPU, TINY, Crash, CrashAt, Instrument, frame
 from steps import DEVICES, CpuAutocast
 from torch import nn
 
@@ -88,7 +88,7 @@ def test_the_weights_are_the_plain_learners(kind, fit, precision, device, replay
 def test_both_are_on_by_default_on_a_tested_device(replays, monkeypatch, capsys):
     from fastai_lmfast.step.cuda import softmax as kernel
 
-    monkeypatch.setattr("fastai_lmfast.callback.fast_step.is_tested", lambda device: True)
+    monkeypatch.setattr("fastai_lmfast.step.cuda.options.is_tested", lambda device: True)
     calls, softmax = [], kernel.softmax_by_triton
     monkeypatch.setattr(kernel, "softmax_by_triton", lambda *args: calls.append(args) or softmax(*args))
     (learn := learner("lm", "cuda", FastStep())).fit(1)
@@ -198,7 +198,7 @@ def test_a_fit_that_resumes_at_a_short_batch_records_the_full_ones_and_frees_the
     with pytest.raises(Crash):
         learner("lm", device, FastStep(graphs=True), SaveCheckpoint("run", every=1), CrashAt(10)).fit(2)
     shapes = []
-    note = fa.Callback(before_backward=lambda cb: shapes.append(replays[-1].inputs[0].shape[1]))
+    note = Instrument(before_backward=lambda cb: shapes.append(replays[-1].inputs[0].shape[1]))
     learner("lm", device, FastStep(graphs=True), SaveCheckpoint("run", every=1), note).fit(2)
     assert shapes[-2] == 8
     assert not any(hasattr(replay, "forward") for replay in replays[-2:])

@@ -28,7 +28,7 @@ from fastai_lmfast import (
 )
 from fastai_lmfast.cli.main import main
 from fastai_lmfast.step.loss import CrossEntropy, Fusion, linear_cross_entropy
-from fastai_lmfast.step.lstm import lstm_in
+from fastai_lmfast.step.lstm import fused_lstm
 from fastai_lmfast.training import fitting as train
 
 V = 300
@@ -193,7 +193,8 @@ def test_our_lstm_is_torchs_whatever_is_frozen(n_rows, n_steps, n_inputs, n_unit
         outputs, (h, c) = forward(x, hidden)
         return outputs, h, c, torch.autograd.grad(outputs.square().sum() + h.sum() + c.sin().sum(), leaves)
 
-    torch.testing.assert_close(result(partial(lstm_in, torch.float32, layer)), result(layer), atol=1e-5, rtol=1e-4)
+    ours = result(partial(fused_lstm, layer, layer.weight_ih_l0.detach()))
+    torch.testing.assert_close(ours, result(layer), atol=1e-5, rtol=1e-4)
 
 
 class Products(TorchDispatchMode):
@@ -205,7 +206,9 @@ class Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         assert "rnn" not in str(function)
-        if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
+        if "linear_pointwise" in str(function):
+            self.counts[args[0].dtype] += args[0].numel() * args[1].shape[0]
+        elif function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             self.counts[args[-1].dtype] += args[-2].numel() * args[-1].shape[1]
         return function(*args, **(kwargs or {}))
 
@@ -229,7 +232,11 @@ MAKERS = {
 
 @pytest.mark.parametrize("is_frozen", [False, True])
 @pytest.mark.parametrize("kind", MAKERS)
-def test_to_bf16_takes_the_products_in_bfloat16_and_keeps_the_rest_in_float32(kind, is_frozen, bfloat16, capsys):
+def test_to_bf16_takes_the_products_in_bfloat16_and_keeps_the_rest_in_float32(
+    kind, is_frozen, bfloat16, capsys, monkeypatch
+):
+    monkeypatch.setattr("fastai_lmfast.step.layers.is_fused_quicker", lambda *_: True)
+
     def first_gradient(learn):
         learn.freeze() if is_frozen else learn.unfreeze()
         learn.fit(1, cbs=(record := Record()))

@@ -277,7 +277,8 @@ def test_the_notebooks_that_nbdev_test_cannot_run(path):
     cells = ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
     code = "\n".join(cells)
     assert "assert " in code
-    exec(compile(code, path.name, "exec"), {"__name__": "__main__"})
+    with fastai_lmfast.use_settings():  # a notebook's settings end with it
+        exec(compile(code, path.name, "exec"), {"__name__": "__main__"})
 
 
 def test_what_the_first_release_pickled_still_loads():

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/checkpoint/foreign/exports.ipynb #8309f56e
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import dropwhile
 from typing import Any
@@ -152,9 +153,29 @@ def _outputs_in(stubs: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return {"labels": labels, "multi": kind != "Categorize"} if labels and is_plain(labels) else {}
 
 
+def _fastai1_classifier(data: Mapping[str, Any], stubs: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    kind, encoder = name_of(data.get("y_cls")), stubs["MultiBatchEncoder"]
+    classes = next((attributes(p)["classes"] for p in as_list(data["y_proc"]) if "classes" in attributes(p)), None)
+    labels = list(map(_number_in, classes if isinstance(classes, list) else _items_in(classes)))
+    if kind != "FloatList" and not (labels and is_plain(labels)):
+        return {}
+    outputs = {"numbers": True} if kind == "FloatList" else {"labels": labels, "multi": kind == "MultiCategoryList"}
+    reading = {"seq_len": encoder["bptt"], "max_len": encoder["max_len"], "pad_idx": encoder["pad_idx"]}
+    marks = stubs.get("TokenizeProcessor", {}).get("mark_fields", False)
+    return outputs | reading | {"fastai": 1, "backwards": False, "mark_fields": marks}
+
+
+def _items_in(array: Any) -> list[Any]:
+    "The items of a pickled tuple or numpy array of objects."
+    items = array.state[-1] if name_of(array) == "_reconstruct" else array
+    return list(items) if isinstance(items, list | tuple) else []
+
+
 def classifier_in(root: Any) -> dict[str, Any]:
-    "The labels of an exported fastai 2 classifier, and how it reads a text; empty for anything else."
+    "The labels of an exported classifier, and how it reads a text; empty for anything else."
     stubs = {stub.name: attributes(stub) for stub in stubs_in(root) if stub.module.startswith("fastai")}
+    if "MultiBatchEncoder" in stubs and "y_proc" in (data := as_dict(as_dict(root).get("data"))):
+        return _fastai1_classifier(data, stubs)
     if "dls" not in attributes(root) or not (outputs := _outputs_in(stubs)):
         return {}
     if encoder := stubs.get("SentenceEncoder"):

@@ -71,7 +71,7 @@ def record_on_cuda(functions: Sequence[Callable[[], Tensors]]) -> list[Recording
     return recordings
 
 
-RECORDERS: dict[str, GraphRecorder] = {"cuda": record_on_cuda} if torch.__version__ >= "2.4" else {}  # by device
+RECORDERS: dict[str, GraphRecorder] = {"cuda": record_on_cuda}  # by device
 
 
 class Replay:
