@@ -61,10 +61,8 @@ def machine():
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     flags = Path("/proc/cpuinfo").read_text().split()
     vectors = " with bfloat16" if "avx512_bf16" in flags else " with AVX-512" if "avx512f" in flags else " with AVX2"
-    return (
-        f"*{cpu[1] + vectors * ('avx2' in flags) if cpu else platform.machine()}, {len(os.sched_getaffinity(0))} cores, "
-        f"{psutil.virtual_memory().total / 2**30:.0f} GiB of memory.*"
-    )
+    name = cpu[1] + vectors * ("avx2" in flags) if cpu else platform.machine()
+    return f"*{name}, {len(os.sched_getaffinity(0))} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB of memory.*"
 
 
 def gpu():

@@ -93,6 +93,7 @@ def report():
         METHOD.format(precision=precision),
         table(header, *rows),
         f"With 5% of the 3,000 rows' labels swapped at random, {percent(precision_at_top)} of as many top suspects of "
-        f"`find_label_errors` are the swapped ones. For the 3,000 rows' model, `threshold_for(0.95)` on half of the test "
-        f"rows is {threshold:.2f}. On the other half it answers {percent(coverage)}, of which {percent(accuracy)} are right.\n",
+        f"`find_label_errors` are the swapped ones. For the 3,000 rows' model, `threshold_for(0.95)` on half of the "
+        f"test rows is {threshold:.2f}. On the other half it answers {percent(coverage)}, of which "
+        f"{percent(accuracy)} are right.\n",
     ]

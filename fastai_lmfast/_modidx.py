@@ -87,8 +87,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                          'fastai_lmfast/callback/fast_step.py'),
                                                   'fastai_lmfast.callback.fast_step.FastStep.do_train': ( 'callback/fast_step.html#faststep.do_train',
                                                                                                           'fastai_lmfast/callback/fast_step.py'),
-                                                  'fastai_lmfast.callback.fast_step.FastStep.start': ( 'callback/fast_step.html#faststep.start',
-                                                                                                       'fastai_lmfast/callback/fast_step.py'),
                                                   'fastai_lmfast.callback.fast_step.cross_entropy_of': ( 'callback/fast_step.html#cross_entropy_of',
                                                                                                          'fastai_lmfast/callback/fast_step.py'),
                                                   'fastai_lmfast.callback.fast_step.is_adam': ( 'callback/fast_step.html#is_adam',

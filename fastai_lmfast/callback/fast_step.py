@@ -64,6 +64,7 @@ class FastStep(LoopCallback, FitCallback):
     graphs: bool | None = None
     kernel: bool | None = None
     _stateattrs = "_head", "_layers", "_cuda", "_logits", "_phases_read"
+    _cuda = CudaOptions(False, False, print)  # until a fit begins
     _logits: Sequence[Logits] = ()  # of the current batch
     _phase: Literal["train", "valid"]  # of the current batch
     _phases_read: frozenset[Literal["train", "valid"]] = frozenset()  # in which someone has needed the logits
@@ -92,7 +93,6 @@ class FastStep(LoopCallback, FitCallback):
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
-        self.start()
         try:
             yield
         finally:
@@ -100,11 +100,8 @@ class FastStep(LoopCallback, FitCallback):
             self._logits = ()
             self.__dict__.pop("_layers", None)  # and with them any copies of weights
 
-    def start(self) -> None:
-        # Forget what an earlier fit has found out.
-        self._cuda, self._phases_read = CudaOptions(self.graphs, self.kernel, self._tell), frozenset()
-
     def before_fit(self) -> None:
+        self._cuda, self._phases_read = CudaOptions(self.graphs, self.kernel, self._tell), frozenset()
         if isinstance(self.learn, LMLearner) and isinstance(real_loader(self.dls.train), FastSortedDL | SortedDL):
             raise ValueError("A language model needs a language model's loaders. Make them with is_lm=True.")
 

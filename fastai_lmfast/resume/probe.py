@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/resume/probe.ipynb #6e7af668
+import inspect
 import io
 import math
 import warnings
@@ -23,7 +24,6 @@ from fastai_lmfast.callback.loop import control, precision_of
 from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.devices import device_of
-from fastai_lmfast.common.patch import Patch
 from fastai_lmfast.common.ranks import rank_and_world
 from fastai_lmfast.data.batch_loader import BatchLoader, seeded
 from fastai_lmfast.resume.state import random_state, set_random_state
@@ -87,7 +87,9 @@ _SHAPE_THE_LOSS |= {"FastStep", "CausalLM", "CallEncoder"}
 def _probing_learner(learn: Any) -> Any:
     "A Learner with the same model, and its own optimizer and loaders."
     prober = object.__new__(type(learn))
-    vars(prober).update({name: value for name, value in vars(learn).items() if not isinstance(value, Patch)})
+    # A method that was replaced on the Learner is bound to it, and would train it.
+    methods = {name for name in vars(learn) if inspect.isfunction(getattr(type(learn), name, None))}
+    vars(prober).update({name: value for name, value in vars(learn).items() if name not in methods})
     prober.dls = copy(learn.dls)
     prober.dls.loaders = [copy(dl) if isinstance(dl, BatchLoader) else dl for dl in learn.dls.loaders]
     prober.cbs, prober.dl, prober.opt = type(learn.cbs)(), prober.dls.train, None
@@ -100,7 +102,6 @@ def _probing_learner(learn: Any) -> Any:
             prober.add_cb(second)
     if step := vars(prober).get("fast_step"):
         step.graphs = False  # one step wouldn't repay a recording
-        step.start()
     return prober
 
 # %% ../../nbs/resume/probe.ipynb #397f5234

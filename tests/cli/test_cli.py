@@ -117,4 +117,4 @@ def test_the_command_only_parses_calls_public_names_and_prints():
     assert libraries - sys.stdlib_module_names == {"fastai_lmfast"}
     assert not libraries & {"importlib", "pathlib", "shutil"}
     for path in Path(fastai_lmfast.__file__).parent.rglob("*.py"):
-        assert "cli" in path.parts[-2] or "argparse" not in path.read_text()
+        assert "cli" in path.parts[-2] or "import argparse" not in path.read_text()

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import re
 from pathlib import Path
 
 import fastai.text.all as fa
@@ -231,11 +232,12 @@ def test_a_tokenizer_whose_id_1_is_a_real_token():
     ],
 )
 def test_another_setting_is_another_fit(of_data, of_learner, name):
-    classifier(D.from_df(frame(20), bs=6)).fit(1, cbs=SaveCheckpoint("run"))
+    with pytest.raises(Crash):
+        classifier(D.from_df(frame(20), bs=6)).fit(2, cbs=[SaveCheckpoint("run", every=1), CrashAt(2)])
     options = {"config": fa.awd_lstm_clas_config | TINY, "pretrained": False, **of_learner}
     learn = fa.text_classifier_learner(D.from_df(frame(20), bs=6, **of_data), fa.AWD_LSTM, **options)
     with pytest.raises(CheckpointError, match=f"differs.*{name}"):
-        learn.fit(1, cbs=SaveCheckpoint("run"))
+        learn.fit(2, cbs=SaveCheckpoint("run"))
 
 
 @pytest.mark.parametrize("source", ["run", "export.pkl"])
@@ -356,13 +358,14 @@ def test_indices_and_empty_texts():
         ({"before_batch": fa.partial(fa.pad_input_chunk, pad_first=True)}, {}, "before_batch"),
     ],
 )
-def test_other_labels_or_another_function_make_another_fit(options, change, name):
+def test_other_labels_or_another_function_make_another_fit(options, change, name, capsys):
     options = options | {"seed": 0}
     classifier(D.from_df(frame(20), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
     classifier(D.from_df(frame(20), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
     options = options if change else {"before_batch": fa.partial(fa.pad_input_chunk, pad_first=False), "seed": 0}
-    with pytest.raises(CheckpointError, match=f"differs.*({name}|labels)" if change else f"differs.*{name}"):
-        classifier(D.from_df(frame(20).replace(change), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
+    assert "has changed" not in capsys.readouterr().out
+    classifier(D.from_df(frame(20).replace(change), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
+    assert re.search(f"has changed: .*({name}|labels)" if change else f"has changed: .*{name}", capsys.readouterr().out)
 
 
 def test_a_row_of_the_loaders_own_items_is_not_joined_twice():

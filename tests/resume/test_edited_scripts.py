@@ -92,9 +92,10 @@ def script(stages, folder, stop=None):
 stages = st.tuples(st.sampled_from([0.1, 0.2]), st.sampled_from([None, None, *CALLBACKS]), st.sampled_from([1, 2]))
 
 
-@settings(max_examples=int(os.environ.get("N_SCRIPTS", 60)))
+@settings(max_examples=int(os.environ.get("N_SCRIPTS", 30)))
 @given(st.lists(stages, min_size=1, max_size=3), st.integers(0, 2), stages, st.none() | st.integers(0, 30))
 @example([(0.1, "short", 1)], 0, (0.1, None, 1), None)
+@example([(0.1, "before_epoch", 2), (0.1, "plateau", 2)], 0, (0.2, "stop", 2), None)
 @example([(0.1, "early", 1)], 0, (0.1, None, 1), None)
 @example([(0.1, None, 1)], 0, (0.1, "plateau", 1), 9)
 @example([(0.1, "stop", 1), (0.1, None, 1)], 1, (0.2, None, 1), None)

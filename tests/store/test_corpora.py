@@ -128,7 +128,7 @@ def test_a_stable_split_is_independent_of_fractions_and_pickles():
 
 
 def test_a_random_split_warns_of_repeats():
-    with pytest.warns(UserWarning, match="2 repeated articles.*both sides.*stable=True"):
+    with pytest.warns(UserWarning, match="2 repeated articles.*separate the copies.*stable=True"):
         TokenStore.from_ids([[1], [2], [1], [1], [3]]).split()
 
 
