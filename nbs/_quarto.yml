@@ -44,6 +44,7 @@ website:
           - errors.ipynb
           - generation.ipynb
           - causal_lm.ipynb
+          - saved.ipynb
           - ray.ipynb
           - auto: common
           - auto: read

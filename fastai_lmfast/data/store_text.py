@@ -151,7 +151,7 @@ def _encoded(values: Sequence[Any], preprocessor: Preprocessor, reading: Reading
             ids, lengths = preprocessor.encode_all(batch)
             yield from split_by(ids, lengths)
 
-# %% ../../nbs/data/store_text.ipynb #f3a2967b
+# %% ../../nbs/data/store_text.ipynb #f36a418c
 _JOINED, _PAIR = "lmfast_joined", "text_as_pair"
 PAD_ID = 1  # `text_classifier_learner` knows no other
 
@@ -403,7 +403,7 @@ class StoreText(Transform):
     def __repr__(self) -> str:
         return "StoreText"
 
-
+# %% ../../nbs/data/store_text.ipynb #ff9f72ab
 class EncoderText(StoreText):
     "A `StoreText` for a transformers encoder: a text or a pair gets the tokenizer's own ids, cut to its limit."
 
@@ -412,10 +412,8 @@ class EncoderText(StoreText):
     def __init__(self, text: StoreText, encoder_input: EncoderInput, config: Mapping[str, Any]) -> None:
         self.__dict__ = {name: value for name, value in vars(text).items() if name != "stand_in"}
         self.encoder_input = encoder_input
-        self.about = {
-            **encoder_input.metadata(),
-            "config": dict(config),
-        }  # plain data, which an export's reader can see
+        # Plain data, which an export's reader can see.
+        self.about = {**encoder_input.metadata(), "config": dict(config)}
 
     def _values(self, texts: Any) -> list[Any]:
         has_pairs = is_frame(texts.items) and self.encoder_input.is_pair and _PAIR in texts.items

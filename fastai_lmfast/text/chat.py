@@ -23,6 +23,18 @@ import numpy as np
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.read.conversations import Conversation, Turn, Unreadable
+from fastai_lmfast.text.chat_rendering import (
+    Dropped,
+    Rendering,
+    Span,
+    developer_as_system,
+    reasoning_and_body,
+    searched_turns,
+    system_in_next_turn,
+    with_call_ids,
+    with_marks,
+    without_marks,
+)
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
 from fastai_lmfast.text.spec import HF_SETTINGS
 
@@ -46,155 +58,6 @@ def with_template_kwargs(tok_spec: HuggingFaceSpec, variables: Mapping[str, Any]
     changed = {name: defaults + text for name, text in templates.items()}
     settings = tok_spec.settings | {"chat_template": changed if changed.keys() - {"default"} else changed["default"]}
     return replace(tok_spec, files={**tok_spec.files, HF_SETTINGS: json.dumps(settings, sort_keys=True).encode()})
-
-# %% ../../nbs/text/chat.ipynb #75439cad
-Span = tuple[int, int]
-_MARKS = re.compile("\ufdd0(\\d+)\ufdd1|\ufdd2(\\d+)\ufdd3")
-
-
-def _reasoning_and_body(turn: Turn) -> tuple[str, str]:
-    "A turn's reasoning, in its own key or in its content, and the rest of its content."
-    thought, _, body = (
-        turn["content"].rpartition("</think>") if turn["role"] == "assistant" else ("", "", turn["content"])
-    )
-    return (turn.get("reasoning_content") or thought.rpartition("<think>")[2]).strip(), body.strip()
-
-
-def _marked(turns: list[Turn]) -> list[Turn]:
-    marked = []
-    for i, turn in enumerate(turns):
-        if body := _reasoning_and_body(turn)[1]:
-            before, _, after = turn["content"].rpartition(body)
-            turn = turn | {"content": f"{before}\ufdd0{i}\ufdd1{body}\ufdd2{i}\ufdd3{after}"}
-        marked.append(turn)
-    return marked
-
-
-def _without_marks(marked: str) -> tuple[str, dict[int, Span]]:
-    "A marked text without its marks, and where each turn's content lies in that."
-    starts: dict[int, int] = {}
-    spans: dict[int, Span] = {}
-    n_removed = 0
-    for mark in _MARKS.finditer(marked):
-        position, n_removed = mark.start() - n_removed, n_removed + len(mark[0])
-        if mark[1]:
-            starts[int(mark[1])] = position
-        elif int(mark[2]) in starts:
-            spans.setdefault(int(mark[2]), (starts[int(mark[2])], position))
-    return _MARKS.sub("", marked), spans
-
-
-def _searched(text: str, turns: list[Turn]) -> dict[int, Span]:
-    "Where each turn's content lies, for a template that the marks have changed. A system turn may lie anywhere."
-    spans, position = {}, 0
-    for i, turn in enumerate(turns):
-        body, is_system = _reasoning_and_body(turn)[1], turn["role"] in ("system", "developer")
-        for form in (body, json.dumps(body, ensure_ascii=False)[1:-1]) if body else ():
-            if (start := text.find(form, 0 if is_system else position)) >= 0:
-                spans[i], position = (start, start + len(form)), position if is_system else start + len(form)
-                break
-    return spans
-
-# %% ../../nbs/text/chat.ipynb #eed65c79
-def _developer_as_system(turns: list[Turn]) -> list[Turn] | None:
-    changed = [turn | {"role": "system"} if turn["role"] == "developer" else turn for turn in turns]
-    return changed if changed != turns else None
-
-
-def _with_call_ids(turns: list[Turn]) -> list[Turn] | None:
-    "Some templates match a reply to its call by an id, which Mistral's want to be nine letters or digits."
-    changed: list[Turn] = []
-    new_ids: dict[Any, str] = {}
-    unanswered: list[str] = []
-    for turn in turns:
-        if "tool_calls" in turn:
-            calls = [call | {"id": f"call{len(new_ids) + n:05}"} for n, call in enumerate(turn["tool_calls"], 1)]
-            new_ids |= {old.get("id", new["id"]): new["id"] for old, new in zip(turn["tool_calls"], calls)}
-            turn, unanswered = turn | {"tool_calls": calls}, [call["id"] for call in calls]
-        elif turn["role"] == "tool" and unanswered:
-            call_id = new_ids.get(turn.get("tool_call_id"), unanswered[0])
-            turn, unanswered = turn | {"tool_call_id": call_id}, [other for other in unanswered if other != call_id]
-        changed.append(turn)
-    return changed if changed != turns else None
-
-
-def _system_in_next_turn(turns: list[Turn]) -> list[Turn] | None:
-    "Put each system prompt in front of the question after it. It leaves an empty turn, so that all keep their numbers."
-    changed = list(turns)
-    for i, turn in enumerate(changed[:-1]):
-        if turn["role"] == "system" and turn["content"] and turns[i + 1]["role"] in ("system", "user"):
-            changed[i + 1] = turns[i + 1] | {"content": f"{changed[i]['content']}\n\n{turns[i + 1]['content']}"}
-            changed[i] = {"role": "system", "content": "", "is_moved": True}
-    return changed if changed != turns else None
-
-# %% ../../nbs/text/chat.ipynb #d1ceeabb
-class Dropped(Unreadable):
-    "The template has left out a part of a conversation."
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    "The words of a call's arguments that every template spells alike."
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item)
-    elif isinstance(value, str) or type(value) is int:
-        yield from re.findall(r"[A-Za-z0-9]+", str(value))[:1]
-
-
-class Rendering(NamedTuple):
-    "A conversation's text, and where its turns lie."
-
-    turns: list[Turn]
-    text: str
-    contents: dict[int, Span]
-    tagged: list[Span]  # the answers, if the template marks them with `{% generation %}`
-
-    def room_for(self, i: int) -> Span:
-        "From the end of the content before turn `i` to the start of the content after it."
-        before = (self.contents[j][1] for j in range(i - 1, -1, -1) if j in self.contents and self._is_in_place(j))
-        after = (
-            self.contents[j][0] for j in range(i + 1, len(self.turns)) if j in self.contents and self._is_in_place(j)
-        )
-        return next(before, 0), next(after, len(self.text))
-
-    def _is_in_place(self, i: int) -> bool:
-        "A template may move a system prompt, so one counts only if an answer follows it directly."
-        next_roles = [turn["role"] for turn in self.turns[i + 1 : i + 2]]
-        return self.turns[i]["role"] not in ("system", "developer") or next_roles == ["assistant"]
-
-    def calls_of(self, i: int) -> list[int]:
-        "Where the name of each of turn `i`'s tool calls stands."
-        (position, end), names = self.room_for(i), []
-        first_name = self.turns[i]["tool_calls"][0]["function"]["name"]
-        if i in self.contents and first_name in self.text[self.contents[i][1] : end]:  # the content may name it too
-            position = self.contents[i][1]
-        elif (reasoning := self.turns[i].get("reasoning_content", "").strip()) and reasoning in self.text[position:end]:
-            position = self.text.find(reasoning, position, end) + len(reasoning)
-        for call in self.turns[i]["tool_calls"]:
-            name, arguments = call["function"]["name"], call["function"]["arguments"]
-            at = self.text.find(name, position, end)
-            if at < 0 or any(self.text.find(word, position, end) < 0 for word in _texts_in(arguments)):
-                raise Dropped(f"the chat template leaves out the call of {name!r} in turn {i + 1}, or its arguments")
-            names.append(at)
-            position = at + 1
-        return names
-
-    def check(self, tools: list[Any] | None) -> None:
-        "Raise if a part of the conversation isn't in the text. A template may drop the reasoning of earlier answers."
-        last_answer = max((i for i, turn in enumerate(self.turns) if turn["role"] == "assistant"), default=None)
-        for i, turn in enumerate(self.turns):
-            reasoning, body = _reasoning_and_body(turn)
-            start, end = self.contents.get(i, (0, 0))
-            if body and (i not in self.contents or (i == last_answer and end - start < len(body))):
-                raise Dropped(f"the chat template leaves out the {turn['role']} turn {body[:40]!r}, or a part of it")
-            if reasoning and i == last_answer and self.text.find(reasoning, *self.room_for(i)) < 0:
-                raise Dropped(f"the chat template leaves out the last answer's reasoning, {reasoning[:40]!r}")
-            if "tool_calls" in turn:
-                self.calls_of(i)
-        opening = self.text[: self.contents[last_answer][0]] if last_answer in self.contents else self.text
-        for name in (str(tool["function"].get("name", "")) for tool in tools or []):
-            if name not in opening:
-                raise Dropped(f"the chat template leaves out the tools, such as {name!r}")
 
 # %% ../../nbs/text/chat.ipynb #21e4056d
 _USER, _ANSWER = {"role": "user", "content": "Question"}, {"role": "assistant", "content": "Answer"}
@@ -274,8 +137,8 @@ class Template:
 
     def _located(self, turns: list[Turn], tools: Any) -> Rendering:
         text, tagged = self.render(turns, tools, return_assistant_tokens_mask=self._has_tags)
-        unmarked, contents = _without_marks(self.render(_marked(turns), tools)[0])
-        rendering = Rendering(turns, text, contents if unmarked == text else _searched(text, turns), tagged)
+        unmarked, contents = without_marks(self.render(with_marks(turns), tools)[0])
+        rendering = Rendering(turns, text, contents if unmarked == text else searched_turns(text, turns), tagged)
         rendering.check(tools)
         return rendering
 
@@ -286,9 +149,9 @@ class Template:
         except Unreadable as e:
             error = e
         repair: Callable[[list[Turn]], list[Turn] | None]
-        for repair in _developer_as_system, _with_call_ids, _system_in_next_turn:
+        for repair in developer_as_system, with_call_ids, system_in_next_turn:
             # A template that refuses a system turn says so itself, and then the model wasn't trained to have one.
-            if (repair is not _system_in_next_turn or isinstance(error, Dropped)) and (repaired := repair(turns)):
+            if (repair is not system_in_next_turn or isinstance(error, Dropped)) and (repaired := repair(turns)):
                 try:
                     return self._located(turns := repaired, tools)
                 except Unreadable as e:
@@ -340,7 +203,7 @@ class Template:
     def _start_of(self, rendering: Rendering, i: int, calls: list[int]) -> int:
         "Where a model would begin to write turn `i`."
         turns, text, (low, high) = rendering.turns, rendering.text, rendering.room_for(i)
-        reasoning = _reasoning_and_body(turns[i])[0]
+        reasoning = reasoning_and_body(turns[i])[0]
         parts = [at for at in [text.find(reasoning, low, high) if reasoning else -1, *calls[:1]] if at >= 0]
         first = min([*parts, rendering.contents.get(i, (high, high))[0]])
         opening = self._opening(turns[i - 1]["role"] if i else "user")
@@ -460,7 +323,7 @@ class ChatTemplate:
     def prompt(self, turns: list[Turn]) -> list[int]:
         "The ids after which a model is to answer."
         if self._templates:
-            text = self._template().render(_developer_as_system(turns) or turns, add_generation_prompt=True)[0]
+            text = self._template().render(developer_as_system(turns) or turns, add_generation_prompt=True)[0]
         else:
             text = "".join(turn["content"] for turn in turns)
         return [*self._ends()[0], *self._tokenizer.encode(text, add_special_tokens=False).ids]

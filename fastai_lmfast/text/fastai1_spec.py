@@ -15,6 +15,7 @@ from importlib import import_module
 from itertools import chain, filterfalse
 from typing import Any
 
+import numpy as np
 from typing_extensions import Self
 
 from fastai_lmfast.common.fingerprint import package_version
@@ -77,8 +78,13 @@ class CachedWords:
 _THRICE = re.compile(r"\b(\w+)\W+\1\W+\1\b")
 
 
-def _only_if_repeated(replace_wrep: Rule) -> Rule:
-    return lambda text: replace_wrep(text) if _THRICE.search(text) else text
+def _has_four_alike(text: str) -> bool:
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    return b"\1\1\1" in (codes[1:] == codes[:-1]).tobytes()
+
+
+def _only_if(may_match: Callable[[str], Any], rule: Rule) -> Rule:
+    return lambda text: rule(text) if may_match(text) else text
 
 # %% ../../nbs/text/fastai1_spec.ipynb #56da8e48
 _FUNCTIONS = {"spacy": "SpacyTokenizer", "split": "BaseTokenizer"}
@@ -123,8 +129,9 @@ class Fastai1Spec(TokenizerSpec):
         # spaCy 3's special cases reach across spaces.
         if not (spacy and has_affixes(spacy) and import_module("spacy").__version__.startswith("2.")):
             return PlainEngine(partial(map, partial(tokenizer.process_text, tok=tok)), [self.with_marks])
-        wrep = import_module(HOMES[1]).replace_wrep
-        rules = [_only_if_repeated(rule) if rule is wrep else rule for rule in tokenizer.pre_rules]
+        home = import_module(HOMES[1])
+        tests: dict[int, Any] = {id(home.replace_rep): _has_four_alike, id(home.replace_wrep): _THRICE.search}
+        rules = [_only_if(tests[id(rule)], rule) if id(rule) in tests else rule for rule in tokenizer.pre_rules]
         cut = partial(_cut_together, spacy if is_small else tuned(spacy))
         return PlainEngine(CachedWords(cut, tokenizer.post_rules), [self.with_marks, *rules])
 

@@ -336,6 +336,16 @@ class EncoderTraining:
         labelled = np.union1d(earlier.labelled_keys, labelled_keys(self.frame.text[rows], self.frame.labels[rows]))
         return Memory(trained_keys, labelled, examples, example_keys, self.labels)
 
+    def _memory_after_tuning(self, earlier: Examples, earlier_keys: Array) -> tuple[Memory, Examples]:
+        "What to remember of a fine-tuned model, and its new examples."
+        numbers, rows = self._training_rows()
+        kept = few_of_each(self.learn.targets_of(self.learn.dls.train)[numbers])
+        fresh = self.learn.examples(0, numbers[kept])
+        # A label without a text here keeps its examples. They are a little stale, but it would be lost without.
+        is_stale = (earlier.targets[:, fresh.targets.sum(0) == 0].sum(1) > 0).numpy()
+        keys = np.concatenate([self.keys[rows[kept]], earlier_keys[is_stale]])
+        return self._memory(fresh.followed_by(earlier.at(is_stale)), keys), fresh
+
     def _train(self, folder: RunFolder) -> tuple[Memory, torch.Tensor, dict[str, Any]]:
         "Fit the head and fine-tune. Return what to remember, the validation logits, and the final checkpoint's meta."
         learn, stored = self.learn, folder.stage(TUNING, HEADS)
@@ -354,27 +364,14 @@ class EncoderTraining:
             before = parameters_to_vector(trained)
             logits, has_learnt_valid = self._fine_tuned_logits(n_epochs, heads["logits"], folder)
             if logits is not None:
-                numbers, rows = self._training_rows()
-                kept = few_of_each(learn.targets_of(learn.dls.train)[numbers])
-                fresh = learn.examples(0, numbers[kept])
+                memory, fresh = self._memory_after_tuning(examples, keys)
                 learn.head = learn.head.times(cap := self._cap(learn.head(fresh.features)))
-                # A label without a text here keeps its examples. They are a little stale, but it would be lost without.
-                is_stale = (examples.targets[:, fresh.targets.sum(0) == 0].sum(1) > 0).numpy()
-                memory = self._memory(
-                    fresh.followed_by(examples.at(is_stale)), np.concatenate([self.keys[rows[kept]], keys[is_stale]])
-                )
-                return (
-                    memory,
-                    logits * cap,
-                    {"fine-tuned": True} | ({"scored before": "epoch"} if has_learnt_valid else {}),
-                )
+                scored = {"scored before": "epoch"} if has_learnt_valid else {}
+                return memory, logits * cap, {"fine-tuned": True, **scored}
             _put(before, trained)
         _put(heads["final"], _head_parameters(learn))
-        return (
-            self._memory(examples, keys),
-            heads["logits"],
-            {"fine-tuned": False} | ({"scored before": "head"} if self.learns_valid else {}),
-        )
+        scored = {"scored before": "head"} if self.learns_valid else {}
+        return self._memory(examples, keys), heads["logits"], {"fine-tuned": False, **scored}
 
     def _scores(self, logits: torch.Tensor, meta: Mapping[str, Any]) -> Evaluation | None:
         if not len(logits):
