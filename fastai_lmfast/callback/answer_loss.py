@@ -17,7 +17,7 @@ from fastai_lmfast.callback.metrics import TokenLoss
 from fastai_lmfast.common.ranks import rank_and_world
 from fastai_lmfast.stream.packing import IGNORED
 
-# %% ../../nbs/callback/answer_loss.ipynb #4fd60498
+# %% ../../nbs/callback/answer_loss.ipynb #6ad8b810
 class MeanOverAnswers(Callback):
     "Makes each step's gradient that of the mean loss over all its targets."
 
@@ -35,7 +35,7 @@ class MeanOverAnswers(Callback):
         if not (self.training and (accumulations or world_size > 1)):
             return
         targets = learn.yb[0].as_subclass(torch.Tensor)
-        # As a share of a whole step's places, it keeps the loss at a size that suits half precision.
+        # As a fraction of a full step's places, it keeps the loss at a size that suits half precision.
         n_rows = accumulations[0].n_acc if accumulations else learn.dl.bs
         weight = (targets != IGNORED).sum() / (n_rows * learn.dl.seq_len)
         if not weight:  # a row of padding, whose mean is NaN, and whose gradient is zero

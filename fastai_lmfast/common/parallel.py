@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/common/parallel.ipynb #18813f8e
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -62,9 +63,6 @@ def threads(job: Job, n_workers: int) -> Iterator[Submit]:
         executor.shutdown(cancel_futures=True)
 
 # %% ../../nbs/common/parallel.ipynb #c998e492
-_job: Job  # in a worker process, what it runs
-
-
 def _exit_with(parent: int) -> None:
     "End this worker once its parent has gone. A parent that is killed can't end its workers itself."
     while os.getppid() == parent:
@@ -73,9 +71,9 @@ def _exit_with(parent: int) -> None:
 
 
 def _start_worker(job: Job, parent: int) -> None:
-    global _job
-    _job = job
+    vars(multiprocessing.current_process())["job"] = job  # so that it is sent once, and not with each item
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends its workers
+    faulthandler.enable(2)  # or loky does, and fails where `sys.stderr` is no real file, as under `%%capture`
     gc.freeze()  # collecting the parent's objects would be slow, and would copy its pages
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
@@ -83,7 +81,7 @@ def _start_worker(job: Job, parent: int) -> None:
 
 
 def _run_job(item: Any) -> Any:
-    return _job(item)
+    return vars(multiprocessing.current_process())["job"](item)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import errno
 import os
 from pathlib import Path
 
-from helpers import sentences
+from helpers import run, sentences
 
 from fastai_lmfast import build_store, use_settings
 from fastai_lmfast.common import files
@@ -37,3 +37,14 @@ def test_a_log_gets_a_few_lines_of_progress(capsys, monkeypatch):
     with use_settings(progress=True, n_workers=0):
         build_store(sentences(20_000), rules=[], tok=lambda texts: map(str.split, texts))
     assert 1 <= len(capsys.readouterr().out.splitlines()) <= 4
+
+
+def test_worker_processes_start_where_stderr_is_no_real_file():
+    script = """
+        import contextlib, io
+        from fastai_lmfast import get_settings
+        from fastai_lmfast.common.parallel import Job, ordered_map, processes
+        with contextlib.redirect_stderr(io.StringIO()):
+            print(list(ordered_map(Job(abs, get_settings()), [-1, -2, -3], 2, processes)))
+    """
+    assert "[1, 2, 3]" in run(script)
