@@ -20,6 +20,7 @@ NAMES = [
     "first_run",
     "using",
     "labels",
+    "long_texts",
     "encoder",
     "chat",
     "step",

@@ -15,11 +15,11 @@ from fastai_lmfast.common.devices import has_bfloat16
 
 METHOD = """\
 `lmfast train --label-col` with its defaults, on both cores, beside scikit-learn's `TfidfVectorizer` and `LinearSVC`
-with theirs. The time is the whole command's, with the encoder downloaded already. Banking77 is scored on its 3,080
-test rows, and IMDB on 1,000 other reviews; the defaults were chosen on neither. The calibration error is the mean gap
-between `confidence` and accuracy, over fifteen equal ranges. These are single runs. Fine-tuning is in
-{precision}.
+with theirs. The time is the whole command's, with the encoder downloaded already. The scores are on Banking77's 3,080
+test rows, on which no default was chosen. The calibration error is the mean gap between `confidence` and accuracy,
+over fifteen equal ranges. These are single runs. Fine-tuning is in {precision}.
 """
+PRECISION = "bfloat16, which this CPU has" if has_bfloat16(torch.device("cpu")) else "float32"
 MINILM, THRESHOLD = "sentence-transformers/all-MiniLM-L6-v2", []
 
 
@@ -67,8 +67,14 @@ def scores_of(train, test, *options):
     return found
 
 
+def scores_table(found):
+    check(*(at_least(f"{name}, beside TF-IDF", o[0], o[1], percent) for name, o in found.items()))
+    rows = ([name, percent(a), percent(b), f"{e:.3f}", duration(t), kept] for name, (a, b, e, t, kept) in found.items())
+    return table(["Trained on", "Accuracy", "TF-IDF's", "Calibration error", "Time", "Kept"], *rows)
+
+
 def report():
-    banking, test, imdb = corpora.banking(), corpora.banking("test"), corpora.imdb()
+    banking, test = corpora.banking(), corpora.banking("test")
     parts = {"five for each label": banking.groupby("label").head(5), "3,000": banking[:3000], "all 10,003": banking}
     found = {f"Banking77, {name}": scores_of(part, test) for name, part in parts.items()}
     few, some, every = found.values()
@@ -80,18 +86,13 @@ def report():
     found["Five for each label, with all-MiniLM-L6-v2"] = scores_of(
         parts["five for each label"], test, "--model", MINILM
     )
-    found["IMDB, 200 reviews"] = scores_of(imdb[:200], imdb[-1000:])
     (threshold, accuracy, coverage), precision_at_top = THRESHOLD, swapped_labels_found(banking[:3000])
     check(
         at_least("Above the threshold", accuracy, 0.93, percent), at_least("Suspects", precision_at_top, 0.85, percent)
     )
-    check(*(at_least(f"{name}, beside TF-IDF", o[0], o[1], percent) for name, o in found.items()))
-    rows = ([name, percent(a), percent(b), f"{e:.3f}", duration(t), kept] for name, (a, b, e, t, kept) in found.items())
-    precision = "bfloat16, which this CPU has" if has_bfloat16(torch.device("cpu")) else "float32"
-    header = ["Trained on", "Accuracy", "TF-IDF's", "Calibration error", "Time", "Kept"]
     return [
-        METHOD.format(precision=precision),
-        table(header, *rows),
+        METHOD.format(precision=PRECISION),
+        scores_table(found),
         f"With 5% of the 3,000 rows' labels swapped at random, {percent(precision_at_top)} of as many top suspects of "
         f"`find_label_errors` are the swapped ones. For the 3,000 rows' model, `threshold_for(0.95)` on half of the "
         f"test rows is {threshold:.2f}. On the other half it answers {percent(coverage)}, of which "

@@ -35,7 +35,7 @@ class MeanOverAnswers(Callback):
         if not (self.training and (accumulations or world_size > 1)):
             return
         targets = learn.yb[0].as_subclass(torch.Tensor)
-        # As a fraction of a full step's places, it keeps the loss at a size that suits half precision.
+        # As a fraction of a full step's tokens, it keeps the loss at a size that suits half precision.
         n_rows = accumulations[0].n_acc if accumulations else learn.dl.bs
         weight = (targets != IGNORED).sum() / (n_rows * learn.dl.seq_len)
         if not weight:  # a row of padding, whose mean is NaN, and whose gradient is zero

@@ -22,7 +22,7 @@ from fastai_lmfast.data.control import StockControl, control_of
 # %% ../../nbs/callback/loop.ipynb #ff2cf4dc
 def _with_events(learn: Any, body: Callable[[], None], event: str, *args: Any, **kwargs: Any) -> None:
     with ExitStack() as stack:
-        for cb in sorted(learn.cbs.items, key=attrgetter("order")):  # the last is the outermost `do_`
+        for cb in sorted(learn.cbs.items, key=attrgetter("order")):  # the last one's `do_<event>` runs outermost
             if isinstance(cb, LoopCallback) and cb.run:
                 if around := getattr(type(cb), f"around_{event}", None):
                     stack.enter_context(around(cb))

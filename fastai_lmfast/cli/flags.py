@@ -69,9 +69,16 @@ def _flag(parser: Any, name: str, kind: Any, default: Any, help: str) -> None:
     )
 
 # %% ../../nbs/cli/flags.ipynb #9299e151
+def _json_object(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError("""must be JSON, such as '{"enable_thinking": false}'""") from None
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {"separator": _marker, "delimiter": _marker, "label_delim": _marker}
 _PARSERS |= {"header": _header, "fraction": _fractions, "answer_col": _column, "system_col": _column}
-_PARSERS |= {"template_kwargs": json.loads}
+_PARSERS |= {"template_kwargs": _json_object}
 _NOT_FLAGS = "rules", "vocab", "build_arguments"  # a command line can't hold these
 
 

@@ -21,7 +21,7 @@ from fastai_lmfast.errors import LMFastError
 # %% ../../nbs/common/manifest.ipynb #a7cbdb3d
 MANIFEST = "manifest.json"
 _FILE_NAME = re.compile(r"\w[\w.-]*")  # a manifest can't point outside its folder
-_LITTER = {".DS_Store", "Thumbs.db", ".ipynb_checkpoints"}
+_IGNORED_FILES = {".DS_Store", "Thumbs.db", ".ipynb_checkpoints"}
 
 # %% ../../nbs/common/manifest.ipynb #a69f7c62
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Format:
             return
         if not target.is_dir():
             raise self.error(f"{target} is a file, so a {self.kind} can't be written there. Choose another path.")
-        foreign = set(os.listdir(target)) - _LITTER
+        foreign = set(os.listdir(target)) - _IGNORED_FILES
         try:
             manifest = json.loads((target / MANIFEST).read_bytes())
             if manifest["format"] == self.name:

@@ -94,7 +94,7 @@ ROW_METHODS = "create_item", "do_item", "chunkify", "create_batch", "retain", "d
 
 
 @contextmanager
-def sparing_global_random() -> Iterator[None]:
+def preserving_global_rng() -> Iterator[None]:
     "A new stock loader draws a seed, which would shift the user's own random numbers."
     states = random.getstate(), np.random.get_state()
     try:
@@ -112,7 +112,7 @@ def random_states() -> list[Any]:
 @contextmanager
 def seeded(*seed_by: int) -> Iterator[None]:
     "A block whose random numbers on the CPU are decided by `seed_by`, and which shifts nobody else's."
-    with sparing_global_random(), torch.random.fork_rng([]):
+    with preserving_global_rng(), torch.random.fork_rng([]):
         for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
             set_seed(int(digest_of(seed_by), 16) % 2**32 if seed_by else 0)
         yield
@@ -132,7 +132,7 @@ class Part(NamedTuple):
     description: str  # how much it holds
 
 
-def read_past(batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
+def skip_batches(batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
     rest = (batch for batch in batches)
     deque(islice(rest, done), maxlen=0)
     return rest
@@ -152,7 +152,7 @@ class BatchLoader(HasCursor, TfmdDL):
         self.seed, self._cursor = resolve_seed(seed), Cursor()
         self._settings: Settings = get_settings()
         patch_new_learners()
-        with sparing_global_random():
+        with preserving_global_rng():
             super().__init__(dataset, **kwargs)
         self.rng = random.Random(self.seed)  # for the user's own `shuffle_fn` or `get_idxs`
 
@@ -184,7 +184,7 @@ class BatchLoader(HasCursor, TfmdDL):
 
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         if not self.can_jump:
-            return read_past(batches, done)
+            return skip_batches(batches, done)
         return (batch for batch in (batches if self.cursor.skip(done, len(self)) else ()))
 
     def on_window(self, schedule: Schedule, at: Window) -> "BatchLoader":
@@ -224,7 +224,7 @@ class BatchLoader(HasCursor, TfmdDL):
         # fastai would bind a bare method to the new loader.
         arguments = {name: partial(method) for name, method in self._replaced(*ROW_METHODS, "wif").items()}
         arguments |= {name: getattr(self, name) for name in ("bs", "after_item", "before_batch")}
-        with sparing_global_random():
+        with preserving_global_rng():
             loader = kind(dataset, do_setup=False, num_workers=self.fake_l.num_workers, **(arguments | kwargs))
         vars(loader).update(
             {name: arguments[name] for name in ("do_item", "chunkify") if name in arguments}

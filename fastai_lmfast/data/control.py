@@ -27,7 +27,7 @@ from fastcore.foundation import L
 
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.ranks import rank_and_world
-from fastai_lmfast.data.batch_loader import BatchLoader, Part, read_past, seeded, transform_name, transforms_in
+from fastai_lmfast.data.batch_loader import BatchLoader, Part, seeded, skip_batches, transform_name, transforms_in
 from fastai_lmfast.data.learner_patches import text_vocab
 from fastai_lmfast.data.sorted_dl import FastSortedDL
 from fastai_lmfast.data.store_dataset import StoreDataset
@@ -248,7 +248,7 @@ class StockControl:
 
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         "The next epoch without its first `done` batches. `batches` is this loader, in any wrappers."
-        return read_past(batches, done)
+        return skip_batches(batches, done)
 
 
 def control_of(dl: Any) -> BatchLoader | StockControl:

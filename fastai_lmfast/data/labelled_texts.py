@@ -180,7 +180,7 @@ class LabelledTexts:
 
     @cached_property
     def identity(self) -> str:
-        # Earlier releases dropped empty texts, and their runs know their data by the others.
+        # Only non-empty texts are hashed, to match the runs that earlier releases saved.
         store, positions = self.without_empty or (self.store, np.arange(len(self.store)))
         labels = (
             values.digest() if isinstance(values, OneHots) else tensor_digest(values)

@@ -30,8 +30,8 @@ from fastai_lmfast.data.batch_loader import (
     blank,
     draws_random_numbers,
     has_transforms,
+    preserving_global_rng,
     seeded,
-    sparing_global_random,
     transform_name,
     transforms_in,
 )
@@ -192,7 +192,7 @@ class FastLMDataLoader(BatchLoader):
             and (self.collate_fn or has_transforms(self.after_batch) or self.fallback_reason())
             and not self._is_empty
         ):
-            with torch.random.fork_rng([]), sparing_global_random():  # a resumed fit asks at another moment
+            with torch.random.fork_rng([]), preserving_global_rng():  # a resumed fit asks at another moment
                 self.one_batch()
         return self._n_inp or 1 + self.positions
 

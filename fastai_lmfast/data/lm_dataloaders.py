@@ -27,9 +27,9 @@ from fastai_lmfast.data.batch_loader import announce_fallback, draws_random_numb
 from fastai_lmfast.data.control import stores_of
 from fastai_lmfast.data.lm_dataloader import FastLMDataLoader
 from fastai_lmfast.data.options import (
+    DATALOADERS_KWARGS,
     FASTAI_NAMES,
     LM_LOADER_NAMES,
-    PAIR_NAMES,
     for_validation,
     loader_arguments,
 )
@@ -115,7 +115,8 @@ class LoaderPlan(NamedTuple):
         return lm_pair(train, valid, self.valid_pct, self.seed, **self.for_pair)
 
 
-_TEXT_NAMES = PAIR_NAMES | {"is_lm", "label_col", "label_delim", "y_block", "tok_text_col"}  # stock ignores labels too
+# Stock ignores a language model's labels too.
+_TEXT_NAMES = DATALOADERS_KWARGS | {"is_lm", "label_col", "label_delim", "y_block", "tok_text_col"}
 
 
 @delegates(lm_pair, build_options, reading_of, also=_TEXT_NAMES)
@@ -197,7 +198,7 @@ class FastLMDataLoaders(DataLoaders):
         return cls(*loaders, path=path, device=loaders[0].device)
 
     @classmethod
-    @delegates(lm_pair, also=PAIR_NAMES)
+    @delegates(lm_pair, also=DATALOADERS_KWARGS)
     def from_store(
         cls,
         train: TokenStore,
@@ -316,7 +317,7 @@ class FastLMDataLoaders(DataLoaders):
         return cls._of(loader_plan.loaders(*table_splits(file, reading, valid_col, loader_plan)), folder)
 
     @classmethod
-    @delegates(lm_pair, also=PAIR_NAMES)
+    @delegates(lm_pair, also=DATALOADERS_KWARGS)
     def from_dls(
         cls,
         dls: Any,  # Any stock language-model `DataLoaders`

@@ -26,7 +26,7 @@ FASTAI_NAMES = {
 FASTAI_NAMES |= {"drop_last", "pin_memory", "pin_memory_device", "persistent_workers", "timeout", "indexed", "wif"}
 FASTAI_NAMES |= {"after_item", "before_batch", "get_idxs", "shuffle_fn", "sample", "create_item", "create_batch"}
 FASTAI_NAMES |= {"create_batches", "do_batch", "retain"}
-PAIR_NAMES = FASTAI_NAMES | {"shuffle_train", "item_tfms"}  # for a training and a validation loader
+DATALOADERS_KWARGS = FASTAI_NAMES | {"shuffle_train", "item_tfms"}  # for a training and a validation loader
 BLOCK_NAMES = {"dl_type", "dl_kwargs", "n", "sort_func", "res", "lens", "cache", "wgts", "partial_n"}  # `dataloaders`'
 # What each kind of loader takes, and so what may have `val_` in front.
 SORTED_LOADER_NAMES = FASTAI_NAMES | {"bs", "shuffle", "seed", "n", "sort_func", "res"}

@@ -37,8 +37,8 @@ from fastai_lmfast.common.report import counted
 from fastai_lmfast.data.lm_dataloaders import FastLMDataLoaders, lm_pair
 from fastai_lmfast.data.options import (
     BLOCK_NAMES,
+    DATALOADERS_KWARGS,
     LM_LOADER_NAMES,
-    PAIR_NAMES,
     SORTED_LOADER_NAMES,
     check_for_validation,
     loader_arguments,
@@ -218,7 +218,7 @@ class FastTextDataLoaders(DataLoaders):
 
     @classmethod
     @spelt(_in_fastais_words)
-    @delegates(lm_pair, build_options, reading_of, but=_NOT_HERE, also=PAIR_NAMES | BLOCK_NAMES)
+    @delegates(lm_pair, build_options, reading_of, but=_NOT_HERE, also=DATALOADERS_KWARGS | BLOCK_NAMES)
     def from_folder(
         cls,
         path: StrPath,
@@ -256,7 +256,7 @@ class FastTextDataLoaders(DataLoaders):
 
     @classmethod
     @spelt(_in_fastais_words)
-    @delegates(lm_pair, build_options, reading_of, but=_NOT_HERE, also=PAIR_NAMES | BLOCK_NAMES)
+    @delegates(lm_pair, build_options, reading_of, but=_NOT_HERE, also=DATALOADERS_KWARGS | BLOCK_NAMES)
     def from_df(
         cls,
         df: Any,
@@ -303,7 +303,7 @@ class FastTextDataLoaders(DataLoaders):
         return cls.from_dblock(block, df, path, seed=seed, **for_loaders)
 
     @classmethod
-    @delegates(from_df.__func__, also=PAIR_NAMES | BLOCK_NAMES)  # type: ignore[attr-defined]
+    @delegates(from_df.__func__, also=DATALOADERS_KWARGS | BLOCK_NAMES)  # type: ignore[attr-defined]
     def from_csv(
         cls,
         path: StrPath,

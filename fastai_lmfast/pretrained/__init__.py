@@ -1,1 +1,1 @@
-"""Pretrained transformers."""
+"""Pretrained transformers: loading, adapters and classification heads."""

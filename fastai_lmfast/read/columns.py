@@ -33,7 +33,7 @@ def wanted_columns(text_col: Any, name: str = "text_col") -> list[Column]:
 
 
 def loose(name: object) -> str:
-    "`name` without what people type differently."
+    "`name` without case, spaces or underscores."
     return "".join(str(name).casefold().replace("_", " ").split())
 
 

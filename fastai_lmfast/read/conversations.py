@@ -17,6 +17,7 @@ from functools import lru_cache
 from itertools import chain
 from typing import Annotated, Any, NamedTuple, cast
 
+import numpy as np
 import xxhash
 
 from fastai_lmfast.common.arguments import arguments_for, option
@@ -31,12 +32,13 @@ from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source, without_half_pairs
 
 # %% ../../nbs/read/conversations.ipynb #7859e2f1
-# Each part of a record, and of a turn, with the keys that it may have. The first key that has a value wins.
+# Each part of a record, and of a turn, with the keys that it may have. Most take the first that has a value.
 RECORD_KEYS = {
     "messages": ("messages", "conversations", "conversation"),
     "question": ("prompt", "instruction"),
     "context": ("input", "context"),
     "answer": ("completion", "output", "response"),
+    "reasoning": ("reasoning_content",),
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
@@ -68,12 +70,23 @@ def _keys_by_part(keys: tuple[Any, ...], is_turn: bool) -> dict[str, list[Any]]:
     return {part: candidates for part, candidates in parts.items() if candidates}
 
 
+def _joined(texts: list[str]) -> str:
+    "`texts` as paragraphs, without any that is part of another."
+    texts = list(dict.fromkeys(texts))
+    return "\n\n".join(text for text in texts if sum(text in other for other in texts) == 1)
+
+
 def _parts_of(given: Mapping[Any, Any], is_turn: bool = False) -> dict[str, Any]:
     "The value of each part that `given` has a key for."
-    return {
-        part: next((given[key] for key in keys if given[key] not in (None, "")), given[keys[0]])
-        for part, keys in _keys_by_part(tuple(given), is_turn).items()
-    }
+    parts = {}
+    for part, keys in _keys_by_part(tuple(given), is_turn).items():
+        values = [given[key] for key in keys if given[key] not in (None, "")]
+        parts[part] = values[0] if values else given[keys[0]]
+        if part in ("question", "context") and values[1:] and all(isinstance(value, str) for value in values):
+            parts[part] = _joined(values[::-1] if part == "question" else values)  # an `instruction` comes first
+            if part == "question" and values[1] in values[0] and values[1] != values[0]:
+                parts["is_formatted"] = True  # the `prompt` was made of the other columns
+    return parts
 
 
 def has_layout(record: Any) -> bool:
@@ -86,10 +99,18 @@ _TEXT_PARTS = "text", "input_text", "output_text"
 _OTHER_PARTS = re.compile(r"(input_)?(image|audio|video|file|document)(_url)?|tool_(use|result)|thinking")
 
 
+_STRING_OR_GAP = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|(?<=\})\s+(?=\{)""")
+
+
+def _from_numpy(cell: str) -> Any:
+    "An array of objects as pandas saves it, without commas."
+    return ast.literal_eval(_STRING_OR_GAP.sub(lambda match: match[1] or ", ", cell))
+
+
 def _parsed(cell: Any) -> Any:
     "A table's cell may hold a list or an object as JSON, or as Python would write it."
     if isinstance(cell, str) and re.match(r"\s*(\[\s*[\[\]{]|\{)", cell):
-        for parse in json.loads, ast.literal_eval:
+        for parse in json.loads, ast.literal_eval, _from_numpy:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError):
                 return parse(cell)
     return cell
@@ -97,7 +118,7 @@ def _parsed(cell: Any) -> Any:
 
 def _text(cell: Any, part_types: tuple[str | None, ...] = _TEXT_PARTS) -> str:
     "A content as text. A list is a turn's parts only if each has one of the `part_types`."
-    if isinstance(cell, list) and all(isinstance(part, dict) for part in cell):
+    if isinstance(cell, list) and cell and all(isinstance(part, dict) for part in cell):
         if other := next((part["type"] for part in cell if _OTHER_PARTS.fullmatch(str(part.get("type")))), None):
             raise Unreadable(f"a turn has a part that isn't text, but {other}")
         if all(isinstance(part.get("text"), str) and part.get("type") in part_types for part in cell):
@@ -118,7 +139,7 @@ def _tool_call(given: Any) -> dict[str, Any]:
     function = _parsed(given.get("function") or given) if isinstance(given, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
         raise Unreadable(f"a tool call must have a name and arguments, but one is {repr(given)[:60]}")
-    arguments = _parsed(function.get("arguments") or function.get("parameters") or {})
+    arguments = _parsed(next(filter(None, map(function.get, ["arguments", "parameters", "args", "input"])), {}))
     call_id = {"id": given["id"]} if given.get("id") else {}
     return {**call_id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
@@ -144,7 +165,8 @@ def turn_in(given: Any) -> Turn:
         raise Unreadable(f"the role {parts['role']!r} is unknown; the roles are system, user, assistant and tool")
     if role == "function_call":  # ShareGPT's, whose content is the call
         role, parts["tool_calls"] = "assistant", parts.pop("content", None)
-    turn: Turn = {"role": role, "content": _text(parts.get("content"), (*_TEXT_PARTS, None))}
+    content = None if parts.get("content") == [] and parts.get("tool_calls") else parts.get("content")
+    turn: Turn = {"role": role, "content": _text(content, (*_TEXT_PARTS, None))}
     if reasoning := _text(parts.get("reasoning_content")):
         turn["reasoning_content"] = reasoning
     if calls := _parsed(parts.get("tool_calls")):
@@ -165,12 +187,16 @@ def turn_in(given: Any) -> Turn:
 def _is_turn(given: Any) -> bool:
     "Whether a cell's item is a turn, and not data that happens to have a `from`."
     parts = _parts_of(given, is_turn=True) if isinstance(given, dict) else {}
-    return str(parts.get("role")).strip().lower() in _ROLES and len(given) > 1 and (len(parts) > 1 or "role" in given)
+    if str(parts.get("role")).strip().lower() not in _ROLES:
+        return False
+    return len(parts) > 1 or ("role" in given and bool(given.keys() - _ABOUT_A_TURN - {"role"}))
 
 
 def _turns(cell: Any, role: str) -> list[Turn]:
     "A cell that holds a list of turns, or a text, which is one turn of `role`."
     listed = _parsed(cell)
+    if _is_turn(listed) and "content" in listed:
+        listed = [listed]
     if isinstance(listed, list) and listed and all(map(_is_turn, listed)):
         return list(map(turn_in, listed))
     return [{"role": role, "content": _text(cell)}]
@@ -276,7 +302,7 @@ def _asked(parts: Mapping[str, Any]) -> list[Turn]:
     turns, context = _turns(parts["question"], "user"), _text(parts.get("context"))
     question = turns[-1]["content"]
     # A `prompt` that was formatted from the other columns has the context already.
-    if context.strip() and not (len(context) > 20 and context in question):
+    if context.strip() and not ((parts.get("is_formatted") or len(context) > 20) and context in question):
         turns[-1]["content"] = f"{question}\n\n{context}" if question else context
     return turns
 
@@ -284,12 +310,26 @@ def _asked(parts: Mapping[str, Any]) -> list[Turn]:
 def _learned(turns: list[Turn], prompt: range, train_on: str) -> list[int]:
     "The turns to learn. Those in `prompt` are part of a question."
     weights = [turn.pop("weight", None) for turn in turns]
-    has_text = [bool(turn["content"].strip() or "tool_calls" in turn) for turn in turns]
+    has_text = [bool(turn["content"].rpartition("</think>")[2].strip() or "tool_calls" in turn) for turn in turns]
     is_answer = [turn["role"] == "assistant" for turn in turns]
     by_default = [train_on == "all" or (is_answer[i] and i not in prompt) for i in range(len(turns))]
     learned = [i for i, weight in enumerate(weights) if has_text[i] and (by_default[i] if weight is None else weight)]
     answers = [i for i in learned if is_answer[i]]
     return answers[-1:] if train_on == "last" or not answers else learned
+
+
+def _answer(parts: Mapping[str, Any], asked: list[Turn]) -> list[Turn]:
+    "The turns of a record's answer. In preference data they repeat the question."
+    turns = _turns(parts["answer"], "assistant")
+    if reasoning := _text(parts.get("reasoning")):
+        turns[-1].setdefault("reasoning_content", reasoning)
+    return turns[len(asked) :] if turns[: len(asked)] == asked else turns
+
+
+def _is_marked_bad(record: Mapping[Any, Any], parts: Mapping[str, Any]) -> bool:
+    "A 0 may be a class. It marks a bad example only beside a `completion`, as in TRL's unpaired preferences."
+    mark = str(parts.get("is_good")).lower()
+    return mark == "false" or (mark in ("0", "0.0") and "completion" in map(loose, record))
 
 
 def conversation_in(record: Any, options: ChatOptions, has_arrow_nulls: bool = False) -> Conversation | None:
@@ -301,18 +341,21 @@ def conversation_in(record: Any, options: ChatOptions, has_arrow_nulls: bool = F
         has = f"the keys {', '.join(map(repr, record))}" if isinstance(record, dict) else "no keys"
         raise Unreadable(
             f"the record has {has}, and not messages, conversations, prompt with completion, or instruction with "
-            f"output; name a question and an answer with {option('prompt_col')} and {option('answer_col')}"
+            f"output; name a question and an answer with {option('prompt_col')} and {option('answer_col')}, or "
+            "rename a column of turns to messages"
         )
     parts = _chosen_parts(record, options)
-    if str(parts.get("is_good")).lower() == "false":
+    if _is_marked_bad(record, parts):
         return None
     if has_arrow_nulls:
         parts = {part: _without_nulls(cell) for part, cell in parts.items()}
     before, asked = _history(parts.get("history")), []
     if parts.get("messages") in (None, "") and {"question", "answer"} <= set(parts):
-        asked, rest = _asked(parts), _turns(parts["answer"], "assistant")
+        rest = _answer(parts, asked := _asked(parts))
     elif isinstance(listed := _parsed(parts["messages"]) or [], list):
         rest = list(map(turn_in, listed))
+        if rest and rest[-1]["role"] != "assistant" and parts.get("answer") not in (None, ""):
+            rest += _answer(parts, rest)
     else:
         raise Unreadable(f"the messages must be a list of turns, not {repr(listed)[:60]}")
     system = _text(parts.get("system"))
@@ -335,7 +378,6 @@ class Conversations(Source):
             if given and all(isinstance(item, str | os.PathLike) for item in given):  # a conversation is never a str
                 given = open_files(given, reading)
         self._source = cast(Files | Items, given if isinstance(given, Source) else open_source(given, reading))
-        self._is_from_arrow |= getattr(self._source, "is_frame", False)  # as one from `read_parquet` is
         super().__init__(self._source.name, reading)
 
     def raw_records(self) -> Iterator[tuple[int, Any]]:
@@ -351,6 +393,8 @@ class Conversations(Source):
         self.notes = source.notes
         for origin, record in self.raw_records():
             is_parquet = isinstance(source, Files) and source.formats[origin >> FILE_SHIFT] == "parquet"
+            # In a DataFrame from `read_parquet`, a list is an array.
+            is_parquet |= isinstance(record, dict) and any(isinstance(cell, np.ndarray) for cell in record.values())
             try:
                 conversation = conversation_in(plain(record), self.options, is_parquet or self._is_from_arrow)
             except Unreadable as e:

@@ -144,7 +144,7 @@ def _non_ascii_lines(sample: bytes) -> Iterator[bytes]:
 
 def _encoding_of(sample: bytes, given: str | None, where: str, note: Note) -> str:
     is_utf8 = _is_mostly_utf8(sample)
-    if is_utf8 and not given and not _is_binary(sample):  # as nearly always; asking would take longer than tokenising
+    if is_utf8 and not given and not _is_binary(sample):  # as nearly always; chardet would take longer than tokenising
         return "utf-8-sig"
     # Text may well start with "BM" or "MZ", which `chardet` takes for a picture's or a program's signature.
     # And a few accents would drown in plain lines.

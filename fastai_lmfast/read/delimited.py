@@ -104,14 +104,18 @@ class Parser:
     def _rows(self, lines: _Lines, where: object, note: Note) -> Iterator[Row]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ARTICLE))  # the module has one limit for the whole process
         mark, number, width = self.dialect.quotechar or '"', 1, 0
-        doubts_marks = self.is_tsv and self.delimiter == "\t" and not self.dialect.quotechar
+        quotes_may_be_text = self.is_tsv and self.delimiter == "\t" and not self.dialect.quotechar
         # The other kinds of quoting would turn cells into numbers.
         quoting: Any = csv.QUOTE_NONE if self.dialect.quoting == csv.QUOTE_NONE else csv.QUOTE_MINIMAL
         options: dict[str, Any] = {"delimiter": self.delimiter, "quotechar": mark, "skipinitialspace": self.is_spaced}
         while True:
             try:
                 for cells in csv.reader(lines, quoting=quoting, strict=True, **options):
-                    if doubts_marks and len(lines.taken) > 1 and _joins_whole_rows(lines.taken, width or len(cells)):
+                    if (
+                        quotes_may_be_text
+                        and len(lines.taken) > 1
+                        and _joins_whole_rows(lines.taken, width or len(cells))
+                    ):
                         break
                     if len(cells) > 1 or (cells and cells[0].strip()) or mark in lines.taken[0]:
                         yield number, cells
@@ -122,7 +126,7 @@ class Parser:
                     return
             except csv.Error:
                 check_length(sum(map(len, lines.taken)), partial("{}, line {:,}".format, where, number))
-                if lines.has_ended and not doubts_marks:
+                if lines.has_ended and not quotes_may_be_text:
                     raise SourceError(
                         f"{where}, line {number:,}: a quotation mark is never closed. Fix the row, or pass "
                         f"{option('quoting', csv.QUOTE_NONE)} if the file was written without quoting."
@@ -180,7 +184,7 @@ def _table_header(rows: list[Row], delimiter: str) -> Row | None:
 
 # %% ../../nbs/read/delimited.ipynb #845a25f2
 class _Layout(NamedTuple):
-    "A reading of the file's start. The best sorts first."
+    "A candidate delimiter and header. The best sorts first."
 
     misfit: float  # the fraction of the rows that aren't as wide as the header
     header_line: int

@@ -66,7 +66,7 @@ def _labels_in(cell: Any, delimiter: str | None) -> list[str]:
         return [label for part in cell for label in _labels_in(part, None)]
     text = "" if cell is None or cell != cell else str(cell)
     labels = filter(None, map(str.strip, text.split(delimiter) if delimiter else [text]))
-    return [re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in labels]  # a gap turns a column's 1 into 1.0
+    return [re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in labels]  # a missing value turns a column's 1 into 1.0
 
 
 def in_one_spelling(rows: Sequence[list[str]], known: Sequence[str] = ()) -> list[list[str]]:

@@ -15,7 +15,14 @@ from typing import Any
 from fastai.callback.core import event
 
 from fastai_lmfast.common.fingerprint import names_used, variables_of
-from fastai_lmfast.resume.user_code import Writes, arguments_of, is_users, methods_of, names_in_steps, user_fingerprint
+from fastai_lmfast.resume.user_code import (
+    Writes,
+    arguments_of,
+    is_users,
+    methods_of,
+    names_in_instructions,
+    user_fingerprint,
+)
 
 # %% ../../nbs/resume/callbacks.ipynb #c8234224
 HARMLESS = {
@@ -84,7 +91,7 @@ def steers(cb: Any) -> bool:
     steps = [step for _, method in methods for step in dis.get_instructions(method)]
     # `ReduceLROnPlateau` assigns to an item of the optimizer's `hypers`.
     sets_hypers = "hypers" in names and any(step.opname == "STORE_SUBSCR" for step in steps)
-    assigned = set(names_in_steps(steps, "STORE_ATTR"))
+    assigned = set(names_in_instructions(steps, "STORE_ATTR"))
     return sets_hypers or bool(assigned & {"data", "grad", "dl", "loss_func"}) or any(map(_STEERING.fullmatch, names))
 
 # %% ../../nbs/resume/callbacks.ipynb #fc84c3dc

@@ -19,6 +19,7 @@ from fastai_lmfast.resume.differences import UNTRAINED, differences
 class Decision(NamedTuple):
     "What a fit is to do."
 
+    # `skip` is for a fit that is finished on disk, and `pass` for one that this Learner ran before an interruption.
     action: Literal["train", "resume", "skip", "pass", "refuse"]
     fits: list[Signature]  # the run up to and with this fit
     changes: Sequence[str] = ()  # how it differs from the recorded fit that it supersedes
@@ -30,7 +31,7 @@ def _without_start(fit: Signature) -> Signature:
 # %% ../../nbs/resume/history.ipynb #db79d934
 @dataclass
 class History:
-    "The fits that one Learner has sent to the folder `path`."
+    "The fits that one Learner has checkpointed in the folder `path`."
 
     path: Path
     fits: list[Signature] = field(default_factory=list)
@@ -44,12 +45,12 @@ class History:
         return is_untrained and not differences(self.fits[stage], _without_start(fit), is_finished=False)
 
     def decide(
-        self, fit: Signature, record: Mapping[str, Any], resume: bool = True, is_as_left: bool = True
+        self, fit: Signature, record: Mapping[str, Any], resume: bool = True, weights_unchanged: bool = True
     ) -> Decision:
-        "What to do about `fit`, given the folder's `record`. `is_as_left` says that the weights haven't changed since."
+        "What to do about `fit`, given the folder's `record`."
         last = len(self.fits) - 1
         is_again = self.ending != "finished" and self._repeats(fit, last)
-        if self.ending == "interrupted" and is_as_left and not is_again:
+        if self.ending == "interrupted" and weights_unchanged and not is_again:
             for earlier in range(last):
                 if earlier not in self._passed and self._repeats(fit, earlier):
                     return Decision("pass", self.fits[: earlier + 1])

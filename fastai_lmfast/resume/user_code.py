@@ -48,7 +48,7 @@ def _lines(code: CodeType) -> Iterator[list[dis.Instruction]]:
         yield from lines.values()
 
 
-def names_in_steps(steps: list[dis.Instruction], *opnames: str) -> list[str]:
+def names_in_instructions(steps: list[dis.Instruction], *opnames: str) -> list[str]:
     "The names that those `steps` use whose operation starts with one of `opnames`."
     arguments = [step.argval for step in steps if step.opname.startswith(opnames) and step.opcode not in dis.hasconst]
     # From Python 3.13, one instruction may load two variables.
@@ -65,8 +65,8 @@ class Writes:
 
     def add(self, code: CodeType) -> None:
         for steps in _lines(code):
-            self.assigned |= set(names_in_steps(steps, "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"))
-            loaded = names_in_steps(steps, "LOAD")
+            self.assigned |= set(names_in_instructions(steps, "STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF"))
+            loaded = names_in_instructions(steps, "LOAD")
             if any(step.opname == "STORE_SUBSCR" for step in steps):
                 self.mutated |= set(loaded)
             self.mutated.update(*(loaded[:i] for i, name in enumerate(loaded) if name in _MUTATORS))
@@ -99,7 +99,7 @@ def _set_by_constructor(constructor: FunctionType) -> tuple[set[str], set[str]]:
     parameters = set(code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount])
     from_parameters, from_clock = set(parameters), set()  # `store_attr` keeps each parameter under its own name
     for steps in _lines(code):
-        loaded, stored = names_in_steps(steps, "LOAD"), set(names_in_steps(steps, "STORE_ATTR"))
+        loaded, stored = names_in_instructions(steps, "LOAD"), set(names_in_instructions(steps, "STORE_ATTR"))
         if any(map(_CLOCKS.fullmatch, set(loaded) - parameters)):
             from_clock |= stored - parameters
         elif parameters.intersection(loaded):

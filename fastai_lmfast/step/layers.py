@@ -76,7 +76,7 @@ class FastLayers:
         self._lstms = list(filter(is_plain_lstm, on_cpu))
         linears = [m for m in on_cpu if type(m) is nn.Linear or is_class(m, "transformers", "Conv1D")]
         self._linears = linears if bfloat16 or prefers_onednn() else []
-        self._has_plain_attention = bfloat16 and hasattr(model, "config") and bool(on_cpu)
+        self._patches_attention = bfloat16 and hasattr(model, "config") and bool(on_cpu)
 
     def _linear(self, layer: Any, input: torch.Tensor) -> torch.Tensor:
         weight = layer.weight
@@ -108,7 +108,7 @@ class FastLayers:
                 patches.enter_context(Patch(layer, "forward", fused_gelu))
             for layer in self._linears:
                 patches.enter_context(Patch(layer, "forward", partial(self._linear, layer)))
-            if self._has_plain_attention:
+            if self._patches_attention:
                 fused = F.scaled_dot_product_attention
                 patches.enter_context(Patch(F, "scaled_dot_product_attention", partial(attention, fused)))
             yield

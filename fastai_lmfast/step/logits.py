@@ -47,7 +47,7 @@ class Logits:
 
     @property
     def is_current(self) -> bool:
-        "Whether the head would still give the same."
+        "Whether the head's weights and input are unchanged."
         return not self.is_stale and self._versions == self._weight_versions()
 
     def can_fuse_with(self, *targets: torch.Tensor) -> bool:
@@ -105,7 +105,7 @@ class LazyLogits(torch.Tensor):
         )
 
     def as_subclass(self, cls: Any) -> Any:
-        return real_logits(self).as_subclass(cls)  # torch lets no subclass hear of this call
+        return real_logits(self).as_subclass(cls)  # this call bypasses `__torch_function__`
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

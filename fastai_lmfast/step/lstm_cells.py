@@ -139,7 +139,7 @@ def _backward_step(
     gates: Array,
     cells: Array,
     grad_gates: Array,  # Gets step `t` of the gradient before the activations. It may be `gates`
-    grad_bias: Array,  # has that added
+    grad_bias: Array,  # accumulates that gradient
     scratch: Array,
 ) -> None:
     n = cells.shape[2]

@@ -29,7 +29,7 @@ MIN_MULTIPLICATIONS = 1 << 21  # a smaller product takes less time than oneDNN n
 
 
 def _takes_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    "Whether `F.linear(x, weight)` is quicker by oneDNN. A few rows only wait for the memory."
+    "Whether `F.linear(x, weight)` is quicker by oneDNN. With few rows, a product is memory-bound."
     if not (prefers_onednn() and x.is_cpu and x.dtype == weight.dtype == torch.float32):
         return False
     is_large = x.numel() * len(weight) >= MIN_MULTIPLICATIONS and x.numel() >= 8 * x.shape[-1]
@@ -42,7 +42,7 @@ def _by_onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None 
 
 # %% ../../nbs/step/products.ipynb #d5dbafd1
 def blocks(matrix: torch.Tensor) -> list[slice]:
-    "On a CPU, so few rows at a time that several passes over them stay in the cache."
+    "Slices of rows that fit a CPU's cache; one slice on a GPU."
     size = max(1, (1 << 19) // matrix.shape[1] if matrix.is_cpu else len(matrix))
     return [slice(start, start + size) for start in range(0, len(matrix), size)]
 

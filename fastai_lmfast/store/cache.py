@@ -54,7 +54,7 @@ class StoreCache:
     root: Path
 
     def __post_init__(self) -> None:
-        # Tokens decode to the text. A folder that the user has named may be meant for sharing, so it follows the umask.
+        # Tokens reveal the text, so the default folder is private. One that the user has named follows the umask.
         if self.root == default_cache_dir():
             with suppress(OSError):  # whoever writes there reports it
                 self.root.mkdir(parents=True, exist_ok=True)
@@ -84,7 +84,7 @@ class StoreCache:
 
     @contextmanager
     def building(self, key: str) -> Iterator[None]:
-        "Wait until no other process is building `key`, and keep the others waiting. A killed holder lets go."
+        "Wait until no other process is building `key`, and keep the others waiting. A killed process frees the lock."
         lock = self.build_file(key, "lock")  # filelock makes its folder
         with ExitStack() as stack:
             # A parent's build may be waiting for this very process. Building twice is safe, and a deadlock is not.

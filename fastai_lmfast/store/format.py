@@ -32,7 +32,7 @@ CHUNK = 1 << 20  # elements of a large array that are worked on at once
 
 
 def ids_key(ids: Any) -> int:
-    "The key of an article that came as ids."
+    "The 64-bit hash of a text that came as token ids."
     state = xxhash.xxh3_64()
     for start in range(0, len(ids), CHUNK):
         state.update(np.ascontiguousarray(ids[start : start + CHUNK], "<i8").data)

@@ -20,7 +20,7 @@ IGNORED = -100  # torch's target for a place where nothing is learned
 
 
 def best_fit(lengths: list[int], width: int) -> Array:
-    "The row of each of the falling `lengths`."
+    "Best-fit-decreasing bin packing: a row for each of the descending `lengths`."
     rows_with: dict[int, list[int]] = {}  # by the room that is left in them
     rooms: list[int] = []  # the keys of `rows_with`, in order
     rows, n_rows = [], 0

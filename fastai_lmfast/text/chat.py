@@ -202,7 +202,7 @@ class Template:
 
     def _start_of(self, rendering: Rendering, i: int, calls: list[int]) -> int:
         "Where a model would begin to write turn `i`."
-        turns, text, (low, high) = rendering.turns, rendering.text, rendering.room_for(i)
+        turns, text, (low, high) = rendering.turns, rendering.text, rendering.span_between_neighbours(i)
         reasoning = reasoning_and_body(turns[i])[0]
         parts = [at for at in [text.find(reasoning, low, high) if reasoning else -1, *calls[:1]] if at >= 0]
         first = min([*parts, rendering.contents.get(i, (high, high))[0]])
@@ -215,7 +215,7 @@ class Template:
 
     def _end_of(self, rendering: Rendering, i: int, calls: list[int]) -> tuple[int, str]:
         "Where turn `i` ends, and any token that has to be added there."
-        text, (low, high) = rendering.text, rendering.room_for(i)
+        text, (low, high) = rendering.text, rendering.span_between_neighbours(i)
         ending = self._call_ending if calls else self._answer_ending
         position = max(calls[-1] if calls else low, rendering.contents.get(i, (0, 0))[1])
         after_space = high - len(text[position:high].lstrip()) if text[position : position + 1].isspace() else position

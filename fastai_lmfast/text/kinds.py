@@ -58,7 +58,7 @@ def saved_spec(
     return (Fastai1Spec if spec["fastai"] == 1 else _KINDS.get(spec["kind"], CustomSpec))(spec, files, tok, rules)
 
 # %% ../../nbs/text/kinds.ipynb #afd2c11b
-def rebound(tok_spec: TokenizerSpec, tok: Any, rules: Any) -> TokenizerSpec:
+def with_overrides(tok_spec: TokenizerSpec, tok: Any, rules: Any) -> TokenizerSpec:
     "`tok_spec` with `tok` or `rules`, where given, in place of its own."
     given = spec_of(tok, rules)
     if isinstance(tok_spec, NoSpec):  # no rules were recorded, so the defaults apply

@@ -19,7 +19,7 @@ from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.blobs import Blob
 from fastai_lmfast.common.manifest import Format
 from fastai_lmfast.text.huggingface_spec import HuggingFaceEngine, is_huggingface
-from fastai_lmfast.text.kinds import rebound, saved_spec, spec_of
+from fastai_lmfast.text.kinds import saved_spec, spec_of, with_overrides
 from fastai_lmfast.text.spec import HF_FILE, HF_SETTINGS, NO_SPEC, SMALL_TEXT, SPM_FILE, Engine, TokenizerSpec
 from fastai_lmfast.text.tokenized import Tokenized, utf8, vocab_index
 
@@ -100,7 +100,7 @@ class Preprocessor:
 
     def bind(self, tok: Any = None, rules: Any = None) -> "Preprocessor":
         "A copy with your own tokenizer or rules put back."
-        return Preprocessor(self.vocab, rebound(self.tok_spec, tok, rules))
+        return Preprocessor(self.vocab, with_overrides(self.tok_spec, tok, rules))
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain data, which `Checkpoint` can read in an export.

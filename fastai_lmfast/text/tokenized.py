@@ -37,7 +37,7 @@ def unpack(packed: bytes) -> list[bytes]:
 
 # %% ../../nbs/text/tokenized.ipynb #53c2e45d
 def numbered_tokens(articles: Iterable[Iterable[str]]) -> tuple[list[str], Array, Array]:
-    "The distinct tokens of `articles`, the number of each occurrence, and each article's length."
+    "The distinct tokens of `articles`, each occurrence's index into them, and each article's length."
     index: dict[str, int] = defaultdict(count().__next__)  # numbers a new token without running any Python
     numbers, ends = array.array("i"), [0]
     for article in articles:

@@ -82,7 +82,8 @@ def _holds_conversations(source: Files | Items, start: Start) -> bool:
     with suppress(SourceError):  # the reader of plain text will explain it better
         record = next((plain(record) for _, record in Conversations(source, source.reading).raw_records()), None)
     if not isinstance(record, dict):
-        return is_conversation(record)
+        is_pair = isinstance(record, list) and len(record) == 2 and isinstance(source, Items)
+        return is_pair or is_conversation(record)
     return has_layout(record) and (start.kind == "causal" or "text" not in map(loose, record))
 
 

@@ -124,8 +124,44 @@ def test_what_is_learned_follows_train_on_and_each_turns_weight():
 def test_records_without_an_answer_and_bad_examples_are_skipped_and_counted():
     good = {"prompt": "Two?", "completion": "2"}
     with pytest.warns(UserWarning, match=r"2 records.*answer"):
-        assert answers([good, turns("Hi"), good | {"completion": " "}]) == ["2</turn>"]
+        assert answers([good, turns("Hi"), good | {"completion": "<think>Hm</think> "}]) == ["2</turn>"]
     with pytest.warns(UserWarning, match=r"1 record.*bad"):
-        assert answers([good | {"label": True}, {"prompt": "Two?", "completion": "3", "label": False}]) == ["2</turn>"]
+        assert answers([good | {"label": True}, {"prompt": "Two?", "completion": "3", "label": 0}]) == ["2</turn>"]
     with pytest.raises(SourceError, match="no conversation"):
         loaders([turns("Hi")])
+
+
+@pytest.mark.parametrize(
+    ("record", "contents"),
+    [
+        (
+            {"instruction": "Say", "input": "Who?", "context": "Ann did", "output": "Ann"},
+            ["Say\n\nWho?\n\nAnn did", "Ann"],
+        ),
+        ({"instruction": "Translate", "prompt": "oui", "response": "yes"}, ["Translate\n\noui", "yes"]),
+        (
+            {"instruction": "Translate", "input": "oui", "prompt": "# Translate oui #", "output": "yes"},
+            ["# Translate oui #", "yes"],
+        ),
+        ({"messages": turns("One?", "1", "Two?"), "response": "2"}, ["One?", "1", "Two?", "2"]),
+        ({"prompt": "One?", "completion": turns("One?", "1")}, ["One?", "1"]),
+        ({"prompt": "One?", "completion": {"role": "assistant", "content": "1"}}, ["One?", "1"]),
+        ({"prompt": "Names?", "completion": []}, ["Names?", "[]"]),
+        ({"prompt": "Who?", "completion": {"name": "Ann", "age": None}}, ["Who?", '{"name": "Ann", "age": null}']),
+        (
+            {"prompt": "Who?", "completion": [{"name": "Ann", "role": "user"}]},
+            ["Who?", '[{"name": "Ann", "role": "user"}]'],
+        ),
+    ],
+)
+def test_every_part_of_a_record_is_read_once(record, contents):
+    assert texts([record]) == texts(pd.DataFrame([record])) == texts([turns(*contents)])
+
+
+def test_turns_that_pandas_saved_as_an_array_and_other_names_for_arguments():
+    chat = turns("Is {a} {b}?", "Yes.", "And?", "No.")
+    pd.DataFrame({"messages": [chat]}).to_parquet("t.parquet")
+    pd.read_parquet("t.parquet").to_csv("t.csv", index=False)
+    assert rows("t.csv") == rows([chat])
+    call = {"role": "assistant", "tool_calls": [{"name": "tide", "args": {"pier": "north"}}]}
+    assert answers([[*turns("Go"), call]], TOOLS) == ['CALL tide {"pier": "north"}</turn>']
