@@ -73,7 +73,7 @@ def _json_object(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        raise argparse.ArgumentTypeError("""must be JSON, such as '{"enable_thinking": false}'""") from None
+        raise ArgumentTypeError("""must be JSON, such as '{"enable_thinking": false}'""") from None
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {"separator": _marker, "delimiter": _marker, "label_delim": _marker}

@@ -85,7 +85,7 @@ def is_fused_quicker(layer: Any, input: torch.Tensor, dtype: torch.dtype, n_batc
         return False
     if is_frozen:
         return bool(width >= 144 * n_threads)
-    return n_threads <= 2 and len(input) >= 32 and bool(width <= 512)  # a wide one is at the peak already
+    return n_threads <= 2 and len(input) >= 48 and bool(width <= 512)  # a wide one is at the peak already
 
 
 def fused_lstm(layer: Any, cast_w_input: torch.Tensor, input: Any, hx: Any = None) -> Any:
