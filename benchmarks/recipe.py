@@ -71,11 +71,12 @@ def job(is_ours):
         config = fa.awd_lstm_clas_config | SMALL
         learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, config=config, drop_mult=0.5, metrics=fa.accuracy, **model)
         fit(FITS[1], learn.load_encoder("encoder"), 3, 1e-2)
+        valid_accuracy = None if n_steps else learn.recorder.values[-1][-1]
         with phase("Labelling 2,000 new reviews"), learn.no_bar():
             probs, _ = learn.get_preds(dl=dls.test_dl(list(test.text)))
     if not n_steps:
         scores["The language model's perplexity"] = lm.recorder.values[-1][-1]
-        scores["Accuracy on the validation rows"] = learn.recorder.values[-1][-1]
+        scores["Accuracy on the validation rows"] = valid_accuracy
         scores["Accuracy on the new reviews"] = float(np.mean(np.array(dls.vocab[1])[probs.argmax(1)] == test.label))
     return phase, n_tokens, scores
 
