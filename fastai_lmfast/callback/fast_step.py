@@ -14,6 +14,7 @@ from typing import Any, Literal, cast
 import torch
 from fastai.callback.core import Callback, GatherPredsCallback
 from fastai.callback.fp16 import NonNativeMixedPrecision
+from fastai.callback.rnn import RNNRegularizer
 from fastai.losses import BaseLoss, CrossEntropyLossFlat, LabelSmoothingCrossEntropy, LabelSmoothingCrossEntropyFlat
 from fastai.optimizer import Optimizer, adam_step, average_grad, average_sqr_grad, step_stat, weight_decay
 from fastai.text.data import SortedDL
@@ -34,6 +35,7 @@ from fastai_lmfast.step.embedding import accumulating
 from fastai_lmfast.step.layers import FastLayers
 from fastai_lmfast.step.logits import LazyLogits, Logits, head_of, real_logits
 from fastai_lmfast.step.loss import CrossEntropy, Fusion
+from fastai_lmfast.step.regularization import activation_penalty
 from fastai_lmfast.stream.feed import each_tensor
 
 # %% ../../nbs/callback/fast_step.ipynb #0642d389
@@ -186,6 +188,15 @@ class FastStep(LoopCallback, FitCallback):
         loss_of = partial(logits.fused_loss, targets[0], notes_argmax=not (self.training or fusion.drops_ignored))
         return self._cuda.with_softmax(loss_of, fusion).float()  # as fastai's flat losses are, even in float64
 
+    def _regularize(self, patches: ExitStack, regularizer: RNNRegularizer) -> None:
+        "The `after_loss` of `regularizer`."
+        patches.close()
+        dropped, raw = self.learn.rnn.out, self.learn.rnn.raw_out
+        if all(x.is_cpu and x.ndim == 3 and min(x.shape[:2]) > 1 for x in (dropped, raw)):
+            self.learn.loss_grad += activation_penalty(dropped, raw, regularizer.alpha, regularizer.beta)
+        else:
+            regularizer.after_loss()
+
     def do_batch(self, body: Callable[[], None]) -> None:
         learn = self.learn
         if self._is_replaced or any(isinstance(cb, GatherPredsCallback) for cb in learn.cbs.items):
@@ -201,8 +212,11 @@ class FastStep(LoopCallback, FitCallback):
             call_one(event)
             if fuses_loss and len(learn.yb):
                 patches.enter_context(Patch(learn, "loss_func", partial(self._loss, patches)))
+            for cb in learn.cbs.items if self.training else ():
+                if type(cb) is RNNRegularizer and "after_loss" not in vars(cb) and cb.alpha and cb.beta:
+                    after_loss.enter_context(Patch(cb, "after_loss", partial(self._regularize, after_loss, cb)))
 
-        with self._layers.batch_patches(), ExitStack() as patches:
+        with self._layers.batch_patches(), ExitStack() as patches, ExitStack() as after_loss:
             for patch in self._forward_patches(fuses_loss):
                 patches.enter_context(patch)
             patches.enter_context(Patch(learn, "_call_one", after_forward))  # the next event is `after_pred`

@@ -44,11 +44,14 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_rows: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         weight, padding_idx = ctx.weight, -1 if ctx.padding_idx is None else ctx.padding_idx
-        is_sparse = kept_gradient(weight) is not None  # torch adds a sparse gradient to a dense one in place
-        grad_weight = torch.ops.aten.embedding_backward(
-            grad_rows[0], ctx.index, len(weight), padding_idx, False, is_sparse
-        )
-        return grad_weight, None, None
+        if (kept := kept_gradient(weight)) is None:
+            grad_weight = torch.ops.aten.embedding_backward(
+                grad_rows[0], ctx.index, len(weight), padding_idx, False, False
+            )
+            return grad_weight, None, None
+        counts = ctx.index != padding_idx
+        kept.index_add_(0, ctx.index[counts], grad_rows[0][counts])
+        return None, None, None
 
 
 def embedding(weight: torch.Tensor, index: torch.Tensor, padding_idx: int | None = None) -> torch.Tensor:

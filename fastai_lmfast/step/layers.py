@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/step/layers.ipynb #c36bba91
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
@@ -19,13 +20,18 @@ from fastai_lmfast.common.devices import device_of, without_autocast
 from fastai_lmfast.common.patch import Patch
 from fastai_lmfast.step.attention import attention
 from fastai_lmfast.step.embedding import embedding_dropout
-from fastai_lmfast.step.lstm import fused_lstm, is_fused_quicker, is_plain_lstm
+from fastai_lmfast.step.lstm import dropped_in_bfloat16, fused_lstm, is_fused_quicker, is_plain_lstm
+from fastai_lmfast.step.pooling import concat_pool
 from fastai_lmfast.step.products import linear, prefers_onednn
 
 # %% ../../nbs/step/layers.ipynb #dc34f32c
 def is_class(module: nn.Module, package: str, *names: str) -> bool:
     "Whether `module`'s exact class is one of the `names` from `package`."
     return type(module).__module__.partition(".")[0] == package and type(module).__name__ in names
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(hooks for name, hooks in vars(module).items() if name.endswith("_hooks"))
 
 
 def is_wrapped(model: nn.Module) -> bool:
@@ -62,6 +68,10 @@ class CastWeights:
         self._copies = {weight: copy for weight, copy in self._copies.items() if _is_frozen(weight)}
 
 # %% ../../nbs/step/layers.ipynb #0c093be3
+def _can_fuse(lstm: Any, input: Any) -> bool:
+    return isinstance(input, torch.Tensor) and input.ndim == 3 and lstm.weight_ih_l0.dtype == torch.float32
+
+
 class FastLayers:
     "The faster layers of `model`. `n_batches` is an epoch's length, which says whether compiling a kernel pays."
 
@@ -74,6 +84,9 @@ class FastLayers:
         self._dropouts = [m for m in layers if is_class(m, "fastai", "EmbeddingDropout") and m.emb.max_norm is None]
         self._gelus = [m for m in layers if is_class(m, "transformers", "NewGELUActivation")]
         self._lstms = list(filter(is_plain_lstm, on_cpu))
+        weight_dropouts = [m for m in on_cpu if bfloat16 and is_class(m, "fastai", "WeightDropout")]
+        self._weight_dropouts = [m for m in weight_dropouts if m.module in self._lstms]
+        self._poolers = [m for m in on_cpu if is_class(m, "fastai", "PoolingLinearClassifier")]
         linears = [m for m in on_cpu if type(m) is nn.Linear or is_class(m, "transformers", "Conv1D")]
         self._linears = linears if bfloat16 or prefers_onednn() else []
         self._patches_attention = bfloat16 and hasattr(model, "config") and bool(on_cpu)
@@ -84,8 +97,17 @@ class FastLayers:
             weight = self._cast(weight)
         return linear(input, weight if type(layer) is nn.Linear else weight.T, layer.bias)
 
+    def _weight_dropout(self, dropout: Any, input: Any, hx: Any = None) -> Any:
+        layer = dropout.module
+        is_usual = dropout.training and 0 < dropout.weight_p < 1 and list(dropout.layer_names) == ["weight_hh_l0"]
+        is_fused = _can_fuse(layer, input) and is_fused_quicker(layer, input, self._dtype, self._n_batches)
+        if has_hooks(layer) or not (is_usual and is_fused):
+            return type(dropout).forward(dropout, input, hx)
+        w_hidden = dropped_in_bfloat16(dropout.weight_hh_l0_raw, dropout.weight_p)
+        return fused_lstm(layer, self._cast(layer.weight_ih_l0), input, hx, w_hidden)
+
     def _lstm(self, layer: Any, input: Any, hx: Any = None) -> Any:
-        if not isinstance(input, torch.Tensor) or input.ndim != 3 or layer.weight_ih_l0.dtype != torch.float32:
+        if not _can_fuse(layer, input):
             return nn.LSTM.forward(layer, input, hx)
         if is_fused_quicker(layer, input, self._dtype, self._n_batches):
             return fused_lstm(layer, self._cast(layer.weight_ih_l0), input, hx)
@@ -98,6 +120,10 @@ class FastLayers:
             yield torch.autocast("cpu", torch.bfloat16)
         yield from (Patch(layer, "forward", partial(self._lstm, layer)) for layer in self._lstms)
         yield from (Patch(layer, "forward", partial(embedding_dropout, layer)) for layer in self._dropouts)
+        yield from (Patch(layer, "forward", partial(self._weight_dropout, layer)) for layer in self._weight_dropouts)
+        for home in {type(layer).__module__ for layer in self._poolers if layer.training}:
+            if home == sys.modules[home].masked_concat_pool.__module__ == "fastai.text.models.core":  # not fastai 1's
+                yield Patch(sys.modules[home], "masked_concat_pool", concat_pool)
 
     @contextmanager
     def batch_patches(self) -> Iterator[None]:

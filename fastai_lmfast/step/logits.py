@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastai_lmfast.common.devices import without_autocast
-from fastai_lmfast.step.layers import is_wrapped
+from fastai_lmfast.step.layers import has_hooks, is_wrapped
 from fastai_lmfast.step.loss import Fusion, linear_cross_entropy
 from fastai_lmfast.stream.feed import each_tensor
 
@@ -172,5 +172,4 @@ def head_of(model: nn.Module) -> nn.Linear | None:
     "The layer that probably makes the logits, unless someone watches or has replaced its `forward`."
     head = next((layer for layer in reversed(list(model.modules())) if isinstance(layer, nn.Linear)), None)
     is_plain = type(head) is nn.Linear and "forward" not in vars(head)
-    has_hooks = is_plain and any(hooks for name, hooks in vars(head).items() if name.endswith("_hooks"))
-    return head if is_plain and not has_hooks and not is_wrapped(model) else None
+    return head if head is not None and is_plain and not has_hooks(head) and not is_wrapped(model) else None

@@ -59,9 +59,26 @@ class Targets(NamedTuple):
         return Targets(self.tokens[rows], self.a[rows], None if self.b is None else self.b[rows])
 
 
+def _softmax_in_bfloat16(logits: torch.Tensor, targets: Targets, scale: torch.Tensor) -> torch.Tensor | None:
+    "`softmax_by_torch` without a float32 copy of `logits`; or `None`, if a target's probability underflows."
+    probs, weights = logits.softmax(1), (targets.a * scale).bfloat16()  # the kernel computes in float32
+    target_probs = probs.gather(1, targets.tokens).float()
+    if not target_probs.all():
+        return None
+    # A target's gradient is its probability less 1. Near 1, only the sum of the others has the digits for that.
+    at_targets = torch.arange(len(probs)), targets.tokens[:, 0]
+    probs[at_targets] = 0
+    probs[at_targets] = -probs.sum(1)
+    torch.mul(probs, weights, out=logits)
+    return torch.where(targets.a > 0, -targets.a * target_probs.log(), 0).sum()
+
+
 def softmax_by_torch(logits: torch.Tensor, targets: Targets, scale: torch.Tensor | None) -> torch.Tensor:
     "The loss of a chunk. Unless `scale` is `None`, `logits` then hold their own gradient, times `scale`."
     tokens, a, b = targets
+    is_quick = logits.is_cpu and logits.dtype == torch.bfloat16 and b is None
+    if is_quick and scale is not None and (loss := _softmax_in_bfloat16(logits, targets, scale)) is not None:
+        return loss
     values = logits.to(a.dtype)  # in full precision, these are the logits themselves
     values -= values.amax(1, keepdim=True)
     of_target, of_all = values.gather(1, tokens), None if b is None else values.mean(1, keepdim=True)
@@ -129,7 +146,7 @@ def _loss_and_gradients(
                 fusion.best[rows][piece] = _argmax(piece_logits)
             loss += fusion.softmax(piece_logits, targets.rows(rows).rows(piece), scale)
             if grad_bias is not None:
-                grad_bias += piece_logits.sum(0, dtype=exact)
+                grad_bias += piece_logits.sum(0, dtype=None if hidden.is_cpu else exact)  # a CPU would copy to cast
         if grad_hidden is not None:
             grad_hidden[rows] = matmul(logits, weight)
         if grad_weight is not None:

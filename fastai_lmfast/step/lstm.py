@@ -14,23 +14,48 @@ from torch import nn
 
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.devices import without_autocast
-from fastai_lmfast.step.products import matmul, packed_linear
+from fastai_lmfast.step.embedding import kept_gradient
+from fastai_lmfast.step.products import blocks, matmul, packed_linear, transposed
 
 # %% ../../nbs/step/lstm.ipynb #0033afad
+class _Cast(torch.autograd.Function):
+    "`cast`, which is a copy of `weight` in the products' type, or without one `weight` under dropout in bfloat16."
+
+    @staticmethod
+    def forward(ctx: Any, weight: Any, cast: Any, keep_prob: float) -> Any:
+        ctx.weight, ctx.mask, ctx.scale = weight, None, 1 / keep_prob
+        if cast is not None:
+            return cast.detach()
+        ctx.mask = torch.empty_like(weight, dtype=torch.uint8).bernoulli_(keep_prob)  # the draws of `F.dropout`
+        dropped = torch.empty_like(weight, dtype=torch.bfloat16)
+        for block in blocks(weight):
+            dropped[block] = ctx.mask[block].float().mul_(weight[block]).mul_(ctx.scale)
+        return dropped
+
+    @staticmethod
+    def backward(ctx: Any, *grad_cast: Any) -> Any:
+        kept = kept_gradient(ctx.weight)
+        total = torch.zeros_like(ctx.weight) if kept is None else kept
+        for block in blocks(total):
+            grad = grad_cast[0][block]
+            total[block].add_(grad if ctx.mask is None else grad * ctx.mask[block], alpha=ctx.scale)
+        return total if kept is None else None, None, None
+
+# %% ../../nbs/step/lstm.ipynb #3ee87f1c
 def _array(tensor: torch.Tensor) -> Array:
     "The memory of a contiguous tensor, as the kernels take it."
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 class _Layer(torch.autograd.Function):
-    "`x` is (rows, steps, features), and `h` and `c` are (rows, units). The products have the type of `cast_w_input`."
+    "`x` is (rows, steps, features), and `h` and `c` are (rows, units). The products have the type of `w_input`."
 
     @staticmethod
-    def forward(ctx: Any, x: Any, h: Any, c: Any, w_input: Any, w_hidden: Any, bias: Any, cast_w_input: Any) -> Any:
+    def forward(ctx: Any, x: Any, h: Any, c: Any, w_input: Any, w_hidden: Any, bias: Any) -> Any:
         forward_step = import_module("fastai_lmfast.step.lstm_cells").forward_step
-        (n_rows, n_steps, n_features), n_units, dtype = x.shape, h.shape[1], cast_w_input.dtype
+        (n_rows, n_steps, n_features), n_units, dtype = x.shape, h.shape[1], w_input.dtype
         inputs = x.new_empty(n_steps, n_rows, n_features, dtype=dtype).copy_(x.transpose(0, 1)).flatten(0, 1)
-        gates, w_hidden = matmul(inputs, cast_w_input.T).view(n_steps, n_rows, -1), w_hidden.to(dtype)
+        gates, w_hidden = matmul(inputs, w_input.T).view(n_steps, n_rows, -1), w_hidden.to(dtype)
         cells, hidden = (x.new_empty(n_steps + 1, n_rows, n_units, dtype=kind) for kind in (x.dtype, dtype))
         cells[0], hidden[0], outputs = c, h, x.new_empty(n_rows, n_steps, n_units)
         arrays = [_array(t) for t in (gates, bias, cells, hidden, outputs, x.new_empty(4 * n_units))]
@@ -39,7 +64,7 @@ class _Layer(torch.autograd.Function):
             forward_step(t, _array(recurrent(earlier)), *arrays)
         # Only the weights' gradients need the inputs and the hidden states.
         for_weights = (inputs, hidden[:-1].flatten(0, 1)) if any(ctx.needs_input_grad[3:5]) else ()
-        ctx.save_for_backward(cast_w_input, w_hidden, gates, cells, *for_weights)
+        ctx.save_for_backward(w_input, w_hidden, gates, cells, *for_weights)
         return outputs, outputs[:, -1].clone(), cells[-1].clone()
 
     @staticmethod
@@ -54,14 +79,17 @@ class _Layer(torch.autograd.Function):
         grad_gates = torch.empty_like(gates) if torch._C._autograd._get_current_graph_task_keep_graph() else gates
         grad_bias, scratch = cells.new_zeros(4 * n_units), cells.new_empty(6 * n_units)
         arrays = [_array(t) for t in (grad_outputs.contiguous(), grad_c, gates, cells, grad_gates, grad_bias, scratch)]
-        recurrent = packed_linear(w_hidden.T, n_rows)
+        recurrent = packed_linear(transposed(w_hidden), n_rows)
         for t, grad_step in reversed(list(enumerate(grad_gates))):
             backward_step(t, _array(grad_h), *arrays)
             grad_h = recurrent(grad_step)
         flat = grad_gates.flatten(0, 1)
-        grad_x = matmul(flat, w_input).view(n_steps, n_rows, -1).transpose(0, 1) if ctx.needs_input_grad[0] else None
+        grad_x = None
+        if ctx.needs_input_grad[0]:  # in the layout of `x`, or each layer below would copy it again
+            by_step = matmul(flat, w_input).view(n_steps, n_rows, -1)
+            grad_x = cells.new_empty(n_rows, n_steps, w_input.shape[1]).copy_(by_step.transpose(0, 1))
         grad_weights = [matmul(flat.T, factor) for factor in for_weights] if for_weights else [None, None]
-        return grad_x, grad_h, grad_c, *grad_weights, grad_bias, None  # autograd makes them float32
+        return grad_x, grad_h, grad_c, *grad_weights, grad_bias
 
 # %% ../../nbs/step/lstm.ipynb #1e33fac8
 def is_plain_lstm(layer: nn.Module) -> bool:
@@ -88,11 +116,17 @@ def is_fused_quicker(layer: Any, input: torch.Tensor, dtype: torch.dtype, n_batc
     return n_threads <= 2 and len(input) >= 48 and bool(width <= 512)  # a wide one is at the peak already
 
 
-def fused_lstm(layer: Any, cast_w_input: torch.Tensor, input: Any, hx: Any = None) -> Any:
+def fused_lstm(layer: Any, cast_w_input: torch.Tensor, input: Any, hx: Any = None, w_hidden: Any = None) -> Any:
     "`layer(input, hx)`, with the products in the type of `cast_w_input`, which is a copy of `weight_ih_l0`."
     h, c = hx or [torch.zeros(1, len(input), layer.hidden_size)] * 2
     x, h, c = (t.as_subclass(torch.Tensor).float() for t in (input, h[0], c[0]))
-    weights = layer.weight_ih_l0, layer.weight_hh_l0, layer.bias_ih_l0 + layer.bias_hh_l0
+    w_input = _Cast.apply(layer.weight_ih_l0, cast_w_input, 1.0)
+    weights = w_input, layer.weight_hh_l0 if w_hidden is None else w_hidden, layer.bias_ih_l0 + layer.bias_hh_l0
     with without_autocast(x.device):
-        outputs, h, c = _Layer.apply(x, h, c, *weights, cast_w_input)
+        outputs, h, c = _Layer.apply(x, h, c, *weights)
     return outputs.as_subclass(type(input)), (h[None], c[None])
+
+
+def dropped_in_bfloat16(weight: torch.Tensor, p: float) -> Any:
+    "`F.dropout(weight, p).bfloat16()`, as a `w_hidden` for `fused_lstm`."
+    return _Cast.apply(weight, None, 1 - p)

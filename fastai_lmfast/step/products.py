@@ -37,6 +37,8 @@ def _takes_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
 
 
 def _by_onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if not (weight.is_mkldnn or weight.is_contiguous() or weight.T.is_contiguous()):
+        weight = weight.contiguous()  # a slice of columns would get oneDNN's reference kernel, 1,000 times slower
     # torch's compiler calls this operator. The public route, by `to_mkldnn`, copies each argument and the result.
     return cast(torch.Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
 
@@ -45,6 +47,14 @@ def blocks(matrix: torch.Tensor) -> list[slice]:
     "Slices of rows that fit a CPU's cache; one slice on a GPU."
     size = max(1, (1 << 19) // matrix.shape[1] if matrix.is_cpu else len(matrix))
     return [slice(start, start + size) for start in range(0, len(matrix), size)]
+
+
+def transposed(matrix: torch.Tensor) -> torch.Tensor:
+    "`matrix.T.contiguous()`, in half the time."
+    result = matrix.new_empty(matrix.shape[::-1])
+    for source, target in zip(matrix.split(128), result.split(128, dim=1)):
+        target.copy_(source.T)
+    return result
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
