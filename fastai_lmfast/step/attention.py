@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/step/attention.ipynb #184bb969
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,11 +46,15 @@ def attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
     *args: Any,
     **kwargs: Any,
 ) -> torch.Tensor:
     "The quicker of `plain_attention` and torch's `fused` one."
     has_backward = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
     if not (has_backward and query.is_cpu and torch.is_autocast_enabled("cpu") and key.shape[-2] <= MAX_PLAIN_LENGTH):
-        return fused(query, key, value, *args, **kwargs)
-    return checkpoint(plain_attention, query, key, value, *args, use_reentrant=False, **kwargs)
+        return fused(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+    # With dropout, torch keeps the probabilities too, and a second mask would cost more than the products.
+    plain = plain_attention if dropout_p else partial(checkpoint, plain_attention, use_reentrant=False)
+    return plain(query, key, value, attn_mask, dropout_p, *args, **kwargs)

@@ -19,7 +19,7 @@ from fastai_lmfast.step.products import blocks, matmul, packed_linear, transpose
 
 # %% ../../nbs/step/lstm.ipynb #0033afad
 class _Cast(torch.autograd.Function):
-    "`cast`, which is a copy of `weight` in the products' type, or without one `weight` under dropout in bfloat16."
+    "Returns `cast`, a copy of `weight` in the products' type. Given none, it makes one in bfloat16, with dropout."
 
     @staticmethod
     def forward(ctx: Any, weight: Any, cast: Any, keep_prob: float) -> Any:

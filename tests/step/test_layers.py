@@ -24,7 +24,10 @@ from fastai_lmfast import (
 )
 from fastai_lmfast.step import layers, products
 from fastai_lmfast.step.attention import plain_attention
+from fastai_lmfast.step.loss import Targets, softmax_by_torch
 from fastai_lmfast.step.lstm import fused_lstm, is_fused_quicker
+from fastai_lmfast.step.pooling import concat_pool
+from fastai_lmfast.step.regularization import activation_penalty
 
 
 @pytest.fixture
@@ -79,6 +82,71 @@ def test_onednn_and_the_fused_lstm_give_stocks_gradients(kind, use_onednn):
     stock, calls = first_gradients(MAKERS[kind]()), use_onednn()
     torch.testing.assert_close(first_gradients(MAKERS[kind](cbs=[FastStep()])), stock, atol=2e-4, rtol=1e-3)
     assert calls
+
+
+def test_onednn_never_gets_a_slice_of_columns(use_onednn, monkeypatch):
+    "It would multiply by its reference kernel, and the default model's exact step would take hours."
+    weights, product = [], torch.ops.mkldnn._linear_pointwise
+    use_onednn()
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda x, w, *a: weights.append(w) or product(x, w, *a))
+    total, a, b = torch.zeros(40, 9), torch.randn(30, 80).T[:40], torch.randn(30, 9)
+    products.add_product(total, a, b)
+    torch.testing.assert_close(total, a @ b)
+    assert weights
+    assert all(weight.is_contiguous() or weight.T.is_contiguous() for weight in weights)
+
+
+@pytest.mark.parametrize("kind", ["language model", "classifier"])
+def test_bfloat16_drops_the_weights_that_stock_drops(kind, monkeypatch):
+    stock, calls, dropped = first_gradients(MAKERS[kind]()), [], layers.dropped_in_bfloat16
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(layers, "is_fused_quicker", lambda *_: True)
+    monkeypatch.setattr(layers, "dropped_in_bfloat16", lambda *a: calls.append(1) or dropped(*a))
+    ours = first_gradients(MAKERS[kind](cbs=[FastStep()]).to_bf16())
+    assert calls
+    assert 0 < (ours - stock).norm() < 0.1 * stock.norm()
+
+
+def test_weight_dropout_in_bfloat16_has_torchs_mask_and_gradient():
+    weight, grad_dropped, results = torch.randn(3000, 200, requires_grad=True), torch.randn(3000, 200).bfloat16(), []
+    for dropout in layers.dropped_in_bfloat16, F.dropout:
+        torch.manual_seed(0)
+        dropped = dropout(weight, 0.3).bfloat16()
+        results.append([dropped, *torch.autograd.grad(dropped, weight, grad_dropped)])
+    torch.testing.assert_close(*results)
+
+
+def assert_same_with_gradients(ours, theirs, inputs):
+    grad_output = torch.randn_like(ours)
+    torch.testing.assert_close(*([out, *torch.autograd.grad(out, inputs, grad_output)] for out in (ours, theirs)))
+
+
+@settings(max_examples=30)
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 3)), min_size=1, max_size=5))
+def test_pooling_is_fastais(paddings):
+    output, steps = torch.randn(len(paddings), 12, 3, requires_grad=True), torch.arange(12)
+    mask = torch.stack([(steps < 4 * n_chunks) | (steps >= 12 - n_last) for n_chunks, n_last in paddings])
+    assert_same_with_gradients(concat_pool(output, mask, 4), fa.masked_concat_pool(output, mask, 4), output)
+
+
+@settings(max_examples=30)
+@given(st.integers(2, 6), st.booleans(), st.floats(0.1, 3), st.floats(0.1, 3))
+def test_ar_and_tar_are_fastais(n_steps, is_one_tensor, alpha, beta):
+    raw = torch.randn(3, n_steps, 4, requires_grad=True)
+    dropped = raw if is_one_tensor else torch.randn_like(raw, requires_grad=True)
+    plain = alpha * dropped.pow(2).mean() + beta * (raw[:, 1:] - raw[:, :-1]).pow(2).mean()
+    assert_same_with_gradients(activation_penalty(dropped, raw, alpha, beta), plain, [dropped, raw])
+
+
+@pytest.mark.parametrize("lead", [0, 12, -200])  # an ordinary target, an almost certain one, and one that underflows
+def test_the_softmax_in_bfloat16_keeps_each_gradients_digits(lead):
+    logits, tokens = torch.randn(4, 50).bfloat16(), torch.tensor([3, 0, 49, 7])
+    logits[torch.arange(4), tokens] += lead
+    expected = F.cross_entropy(exact := logits.double().requires_grad_(), tokens)
+    expected.backward()
+    loss = softmax_by_torch(logits, Targets(tokens[:, None], torch.full((4, 1), 0.25), None), torch.ones(1))
+    assert float(loss) == pytest.approx(expected.item(), abs=5e-3)
+    torch.testing.assert_close(logits.double(), exact.grad, rtol=0.02, atol=1e-30)
 
 
 def test_they_resume_bit_for_bit(use_onednn):
