@@ -6,7 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/common/ranks.ipynb #f0079ee8
+import atexit
+import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
@@ -23,6 +26,12 @@ def rank_and_world() -> tuple[int, int]:
 _T = TypeVar("_T")
 
 
+@cache
+def _pause_at_exit() -> None:
+    "gloo's thread needs the GIL to release a broadcast's tensors. If Python is shutting down by then, it aborts."
+    atexit.register(time.sleep, 0.2)
+
+
 def from_first_process(get: Callable[[], _T]) -> _T:
     "`get()`, called by the first process and returned, or raised, by all."
     rank, world_size = rank_and_world()
@@ -35,6 +44,7 @@ def from_first_process(get: Callable[[], _T]) -> _T:
         except LMFastError as e:
             box = [e]
     torch.distributed.broadcast_object_list(box)
+    _pause_at_exit()  # this may be a script's last act
     if isinstance(box[0], LMFastError):
         raise box[0]
     return cast(_T, box[0])

@@ -40,7 +40,8 @@ def learner(kind, device, *cbs, precision=None, drop_mult=1e-12, **options):
         learn = fa.language_model_learner(dls, fa.AWD_LSTM, fa.awd_lstm_lm_config | TINY, **common)
     else:  # up to 7 chunks, of which 3 are kept, and a short last batch
         dls = FastTextDataLoaders.from_df(frame(100), bs=9, seq_len=5, drop_last=False, device=device)
-        sizes = {"seq_len": 5, "max_len": 15, "ps": [0.0], "config": fa.awd_lstm_clas_config | TINY}
+        # The head has no hidden layer, since rounding can flip a ReLU, and the two fits would then drift apart.
+        sizes = {"seq_len": 5, "max_len": 15, "lin_ftrs": [], "config": fa.awd_lstm_clas_config | TINY}
         learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, **sizes, **common)
     learn.model.to(device)
     return learn
