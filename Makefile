@@ -4,7 +4,7 @@ PYTHON_V1 ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 	$$p -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $$p && break; done)
 BIN := $(CURDIR)/.venv/bin
 V1 := $(CURDIR)/.venv-v1/bin
-FLOOR_TESTS := tests/test_whole_job.py tests/training tests/classifying tests/pretrained
+FLOOR_TESTS := tests/test_whole_job.py tests/training tests/classifying tests/pretrained tests/step/test_layers.py
 DEVICE_TESTS := tests/step
 
 .PHONY: demo test test-slow lint export check-export test-notebooks test-fastai2 test-fastai27 test-floors test-fastai1 test-stand-ins test-gpu bench docs
@@ -95,7 +95,7 @@ docs: .venv/.dev
 
 .venv-floors/.ready: setup.cfg
 	$(PYTHON) -m venv .venv-floors
-	.venv-floors/bin/pip install -q -e '.[peft,parquet]' torch==2.6.0 transformers==4.57.6 fastai==2.7.19 fastprogress==1.0.3 \
+	.venv-floors/bin/pip install -q -e '.[hf,peft,parquet]' torch==2.6.0 transformers==4.57.6 fastai==2.7.19 fastprogress==1.0.3 \
 		'pandas<3' hypothesis ipython pytest
 	@touch $@
 

@@ -1789,6 +1789,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'fastai_lmfast/data/store_text.py'),
                                                'fastai_lmfast.data.store_text._Row': ( 'data/store_text.html#_row',
                                                                                        'fastai_lmfast/data/store_text.py'),
+                                               'fastai_lmfast.data.store_text._Row.__missing__': ( 'data/store_text.html#_row.__missing__',
+                                                                                                   'fastai_lmfast/data/store_text.py'),
                                                'fastai_lmfast.data.store_text._Row.iloc': ( 'data/store_text.html#_row.iloc',
                                                                                             'fastai_lmfast/data/store_text.py'),
                                                'fastai_lmfast.data.store_text._encoded': ( 'data/store_text.html#_encoded',

@@ -1,12 +1,15 @@
 """Tiny tokenizers and transformers models."""
 
+import tempfile
+
 import numpy as np
 import pandas as pd
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import BertConfig, BertModel, BertTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import BertConfig, BertModel, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+IS_TRANSFORMERS_4 = transformers.__version__.startswith("4.")
 TOPICS = {"boat": ["sail", "oar", "mast"], "cake": ["icing", "flour", "bun"], "tree": ["oak", "leaf", "bark"]}
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "the", *(o for words in TOPICS.values() for o in words)]
 TEMPLATE = (
@@ -21,7 +24,9 @@ MARKING = TEMPLATE.replace("START", "{% generation %}").replace("END", "{% endge
 
 
 def bert_tok(**options):
-    return BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)}, **{"model_max_length": 16} | options)
+    with tempfile.NamedTemporaryFile("w") as file:  # transformers 4 takes a vocabulary in no other way
+        print(*WORDS, sep="\n", file=file, flush=True)
+        return transformers.BertTokenizerFast(file.name, **{"model_max_length": 16} | options)
 
 
 def bert(seed=0):

@@ -57,6 +57,12 @@ class _Row(dict[Any, Any]):
     def iloc(self) -> list[Any]:
         return list(self.values())
 
+    def __missing__(self, key: Any) -> Any:
+        "fastai 2.7 asks for a position as if it were a name, which pandas 2 allows."
+        if not isinstance(key, int):
+            raise KeyError(key)
+        return self.iloc[key]
+
 
 def folder_name(file: Path, levels_up: int) -> str:
     "`file.parents[levels_up - 1].name`, without making a `Path` of each folder."

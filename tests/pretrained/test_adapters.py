@@ -193,6 +193,7 @@ def test_an_adapter_follows_its_bases_revision(monkeypatch):
         (repo / "refs/main").write_text(commit)
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repo.parent))
+    monkeypatch.setattr("transformers.utils.hub.TRANSFORMERS_CACHE", str(repo.parent), raising=False)  # version 4's
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     publish("a" * 40)
     learn = causal_lm_learner(learner(llama(N_TOKENS)).dls, "someone/base", lora=2)

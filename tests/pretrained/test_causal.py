@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import TESTS, WORDS, articles_of, run, sentences
 from learners import Crash, CrashAt, lm
+from tiny import IS_TRANSFORMERS_4
 from tiny_causal import NAME, tiny, tiny_dls, tiny_tok
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -190,7 +191,8 @@ def test_a_tokenizers_own_options_and_other_ways_in(tok):
     text, eos = "a<|endoftext|>b", tok.eos_token_id
     for options in {"split_special_tokens": True}, {"add_bos_token": True}:
         other = AutoTokenizer.from_pretrained(NAME, **options)
-        assert other(text).input_ids != tok(text).input_ids
+        is_ignored = IS_TRANSFORMERS_4 and "add_bos_token" in options
+        assert is_ignored or other(text).input_ids != tok(text).input_ids
         store = TokenStore.open(build_store([text], tok=other).path)
         assert articles_of(store) == [[*other(text).input_ids, eos]] == [store.preprocessor.encode(text)]
     store = build_store(pd.DataFrame({"q": ["Why?"], "a": ["Because."]}), text_col=["q", "a"], tok=tok)
@@ -216,7 +218,7 @@ def test_summary_sampling_in_a_callback_and_the_users_tokenizer():
     )
     assert "Total params" in learn.summary()
     learn.fit(1, cbs=fa.Callback(after_step=lambda self: samples.append(self.learn.predict("the", 2))))
-    assert {len(sample.split()) for sample in samples} == {3}
+    assert max(len(sample.split()) for sample in samples) == 3  # a sample that draws the end token is shorter
     learn.save_pretrained("saved")
     again = AutoTokenizer.from_pretrained("saved")
     assert (again.pad_token, again.chat_template) == ("?", "x")

@@ -11,9 +11,10 @@ import torch
 from helpers import TESTS, articles_of, sentences
 from learners import Crash, CrashAt
 from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from tiny import IS_TRANSFORMERS_4
 from tiny_causal import BLOCKS, CONFIGS, NAME, tiny, tiny_dls, tiny_tok
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForMaskedLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForMaskedLM, BertLMHeadModel
 
 from fastai_lmfast import (
     Checkpoint,
@@ -123,7 +124,8 @@ def test_whatever_trains_has_float32_weights(lora, capsys):
 
 
 def test_what_cannot_be_right_is_refused():
-    bert = BertForMaskedLM(BertConfig(vocab_size=40, hidden_size=16, num_hidden_layers=1, num_attention_heads=2))
+    kind = BertLMHeadModel if IS_TRANSFORMERS_4 else BertForMaskedLM  # there the masked one can't be called as ours are
+    bert = kind(BertConfig(vocab_size=40, hidden_size=16, num_hidden_layers=1, num_attention_heads=2))
     flash = tiny("llama")
     flash.config._attn_implementation_internal = "flash_attention_2"
     for model, message in (

@@ -131,28 +131,8 @@ def test_folders_several_labels_and_a_model_to_start_from(lmfast, capsys, monkey
     for i, (_, text, label) in enumerate(easy(40).values):
         Path(f"texts/{label if i else 'kite'}/{i}.txt").mk_write(text)
     Path("more/0.txt").mk_write("a zebra, a zebra and a zebra")
-    assert (
-        main(
-            list(
-                map(
-                    str,
-                    [
-                        "train",
-                        "texts",
-                        "--labels-from-folders",
-                        "--unlabelled",
-                        "more",
-                        "--out",
-                        "run",
-                        "--bs",
-                        4,
-                        *SMALL,
-                    ],
-                )
-            )
-        )
-        == 0
-    )
+    flags = ["--labels-from-folders", "--unlabelled", "more", "--out", "run", "--bs", "4", *map(str, SMALL)]
+    assert main(["train", "texts", *flags]) == 0
     assert "'kite' has a single example" in capsys.readouterr().err
     earlier = Checkpoint.open("run/lm")
     assert "zebra" in earlier.get_preprocessor().vocab
