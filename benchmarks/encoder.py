@@ -65,8 +65,8 @@ def with_trainer(name):
     options = PEERS[name] | {"bf16": IS_BF16 and bool(PEERS[name]), "num_train_epochs": 1}
     arguments = transformers.TrainingArguments(SCRATCH / "trainer", **quiet, **options)
     trainer = transformers.Trainer(model, arguments, train_dataset=data, processing_class=tok)
-    took, said = seconds(trainer.train), trainer.predict(held)
-    return took, float(np.mean(said.predictions.argmax(1) == said.label_ids))  # grouping changes the rows' order
+    took, output = seconds(trainer.train), trainer.predict(held)
+    return took, float(np.mean(output.predictions.argmax(1) == output.label_ids))  # grouping changes the rows' order
 
 
 def with_ours():
@@ -96,7 +96,7 @@ def labelling():
 def predict_memory(n_rows):
     words = " ".join(corpora.banking().text).split()
     pd.DataFrame({"text": [words[i % len(words)] for i in range(n_rows)]}).to_csv(file := SCRATCH / "new.csv")
-    return resident_growth(lambda: main(["predict", str(FOLDER), str(file), "--out", str(SCRATCH / "said.csv")]))
+    return resident_growth(lambda: main(["predict", str(FOLDER), str(file), "--out", str(SCRATCH / "predictions.csv")]))
 
 
 def report():

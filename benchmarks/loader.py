@@ -33,7 +33,7 @@ and 5 million articles of about 50 tokens, and 28 thousand of about 3,600. Our f
 of nine whole epochs, taken in turn; a peer's is the median of three runs of up to 200 batches. No loader has worker
 processes. The baseline is slicing one unshuffled uint16 array in memory into the same two int64 tensors. `from_df`
 must tokenise its corpus first, so it runs on the smallest only. litdata, `datasets` and the nanoGPT loop shuffle
-fixed blocks, not articles, and their rows don't go on from batch to batch.
+fixed blocks, not articles, and their rows don't continue from batch to batch.
 """
 
 

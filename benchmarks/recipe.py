@@ -15,8 +15,9 @@ METHOD = """\
 ULMFiT from nothing on 23,000 reviews, on both cores and after imports, scored on the other 2,000. The AWD-LSTM is a
 small one (96 wide embeddings, two layers of 192), at 64×72. The language model gets one one-cycle epoch at 0.02, and
 the unfrozen classifier three at 0.01, each with validation. Ours is `FastTextDataLoaders` and
-`FastStep(negatives=2048)`, {precision}. Stock has no worker processes, which would take a core from its step. These
-are single runs. [The default AWD-LSTM's step](#the-training-step), that of fastai's book, is below.
+`FastStep(negatives=2048)`, {precision}.
+Stock has no worker processes, which would take a core from its step. These are single runs.
+[The default AWD-LSTM's step](#the-training-step), that of fastai's book, is below.
 """
 ESTIMATED = """\
 **Stock's fits were not run to their end.** The times marked * are estimates, from the time a token of their first

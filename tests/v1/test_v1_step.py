@@ -66,6 +66,19 @@ def test_a_classifiers_updates_are_stocks():
     torch.testing.assert_close(fitted(FastStep), fitted(), atol=1e-4, rtol=0)
 
 
+def test_a_fused_lstm_in_bfloat16_follows_stock(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr("fastai_lmfast.step.layers.is_fused_quicker", lambda *_: True)
+
+    def update(*callback_fns):
+        start = weights(learn := learner(*callback_fns, opt_func=torch.optim.SGD))
+        learn.fit(1, 1e-1)
+        return weights(learn) - start
+
+    ours, stock = update(partial(FastStep, bf16=True)), update()
+    assert 0 < (ours - stock).norm() < 0.02 * stock.norm()
+
+
 @pytest.mark.parametrize("bf16", [False, True])
 def test_negatives_learn_and_validation_is_exact(bf16, heads, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
