@@ -177,9 +177,9 @@ def profile(model):
     torch.set_num_threads(1)
     dls = imdb_loaders(60_008, 1500, bs=32, seq_len=72, device="cpu")
     learn = with_step(awd_lstm(dls, is_small=model == "small"), "both" if HAS_BFLOAT16 else "negatives")
-    learn.fit(1, cbs=Clock(1))
+    learn.fit(1, cbs=Clock(3))
     with torch.profiler.profile() as profiler:
-        learn.fit(1, cbs=Clock(10 if model == "small" else 2))
+        learn.fit(1, cbs=Clock(10 if model == "small" else 6))
     events = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
     kinds = {
         "Matrix products, with any LSTM that is torch's own": "mm$|mm_$|linear_pointwise|rnn_layer",
@@ -202,10 +202,10 @@ def cpu_rows():
     exact = 2.2 if prefers_onednn() else 1.3
     cases = {
         "Small, 60,008 tokens": ((60_008, "small", 4), {"exact": 2, "negatives": 10, "bf16": 3, "both": 15}),
-        "Default, 60,008 tokens": ((60_008, "default", 3), {"exact": exact, "negatives": 2.3, "bf16": 1.8, "both": 9}),
+        "Default, 60,008 tokens": ((60_008, "default", 8), {"exact": exact, "negatives": 2.3, "bf16": 1.8, "both": 9}),
         "Small, 2,000 tokens": ((2000, "small", 25), {"exact": 1}),
         "The small classifier, unfrozen": ((60_008, "small classifier", 20), {"exact": 1, "bf16": 2.2}),
-        "The default classifier, unfrozen": ((60_008, "classifier", 3), {"exact": 1, "bf16": 2.5}),
+        "The default classifier, unfrozen": ((60_008, "classifier", 8), {"exact": 1, "bf16": 2.5}),
     }
     for name, (case, wanted) in cases.items():
         stock, memory, share = apart(on_cpu, *case, "stock", cores=1)

@@ -74,7 +74,9 @@ def accuracies(df, run):
 def predict_memory(run, n_rows):
     words = " ".join(corpora.imdb().text[:12_000]).split()
     pd.DataFrame({"text": [" ".join(words[12 * i : 12 * i + 12]) for i in range(n_rows)]}).to_csv(SCRATCH / "new.csv")
-    return resident_growth(lambda: main(["predict", run, str(SCRATCH / "new.csv"), "--out", str(SCRATCH / "predictions.csv")]))
+    return resident_growth(
+        lambda: main(["predict", run, str(SCRATCH / "new.csv"), "--out", str(SCRATCH / "predictions.csv")])
+    )
 
 
 def report():

@@ -3773,6 +3773,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'fastai_lmfast/text/fastai1_spec.py'),
                                                  'fastai_lmfast.text.fastai1_spec.Fastai1Spec.with_marks': ( 'text/fastai1_spec.html#fastai1spec.with_marks',
                                                                                                              'fastai_lmfast/text/fastai1_spec.py'),
+                                                 'fastai_lmfast.text.fastai1_spec._cut_english': ( 'text/fastai1_spec.html#_cut_english',
+                                                                                                   'fastai_lmfast/text/fastai1_spec.py'),
                                                  'fastai_lmfast.text.fastai1_spec._cut_together': ( 'text/fastai1_spec.html#_cut_together',
                                                                                                     'fastai_lmfast/text/fastai1_spec.py'),
                                                  'fastai_lmfast.text.fastai1_spec._has_four_alike': ( 'text/fastai1_spec.html#_has_four_alike',

@@ -53,6 +53,14 @@ def _cut_together(spacy: Any, words: list[str]) -> Iterator[list[str]]:
         yield parts
 
 
+def _cut_english(spacy: Any, words: list[str]) -> Iterator[list[str]]:
+    "`_cut_together`. Each English affix has a mark or a digit in it, so spaCy cuts letters only as a special case."
+    special_cases = spacy.rules
+    is_plain = [word.isascii() and word.isalpha() and word not in special_cases for word in words]
+    others = _cut_together(spacy, [word for word, plain in zip(words, is_plain) if not plain])
+    return ([word] if plain else next(others) for word, plain in zip(words, is_plain))
+
+
 @dataclass
 class CachedWords:
     "A tokenizer that splits a text into `words`, has `cut` make tokens of the new ones, and applies `post_rules`."
@@ -60,7 +68,7 @@ class CachedWords:
     cut: Callable[[list[str]], Iterable[list[str]]]
     post_rules: Sequence[Callable[[list[str]], list[str]]]
     words: Callable[[str], list[str]] = spacy_words
-    _tokens: dict[str, list[str]] = field(default_factory=dict)
+    _tokens: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     def __call__(self, texts: Iterable[str]) -> Iterator[Iterator[str]]:
         if len(self._tokens) >= MAX_CACHED_WORDS:
@@ -71,7 +79,7 @@ class CachedWords:
         for word, tokens in zip(gaps + words, chain(([gap] for gap in gaps), self.cut(words))):
             for rule in self.post_rules:
                 tokens = rule(tokens)
-            self._tokens[word] = tokens
+            self._tokens[word] = tuple(tokens)  # which the garbage collector, unlike a list, need not visit again
         return (chain.from_iterable(map(self._tokens.__getitem__, article)) for article in articles)
 
 # %% ../../nbs/text/fastai1_spec.ipynb #c394e0ad
@@ -132,7 +140,7 @@ class Fastai1Spec(TokenizerSpec):
         home = import_module(HOMES[1])
         tests: dict[int, Any] = {id(home.replace_rep): _has_four_alike, id(home.replace_wrep): _THRICE.search}
         rules = [_only_if(tests[id(rule)], rule) if id(rule) in tests else rule for rule in tokenizer.pre_rules]
-        cut = partial(_cut_together, spacy if is_small else tuned(spacy))
+        cut = partial(_cut_english if tokenizer.lang == "en" else _cut_together, spacy if is_small else tuned(spacy))
         return PlainEngine(CachedWords(cut, tokenizer.post_rules), [self.with_marks, *rules])
 
     def make_vocab(self, most_common: list[str], max_vocab: int) -> list[str]:
