@@ -33,7 +33,8 @@ The command's default encoder on both cores, after imports and loading. An epoch
 rows of Banking77's {k} commonest labels, at 8 rows a batch and a peak rate of 0.00005, which are `Trainer`'s
 defaults; the accuracy is on those labels' test rows. Ours is `sequence_classifier_learner` with `FastStep`. It leaves
 the 250,002 tokens' embeddings as they are, so the last peer does too. {precision}
-The last two epochs are medians of three, taken in turn; all else is a single run.
+The last two epochs are medians of three, taken in turn; all else is a single run. They are close, since both are
+spent in the same kernels of torch: small products, drawing dropout's masks, casting weights and Adam.
 """
 N_LABELS, FOLDER = 10, SCRATCH / "classifier"
 PEERS = {

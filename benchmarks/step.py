@@ -43,6 +43,8 @@ and two layers of 192; the default one is fastai's. Negatives are {NEGATIVES:,}.
 first, each in a process of its own. Memory is the growth of the peak resident size during the fit, so it counts
 gradients and the optimizer's state, and not the weights. The share of the peak is the time that the step's matrix
 products would take at the speed of one large product in its precision, over the step's time.
+The small classifier is far from it in bfloat16, because each time step's product is so small that calling oneDNN
+takes about as long as multiplying.
 """
 # Each kind of step: its name, its negatives, and whether it is in bfloat16.
 STEPS = {
