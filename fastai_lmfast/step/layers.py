@@ -68,6 +68,9 @@ class CastWeights:
         self._copies = {weight: copy for weight, copy in self._copies.items() if _is_frozen(weight)}
 
 # %% ../../nbs/step/layers.ipynb #0c093be3
+_POOLING_MODULE = "fastai.text.models.core"  # fastai 2's; fastai 1 pools by another function
+
+
 def _can_fuse(lstm: Any, input: Any) -> bool:
     return isinstance(input, torch.Tensor) and input.ndim == 3 and lstm.weight_ih_l0.dtype == torch.float32
 
@@ -86,7 +89,8 @@ class FastLayers:
         self._lstms = list(filter(is_plain_lstm, on_cpu))
         weight_dropouts = [m for m in on_cpu if bfloat16 and is_class(m, "fastai", "WeightDropout")]
         self._weight_dropouts = [m for m in weight_dropouts if m.module in self._lstms]
-        self._poolers = [m for m in on_cpu if is_class(m, "fastai", "PoolingLinearClassifier")]
+        poolers = [m for m in on_cpu if is_class(m, "fastai", "PoolingLinearClassifier")]
+        self._poolers = [m for m in poolers if type(m).__module__ == _POOLING_MODULE]
         linears = [m for m in on_cpu if type(m) is nn.Linear or is_class(m, "transformers", "Conv1D")]
         self._linears = linears if bfloat16 or prefers_onednn() else []
         self._patches_attention = bfloat16 and hasattr(model, "config") and bool(on_cpu)
@@ -121,9 +125,10 @@ class FastLayers:
         yield from (Patch(layer, "forward", partial(self._lstm, layer)) for layer in self._lstms)
         yield from (Patch(layer, "forward", partial(embedding_dropout, layer)) for layer in self._dropouts)
         yield from (Patch(layer, "forward", partial(self._weight_dropout, layer)) for layer in self._weight_dropouts)
-        for home in {type(layer).__module__ for layer in self._poolers if layer.training}:
-            if home == sys.modules[home].masked_concat_pool.__module__ == "fastai.text.models.core":  # not fastai 1's
-                yield Patch(sys.modules[home], "masked_concat_pool", concat_pool)
+        if any(layer.training for layer in self._poolers):
+            module = sys.modules[_POOLING_MODULE]
+            if module.masked_concat_pool.__module__ == _POOLING_MODULE:  # unless someone has replaced it
+                yield Patch(module, "masked_concat_pool", concat_pool)
 
     @contextmanager
     def batch_patches(self) -> Iterator[None]:

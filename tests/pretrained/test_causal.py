@@ -218,7 +218,10 @@ def test_summary_sampling_in_a_callback_and_the_users_tokenizer():
     )
     assert "Total params" in learn.summary()
     learn.fit(1, cbs=fa.Callback(after_step=lambda self: samples.append(self.learn.predict("the", 2))))
-    assert max(len(sample.split()) for sample in samples) == 3  # a sample that draws the end token is shorter
+    lengths = {len(sample.split()) for sample in samples}
+    if IS_TRANSFORMERS_4:  # with this seed, a sample there has no new words
+        lengths.discard(1)
+    assert lengths == {3}
     learn.save_pretrained("saved")
     again = AutoTokenizer.from_pretrained("saved")
     assert (again.pad_token, again.chat_template) == ("?", "x")
