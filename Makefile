@@ -4,10 +4,14 @@ PYTHON_V1 ?= $(shell for p in $(PYTHON) python3.11 python3.10; do \
 	$$p -c 'import sys; sys.exit(sys.version_info >= (3, 12))' 2>/dev/null && echo $$p && break; done)
 BIN := $(CURDIR)/.venv/bin
 V1 := $(CURDIR)/.venv-v1/bin
-FLOOR_TESTS := tests/test_whole_job.py tests/training tests/classifying tests/pretrained tests/step/test_layers.py
+# Used as constraints, so that each environment takes only what it needs. `make lock` writes it.
+LOCK := requirements-lock.txt
+NEWEST_PYTHON ?= 3.14
+FLOOR_TESTS := tests/test_whole_job.py tests/common tests/read tests/store tests/training tests/classifying \
+	tests/pretrained tests/step/test_layers.py
 DEVICE_TESTS := tests/step
 
-.PHONY: demo test test-slow lint export check-export test-notebooks test-fastai2 test-fastai27 test-floors test-fastai1 test-stand-ins test-gpu bench docs
+.PHONY: demo test test-slow lint export check-export test-notebooks test-fastai2 test-fastai27 test-floors test-newest test-fastai1 test-stand-ins test-gpu bench docs lock
 
 demo: .venv/.base
 	$(BIN)/lmfast train
@@ -50,6 +54,13 @@ test-fastai27: .venv-27/.ready
 test-floors: .venv-floors/.ready
 	EXPECTED_FASTAI=2.7 .venv-floors/bin/pytest -m 'not slow' $(FLOOR_TESTS)
 
+# The newest Python, and the newest versions that setup.cfg allows. It starts afresh, to meet new releases.
+test-newest: export PYTHONPATH = $(CURDIR)/tests
+test-newest: .venv/.uv
+	$(BIN)/uv venv -q --clear --python $(NEWEST_PYTHON) .venv-newest
+	$(BIN)/uv pip install -q --compile-bytecode --python .venv-newest -e '.[dev]'
+	.venv-newest/bin/pytest -n 3 --dist worksteal -m 'not slow'
+
 # The variable is for fastai 1's own `load` and `load_learner`.
 test-fastai1: .venv-v1/.ready
 	TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1 $(V1)/pytest -o addopts=-ra --disable-warnings tests/v1
@@ -74,15 +85,24 @@ docs: .venv/.dev
 	$(BIN)/python -c "import re, pathlib; p = pathlib.Path('README.md'); \
 	p.write_text(re.sub(r'\]\((?:\./)?(?!nbs/|http)([\w/]+\.(?:ipynb|md))', r'](nbs/\1', p.read_text()))"
 
+# It keeps the versions that the lock has, where setup.cfg allows them. UPGRADE=--upgrade takes the newest.
+lock: .venv/.uv
+	$(BIN)/uv pip compile -q setup.cfg --extra dev --universal --python-version 3.10 --no-annotate $(UPGRADE) \
+		--custom-compile-command 'make lock' -o $(LOCK)
+
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-.venv/.base: setup.cfg | .venv/pyvenv.cfg
-	$(BIN)/pip install -q -e .
+.venv/.uv: | .venv/pyvenv.cfg
+	$(BIN)/pip install -q -c $(LOCK) uv
 	@touch $@
 
-.venv/.dev: setup.cfg | .venv/pyvenv.cfg
-	$(BIN)/pip install -q -e '.[dev]'
+.venv/.base: setup.cfg $(LOCK) | .venv/pyvenv.cfg
+	$(BIN)/pip install -q -c $(LOCK) -e .
+	@touch $@
+
+.venv/.dev: setup.cfg $(LOCK) | .venv/pyvenv.cfg
+	$(BIN)/pip install -q -c $(LOCK) -e '.[dev]'
 	@touch .venv/.base $@
 
 .venv/.bench: .venv/.dev
@@ -93,22 +113,23 @@ docs: .venv/.dev
 	$(BIN)/pip install -q --upgrade --no-deps --target .venv-27 fastai==2.7.19 'fastcore<1.8' fastprogress==1.0.3
 	@touch $@
 
-.venv-floors/.ready: setup.cfg
-	$(PYTHON) -m venv .venv-floors
-	.venv-floors/bin/pip install -q -e '.[hf,peft,parquet]' torch==2.6.0 transformers==4.57.6 fastai==2.7.19 fastprogress==1.0.3 \
-		'pandas<3' hypothesis ipython pytest
+# uv takes the floor of each of our own requirements. fastai 2.7 needs an older fastprogress and pandas than it declares.
+.venv-floors/.ready: setup.cfg | .venv/.uv
+	$(BIN)/uv venv -q --clear --python $(PYTHON) .venv-floors
+	$(BIN)/uv pip install -q --compile-bytecode --python .venv-floors --resolution lowest-direct -r setup.cfg -e . \
+		fastai==2.7.19 fastprogress==1.0.3 'pandas>=2,<3' 'pyarrow>=15' gigatoken==0.10.0 peft==0.18.0 \
+		'aiohttp>=3.9' 'hypothesis>=6.179' 'ipython>=8.20' 'pytest>=9' 'sentencepiece>=0.2'
 	@touch $@
 
 # First an environment such as a user of fastai 1 has, then the tutorial's three commands, which must not change it.
-.venv-v1/.ready: setup.cfg
+.venv-v1/.ready: requirements-fastai1.txt
 	@test -n "$(PYTHON_V1)" || { echo 'fastai 1 needs Python 3.10 or 3.11: give one with PYTHON_V1=/path/to/python'; exit 1; }
 	$(PYTHON_V1) -m venv .venv-v1
 	$(V1)/pip install -q --only-binary :all: torch==2.13.0 numpy==1.23.5 spacy==2.3.9 'setuptools<81' fastprogress==1.0.3 \
-		pandas scipy matplotlib beautifulsoup4 pyyaml requests pillow packaging ipython pytest hypothesis psutil
+		pandas scipy matplotlib beautifulsoup4 pyyaml requests pillow packaging ipython pytest hypothesis
 	$(V1)/pip install -q --no-deps fastai==1.0.61
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' > .venv-v1/keep.txt
-	$(V1)/pip install -q -c .venv-v1/keep.txt backports.zstd chardet cloudpickle 'fastcore<=2.3.24' filelock 'fsspec>=2026.1' lazy_loader loky 'numba<0.69' \
-		platformdirs typing_extensions xxhash
+	$(V1)/pip install -q -c .venv-v1/keep.txt -r requirements-fastai1.txt
 	$(V1)/pip install -q --no-deps -e .
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' | diff .venv-v1/keep.txt -
 	@touch $@

@@ -14,7 +14,7 @@ METHOD = """\
 ULMFiT as fastai's book has it, from a folder of 25,000 IMDB reviews to predictions, with the default AWD-LSTM at
 128×80 in fp16. Each fit is one epoch with validation, and nothing is pretrained. Exact is `FastTextDataLoaders`,
 `FastStep` and `generate`; tuned adds `negatives=2048`. Our columns include compiling the kernel and recording the
-graphs. These are single runs.
+graphs. Stock has the workers that make it quickest. These are single runs.
 """
 
 
@@ -58,14 +58,13 @@ def job(step, options):
 def report():
     n_workers = min(8, len(os.sched_getaffinity(0)))
     ways = {
-        "Stock": ("stock", {}),
         f"Stock, `num_workers={n_workers}`": ("stock", {"num_workers": n_workers}),
         "Exact": ("exact", {}),
         "Tuned": ("negatives", {}),
     }
     runs, scores = zip(*(apart(job, *way) for way in ways.values()))
-    gains = {name: min(runs[0][name], runs[1][name]) / runs[3][name] for name in runs[0]}
+    gains = {name: runs[0][name] / runs[1][name] for name in runs[0]}
     rows = [[name, *(duration(run[name]) for run in runs), times(gain)] for name, gain in gains.items()]
     rows += [[name, *(own[name] for own in scores), ""] for name in scores[0]]
     check(*(at_least(name, gain, 5 if "whole" in name else 1) for name, gain in gains.items()))
-    return [METHOD, table(["", *ways, "The better stock over tuned"], *rows)]
+    return [METHOD, table(["", *ways, "Stock over exact"], *rows)]

@@ -44,6 +44,7 @@ class Phases(dict):
         if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
             torch.cuda.synchronize()
         self[name] = time.perf_counter() - start
+        print(f"{name}: {duration(self[name])}", file=sys.stderr)  # a long benchmark shows that it is alive
 
 
 def drain(batches):

@@ -36,7 +36,7 @@ from fastai_lmfast.callback.metrics import TokenPerplexity
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import ADAPTER_FILE
 from fastai_lmfast.checkpoint.loading import unwrapped
-from fastai_lmfast.common.devices import is_tested
+from fastai_lmfast.common.devices import half_dtypes, is_tested
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.patch import Patch
 from fastai_lmfast.common.ranks import from_first_process
@@ -59,7 +59,7 @@ from fastai_lmfast.pretrained.causal import (
     preprocessor_with,
     router_loss,
 )
-from fastai_lmfast.pretrained.loading import check_tokens_fit, own_file, writing_in
+from fastai_lmfast.pretrained.loading import check_tokens_fit, own_file, turn_off_hub_kernels, writing_in
 from fastai_lmfast.text.chat import ChatTemplate
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec, huggingface_spec, named_tokenizer
 from fastai_lmfast.text.preprocessor import Preprocessor
@@ -232,7 +232,7 @@ class CausalLMLearner(Learner):
 
 def _learn_answers(learn: Any) -> None:
     learn.add_cb(MeanOverAnswers()).recorder.loss = ValidLoss()
-    if "fast_step" not in vars(learn) and is_tested(learn.dls.device):
+    if "fast_step" not in vars(learn) and is_tested("step", learn.dls.device):
         learn.add_cb(FastStep())  # which runs the head on the answers alone
     # A base model with a new template doesn't know that the end of a turn is where to stop.
     add_end_ids(learn.model, set(ChatTemplate(learn.dls.preprocessor.tok_spec).end_of_turn()))
@@ -267,9 +267,12 @@ def causal_lm_learner(
     "A `Learner` with the loss, token perplexity, and groups of parameters for `freeze` and `fine_tune`."
     if not (isinstance(dls, DataLoaders) and all(isinstance(dl, FastLMDataLoader | ChatLoader) for dl in dls.loaders)):
         raise TypeError(f"dls must be a language model's loaders, such as FastLMDataLoaders, not {repr(dls)[:60]}")
-    model = load_causal_model(model) if isinstance(model, str | os.PathLike) else model
+    if isinstance(model, str | os.PathLike):
+        halves = half_dtypes(torch.device(dls.device or "cpu"), for_training=True)
+        model = load_causal_model(model, halves=halves if lora else ())
     if not hasattr(model, "can_generate") or model.get_output_embeddings() is None:
         raise TypeError(f"model must be a transformers model with a language-model head, not a {type(model).__name__}")
+    turn_off_hub_kernels(model)
     if lora is not None:
         model = with_lora(model, check_int("lora", lora, 1))
     check_tokens_fit(model, [dl.store for dl in dls.loaders])

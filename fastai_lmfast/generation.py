@@ -19,7 +19,7 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.loading import plain_name, unwrapped
 from fastai_lmfast.checkpoint.stages import language_model_in
 from fastai_lmfast.common.arguments import option
-from fastai_lmfast.common.devices import device_for
+from fastai_lmfast.common.devices import device_named, half_dtypes
 from fastai_lmfast.errors import CheckpointError, check_fraction, check_int, fastai_major
 from fastai_lmfast.pretrained.causal import causal_model_in, context_of, end_ids, preprocessor_with
 from fastai_lmfast.pretrained.loading import evaluating
@@ -93,8 +93,10 @@ def _stepper_of(model: Any) -> tuple[Stepper, list[int]]:
     return LSTMStepper({plain_name(name): t for name, t in model.state_dict().items()}, "The model"), []
 
 
-def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor, bool]:
+def _opened(model: Any, device: Any) -> tuple[Stepper, list[int], Preprocessor, bool]:
     "A stepper, its end ids, its preprocessor, and whether it was trained on conversations."
+    if hasattr(model, "model") and device is not None:
+        raise ValueError(f"device={device!r} is for a saved model. A Learner generates where its model is.")
     if hasattr(model, "dls") and hasattr(model, "model"):
         from fastai_lmfast.data.chat_dataloaders import ChatLoader
         from fastai_lmfast.data.control import preprocessor_of
@@ -117,9 +119,9 @@ def _opened(model: Any) -> tuple[Stepper, list[int], Preprocessor, bool]:
     checkpoint = Checkpoint.open(language_model_in(model) if isinstance(model, str | os.PathLike) else model)
     if checkpoint.labels:
         raise CheckpointError(f"{checkpoint.path} holds a classifier. Give its language model, or its run's folder.")
-    preprocessor, device = checkpoint.get_preprocessor(), device_for(None)
+    preprocessor, device = checkpoint.get_preprocessor(), device_named(device)
     if checkpoint.config or "adapter" in checkpoint.meta:
-        causal = causal_model_in(checkpoint)
+        causal = causal_model_in(checkpoint, half_dtypes(device))
         preprocessor = preprocessor or preprocessor_with(checkpoint, causal)
         stepper, ends = _stepper_of(causal.to(device))
     else:
@@ -169,13 +171,14 @@ def generate(
     temperature: float = 0.75,  # Lower is more predictable, and 0 takes the likeliest token each time
     top_p: float = 1.0,  # Draw only among the likeliest tokens that together have this probability
     seed: int | None = None,  # By default torch's global generator draws, so each call gives another text
+    device: Any = None,  # For a saved model: a torch device, or "gpu"; by default a GPU, if there is one
 ) -> str:
     "`prompt`, continued. Messages get their answer alone, and so does a text from a model of conversations."
     if isinstance(temperature, bool) or not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
         raise ValueError(f"temperature must be a number of at least 0, not {temperature!r}")
     n_tokens, top_p = check_int("n_tokens", n_tokens), check_fraction("top_p", top_p)
     generator = None if seed is None else torch.Generator().manual_seed(resolve_seed(seed))
-    step, ends, preprocessor, is_chat = _opened(model)
+    step, ends, preprocessor, is_chat = _opened(model, device)
     if is_chat and isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, str):

@@ -1,5 +1,6 @@
 import gc
 import math
+import multiprocessing
 import os
 from importlib import import_module
 from pathlib import Path
@@ -60,6 +61,17 @@ def own_folder(tmp_path, monkeypatch):
     import_module("torch").manual_seed(
         2**60
     )  # as large as an unseeded process's, so that no test's seed reaches another
+
+
+@pytest.fixture(params=["fork", "forkserver", "spawn"])
+def start_method(request):
+    "Runs a test under each way of starting a worker process."
+    if request.param not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"this system can't start a process by {request.param}")
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(request.param, force=True)
+    yield request.param
+    multiprocessing.set_start_method(before, force=True)
 
 
 @pytest.fixture

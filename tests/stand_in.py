@@ -1,9 +1,12 @@
 """A stand-in accelerator, so that code for devices runs where there is none.
 
 Its tensors lie in ordinary memory, and the CPU's kernels do its work. But torch takes it for a device: an operation
-that mixes it with the CPU fails, so does `numpy()`, and it draws from a generator of its own. Registering it changes
+that mixes it with the CPU fails, so do `numpy()` and float64, and it draws from a generator of its own.
+Registering it changes
 `torch.accelerator` for good, so it is only for a process of its own.
 """
+
+from functools import partialmethod
 
 import numpy as np
 import torch
@@ -64,6 +67,8 @@ def _run(op, *args, **kwargs):
     may_mix = op._schema.name.removeprefix("aten::").startswith(("copy_", "_copy_from", "index", "_index_put"))
     if not may_mix and any(device.type == "cpu" for device in devices):
         raise RuntimeError(f"Expected all tensors of {op} to be on the same device, but found {devices}")
+    if any(getattr(o, "dtype", o) is torch.float64 and _is_on_device(o, kwargs) for o in leaves):
+        raise TypeError(f"{op} was given float64, which this device lacks, as Apple's does")
     device, originals = torch.device(DEVICE), {}
 
     def down(o):
@@ -99,6 +104,11 @@ def _run(op, *args, **kwargs):
     return tree_map(up, result)
 
 
+def _is_on_device(o, kwargs):
+    "Whether a tensor lies on this device, or a dtype is that of a result which will."
+    return getattr(o.device if isinstance(o, torch.Tensor) else kwargs.get("device"), "type", NAME) == NAME
+
+
 def _was_wrapped(o, formal):
     return isinstance(o, int | float) and isinstance(formal.type, torch.TensorType)
 
@@ -115,8 +125,17 @@ def _lstm_cell(from_input, from_hidden, c, input_bias=None, hidden_bias=None):
     return o.sigmoid() * c.tanh(), c, c.new_empty(0)
 
 
+def _move_if_elsewhere(module, move, *args, **kwargs):
+    "A parameter that has a gradient's graph can't be swapped, even for itself."
+    is_there = all(p.detach().to(*args, **kwargs).data_ptr() == p.data_ptr() for p in module.parameters())
+    return module if is_there else move(module, *args, **kwargs)
+
+
 def register():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, Module())
+    # `model.to` keeps the parameters' identity on a real GPU, and an optimizer that was made earlier counts on that.
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    torch.nn.Module.to = partialmethod(_move_if_elsewhere, torch.nn.Module.to)
     _libraries.extend([everything := torch.library.Library("_", "IMPL"), aten := torch.library.Library("aten", "IMPL")])
     everything.fallback(_run, "PrivateUse1")
     only_layout = _aten.as_strided.default, _aten.view.default, _aten._reshape_alias.default, _aten.unfold.default

@@ -7,6 +7,7 @@ from pathlib import Path
 import fastai.text.all as fa
 import golden_recipes_0_3 as recipes
 import golden_recipes_0_4 as recipes_0_4
+import golden_recipes_0_5 as recipes_0_5
 import numpy as np
 import pytest
 import torch
@@ -31,6 +32,7 @@ from fastai_lmfast import (
     SaveCheckpoint,
     TokenStore,
     train_classifier,
+    verify_saved,
 )
 from fastai_lmfast.checkpoint.run import with_current_keys
 from fastai_lmfast.cli.main import main
@@ -223,3 +225,38 @@ def test_the_commands_unfinished_runs_of_0_4_are_found_and_resumed(name, of_0_4,
     assert ("skipping fit 1" if name == "ulmfit" else "resuming") in capsys.readouterr().out
     size = sum(float(t.double().abs().sum()) for t in Checkpoint.open(of_0_4[f"{name} folder"]).weights.values())
     assert size == pytest.approx(of_0_4[f"{name} command"], rel=1e-3)
+
+
+@pytest.fixture
+def of_0_5():
+    shutil.copytree(GOLDEN / "0.5", ".", dirs_exist_ok=True)
+    shutil.copytree(GOLDEN / "0.4/encoder", "encoder")
+    return json.loads(Path("expected.json").read_text())
+
+
+def size_of(model):
+    return sum(float(p.detach().double().abs().sum()) for p in model.parameters())
+
+
+def test_the_unfinished_run_of_two_stages_of_0_5_resumes(of_0_5, capsys):
+    learn = recipes_0_5.two_stages("unfinished")
+    assert "resuming from checkpoint 000012" in capsys.readouterr().out
+    assert size_of(learn.model) == pytest.approx(of_0_5["finished"], rel=1e-5)
+    assert np.array(learn.recorder.values) == pytest.approx(np.array(of_0_5["table"]), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"), [("finished", "finished"), ("edited", "edited"), ("edited/superseded/000015", "finished")]
+)
+def test_the_finished_runs_of_0_5_open(folder, name, of_0_5):
+    assert verify_saved(folder)
+    Checkpoint.open(folder).load_into(model := recipes_0_5.two_stages("new", lr=0.5).model)
+    assert size_of(model) == pytest.approx(of_0_5[name], rel=1e-6)
+
+
+@pytest.mark.parametrize("kind", recipes_0_5.CALLS)
+@pytest.mark.parametrize("saved", ["run", "export"])
+def test_the_classifiers_of_0_5(kind, saved, of_0_5):
+    path = Path(f"{kind}-{saved}")
+    table = Classifier.open(next(path.glob("export.pkl"), path)).predict(recipes_0_5.TEXTS)
+    assert table[["p_2", "p_10"]].to_numpy() == pytest.approx(np.array(of_0_5[kind]), abs=1e-5)

@@ -1,10 +1,13 @@
 import ast
 import inspect
 import re
+from configparser import ConfigParser
 from pathlib import Path
 
 import pytest
-from helpers import run
+from helpers import TESTS, run
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import fastai_lmfast
 
@@ -151,3 +154,15 @@ def test_a_missing_extra_names_its_install_command():
         'pip install "pyarrow"',
         'pip install "ray[train]"',
     ]
+
+
+def test_the_other_lists_of_requirements_agree_with_setup_cfg():
+    (setup := ConfigParser()).read(TESTS.parent / "setup.cfg")
+    required = setup["options"]["install_requires"].strip().splitlines()
+    beside_fastai1 = [o for o in required if Requirement(o).name not in ("fastai", "torch", "numpy", "transformers")]
+    assert (TESTS.parent / "requirements-fastai1.txt").read_text().splitlines()[1:] == beside_fastai1
+    lock = (TESTS.parent / "requirements-lock.txt").read_text()
+    assert "://" not in lock
+    for requirement in map(Requirement, required):
+        versions = re.findall(rf"(?m)^{canonicalize_name(requirement.name)}==(\S+)", lock)
+        assert versions and all(version in requirement.specifier for version in versions)

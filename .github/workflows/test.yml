@@ -4,13 +4,23 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 4 * * 1"  # weekly, to meet new releases of the dependencies
 
 permissions:
   contents: read
 
 jobs:
   test:
-    runs-on: ubuntu-latest
+    if: github.event_name != 'schedule'
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {os: ubuntu-latest, target: test}
+          - {os: ubuntu-latest, target: test-floors}
+          - {os: macos-latest, target: test-fastai2}
+    runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
@@ -18,14 +28,16 @@ jobs:
         with:
           python-version: "3.11"
       - name: Make room for two environments with torch
+        if: runner.os == 'Linux'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - run: make test
-  floors:
+      - run: make ${{ matrix.target }}
+  newest:
+    if: github.event_name == 'schedule'
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
-      - run: make test-floors
+          python-version: "3.x"
+      - run: make test-newest NEWEST_PYTHON=python3

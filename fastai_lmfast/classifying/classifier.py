@@ -38,7 +38,7 @@ from fastai_lmfast.classifying.lstm import NOT_TRAINABLE, StoredFastai1LSTM, Sto
 from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arguments import delegates, option
 from fastai_lmfast.common.arrays import Array
-from fastai_lmfast.common.devices import device_for
+from fastai_lmfast.common.devices import device_named
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.data.control import classifier_metadata, preprocessor_of
@@ -184,7 +184,7 @@ class Classifier:
                 stored = StoredEncoder(encoder_in(checkpoint, compact=True), preprocessor, metadata)
             else:
                 stored = (StoredFastai1LSTM if metadata.get("fastai") == 1 else StoredLSTM)(checkpoint, preprocessor)
-        stored.model.to(device_for(True if device == "gpu" else None) if device in (None, "gpu") else device)
+        stored.model.to(device_named(device))
         return cls(stored, metadata, memory)
 
     def to_checkpoint(self) -> Checkpoint:

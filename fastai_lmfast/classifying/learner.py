@@ -49,7 +49,7 @@ from fastai_lmfast.pretrained.encoder import (
 )
 from fastai_lmfast.pretrained.encoder_input import DeclaredReading, EncoderInput, declared_reading
 from fastai_lmfast.pretrained.head import Examples, Head, calibration, confidence_cap, folds_of
-from fastai_lmfast.pretrained.loading import check_tokens_fit
+from fastai_lmfast.pretrained.loading import check_tokens_fit, turn_off_hub_kernels
 from fastai_lmfast.step.layers import FastLayers
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
@@ -252,6 +252,7 @@ def sequence_classifier_learner(
         )
     name = model if isinstance(model, str | os.PathLike) else None
     model, has_head = load_encoder(name) if name else with_head(model)
+    turn_off_hub_kernels(model)
     declared = DeclaredReading(pooling) if pooling else declared_reading(model, name)
     check_tokens_fit(model, [dl.store for dl in dls.loaders])
     encoder_input = EncoderInput.of(

@@ -21,14 +21,17 @@ def _print(text: object) -> None:
     print(printable(str(text), keep="\n"))
 
 
-def _print_generated(model: Any, prompt: str, args: Namespace) -> None:
+_DEVICES = {None: None, True: "gpu", False: "cpu"}  # by the value of --gpu
+
+
+def _print_generated(model: Any, prompt: str, args: Namespace, device: str | None = None) -> None:
     options = {"temperature": args.temperature, "top_p": args.top_p, "seed": lmfast.get_settings().seed}
-    text = lmfast.generate(model, prompt, args.words, **options)
+    text = lmfast.generate(model, prompt, args.words, device=device, **options)
     _print("\n".join(line.strip() for line in text.split("\n") if line.strip()))
 
 
 def _classifier(args: Namespace) -> Any:
-    return lmfast.Classifier.open(args.checkpoint, {None: None, True: "gpu", False: "cpu"}[args.gpu])
+    return lmfast.Classifier.open(args.checkpoint, _DEVICES[args.gpu])
 
 # %% ../../nbs/cli/commands.ipynb #d931f7f9
 def train(args: Namespace) -> None:
@@ -68,7 +71,7 @@ def export(args: Namespace) -> None:
 
 
 def generate(args: Namespace) -> None:
-    _print_generated(args.checkpoint, args.prompt, args)
+    _print_generated(args.checkpoint, args.prompt, args, _DEVICES[args.gpu])
 
 
 def build(args: Namespace) -> None:

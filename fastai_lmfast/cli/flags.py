@@ -161,7 +161,6 @@ def make_parser() -> ArgumentParser:
         _flag(
             sub, "--threshold", _number(float, -1e-99, 1), None, f"{blank}with several labels a text, it chooses them"
         )
-        sub.add_argument("--gpu", action=BooleanOptionalAction, help="use a GPU (default: if there is one)")
         _argument_flags(sub.add_argument_group("reading"), reading_of)
 
     export = command("export", "write a folder for transformers, or fastai's export.pkl for an AWD-LSTM classifier")
@@ -177,6 +176,8 @@ def make_parser() -> ArgumentParser:
     generate.add_argument("checkpoint", help="a run folder, a checkpoint, an export.pkl or a save_pretrained folder")
     generate.add_argument("prompt")
     _text_flags(generate)
+    for sub in predict, evaluate, generate:
+        sub.add_argument("--gpu", action=BooleanOptionalAction, help="use a GPU (default: if there is one)")
     cache = command("cache", "list, remove or clear the cached stores")
     cache.add_argument("action", nargs="?", choices=["list", "remove", "clear"], default="list")
     cache.add_argument("store", nargs="?", help="the one to remove: its key, or enough of its name")

@@ -15,6 +15,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from fastai_lmfast.common.arrays import Array
+from fastai_lmfast.errors import LMFastError
 
 # %% ../../nbs/common/compiling.ipynb #7304c2a4
 def prefetch(array: Array, index: Any) -> None:
@@ -67,6 +68,8 @@ def _numba() -> Any:
     import numba
     from numba.extending import lower_builtin, overload, type_callable
 
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        raise LMFastError("NUMBA_DISABLE_JIT is set, but this work needs loops that numba compiles. Unset it.")
     array, int64, void = numba.types.Array, numba.int64, numba.void
     type_callable(prefetch)(lambda context: lambda array, index: void(array, int64))
     lower_builtin(prefetch, array, int64)(_lower_prefetch)

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/common/devices.ipynb #e3bec6fb
+import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -22,6 +23,11 @@ def accelerator() -> torch.device | None:
 
 def device_for(gpu: bool | None) -> torch.device:
     "The accelerator if `gpu` is true, the CPU if it is false, and for `None` the accelerator if there is one."
+    fastai = sys.modules.get("fastai.torch_core")
+    if fastai and getattr(fastai.defaults, "use_cuda", None) is False:  # fastai then moves no batch
+        if gpu:
+            raise ValueError(f"{option('gpu', True)} can't go with fastai's default_device(False). Leave one out.")
+        gpu = False
     if gpu is not False and (device := accelerator()):
         return device
     if gpu:
@@ -29,9 +35,18 @@ def device_for(gpu: bool | None) -> torch.device:
     return torch.device("cpu")
 
 
-def is_tested(device: torch.device) -> bool:
-    "Whether `FastStep` has passed its tests on such a device, and so may be on by default."
-    return device.type == "cpu"  # add "cuda" once `make test-gpu` has passed; AMD's GPUs have that name too
+def device_named(device: Any) -> torch.device:
+    "The device for a `device` argument: a torch device, `gpu` for any accelerator, or `None` for the default."
+    return device_for(True if device else None) if device in (None, "gpu") else torch.device(device)
+
+
+# The devices on which each part of `FastStep` has passed its tests, and so is on by default.
+TESTED = {"step": {"cpu", "cuda"}, "graphs": {"cuda"}, "kernel": {"cuda"}}
+
+
+def is_tested(part: str, device: torch.device) -> bool:
+    is_amd = device.type == "cuda" and torch.version.hip  # torch calls AMD's GPUs "cuda" too
+    return device.type in TESTED[part] and not is_amd
 
 
 def device_of(model: Any) -> torch.device:
@@ -48,13 +63,21 @@ def has_bfloat16(device: torch.device) -> bool:
     "Whether `device` multiplies bfloat16 in hardware."
     if device.type == "cuda":  # `is_bf16_supported` counts emulation, and only a recent torch can be told not to
         return bool(torch.version.hip or torch.cuda.get_device_capability(device)[0] >= 8)
-    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # from torch 2.5
-    return device.type == "cpu" and bool(has_instructions and has_instructions())
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def half_dtypes(device: torch.device, for_training: bool = False) -> list[torch.dtype]:
+    "The half precisions that `device` multiplies in. Gradients would underflow in float16, so training leaves it out."
+    has_float16 = device.type in ("cuda", "mps") and not for_training
+    return [torch.bfloat16] * has_bfloat16(device) + [torch.float16] * has_float16
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     "A block in which each operation keeps the type of its arguments."
-    try:
-        return torch.autocast(device.type, enabled=False)
-    except (RuntimeError, AssertionError):  # torch has no autocast there, as on MPS before 2.5
-        return nullcontext()
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
+
+
+def without_bfloat16(device: torch.device) -> AbstractContextManager[Any]:
+    "A block for cuDNN's LSTM. Under bfloat16's autocast it would take float16, where unscaled gradients underflow."
+    is_bfloat16 = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.bfloat16
+    return without_autocast(device) if is_bfloat16 else nullcontext()

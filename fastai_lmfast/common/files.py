@@ -31,13 +31,14 @@ class LockHeld(Exception):
 def locked(path: Path, wait: bool = False) -> Iterator[bool]:
     "Hold the lock `path` for a block. The block gets `False` if the file system has no locks."
     filelock = import_module("filelock")  # not at the top, so that opening a store doesn't wait for it
-    lock = filelock.FileLock(path, blocking=wait, thread_local=False)
+    # A soft lock is a file that outlives a killed job, and another node could never tell that it is stale.
+    lock = filelock.FileLock(path, blocking=wait, thread_local=False, fallback_to_soft=False)
     try:
         lock.acquire()
     except filelock.Timeout:
         raise LockHeld(path) from None
     except OSError as e:
-        if e.errno not in (errno.ENOLCK, errno.ENOTSUP):
+        if e.errno not in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
             raise
     try:
         yield lock.is_locked

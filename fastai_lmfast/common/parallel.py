@@ -30,8 +30,14 @@ from fastai_lmfast.errors import LMFastError
 from fastai_lmfast.settings import Settings, in_force
 
 # %% ../../nbs/common/parallel.ipynb #a454ada0
+def _fastai_text_defaults() -> dict[str, dict[str, Any]]:
+    "fastai's default rules and special tokens, by their module. A user changes them by assignment."
+    modules = filter(None, map(sys.modules.get, ("fastai.text.core", "fastai.text.transform")))
+    return {m.__name__: {k: v for k, v in vars(m.defaults).items() if k.startswith("text_")} for m in modules}
+
+
 class Job:
-    "`function`, called with `settings` in force."
+    "`function`, called with `settings` in force. A process that unpickles it gets fastai's text defaults too."
 
     def __init__(self, function: Callable[..., Any], settings: Settings) -> None:
         self.function, self.settings = function, settings
@@ -41,12 +47,14 @@ class Job:
             return self.function(*args)
 
     def __getstate__(self) -> tuple[bytes, Settings]:
-        return cloudpickle.dumps(self.function), self.settings
+        return cloudpickle.dumps((self.function, _fastai_text_defaults())), self.settings
 
     def __setstate__(self, state: tuple[bytes, Settings]) -> None:
         self.settings = state[1]
         with in_force(self.settings):
-            self.function = pickle.loads(state[0])
+            self.function, text_defaults = pickle.loads(state[0])
+        for module, values in text_defaults.items():  # a forked worker would have inherited them
+            vars(import_module(module).defaults).update(values)
 
 # %% ../../nbs/common/parallel.ipynb #b897278d
 Submit = Callable[[Any], Callable[[], Any]]

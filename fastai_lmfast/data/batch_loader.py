@@ -34,7 +34,7 @@ from fastai_lmfast.common.parallel import Job
 from fastai_lmfast.common.ranks import rank_and_world
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.data.learner_patches import patch_new_learners
-from fastai_lmfast.settings import Settings, get_settings, in_force, resolve_seed
+from fastai_lmfast.settings import Settings, get_settings, in_force, resolve_seed, set_settings
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.feed import to_device
 from fastai_lmfast.stream.preloader import Cursor, HasCursor, Position
@@ -138,6 +138,12 @@ def skip_batches(batches: Iterable[Any], done: int) -> Generator[Any, None, None
     return rest
 
 
+def _start_stock_worker(wif: Job) -> None:
+    "Give one of torch's worker processes the driver's settings, which it inherits only if it is forked."
+    set_settings(**asdict(wif.settings))
+    wif()
+
+
 def blank(kind: type) -> Any:
     return object.__new__(kind)
 
@@ -224,6 +230,7 @@ class BatchLoader(HasCursor, TfmdDL):
         # fastai would bind a bare method to the new loader.
         arguments = {name: partial(method) for name, method in self._replaced(*ROW_METHODS, "wif").items()}
         arguments |= {name: getattr(self, name) for name in ("bs", "after_item", "before_batch")}
+        arguments["wif"] = partial(_start_stock_worker, Job(arguments.get("wif", noop), self._settings))
         with preserving_global_rng():
             loader = kind(dataset, do_setup=False, num_workers=self.fake_l.num_workers, **(arguments | kwargs))
         vars(loader).update(

@@ -7,11 +7,11 @@ __all__ = []
 
 # %% ../../nbs/data/sorted_dl.ipynb #c95ea5f5
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from copy import copy
 from functools import partial
 from itertools import islice
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,7 @@ from fastai.text.models.core import SentenceEncoder
 from fastai.torch_basics import explode_types
 from fastai.torch_core import display_df, get_empty_df
 from fastai.torch_core import to_detach as fastai_to_detach
-from fastcore.basics import compose
+from fastcore.basics import compose, noop
 
 from fastai_lmfast.common.arrays import Array, digest_of
 from fastai_lmfast.common.ranks import rank_and_world
@@ -192,15 +192,15 @@ class FastSortedDL(BatchLoader):
 
     def _stock_batches(self, order: Iterable[int]) -> Iterator[Any]:
         if rank_and_world()[1] == 1:
-            return cast(
-                Iterator[Any],
-                iter(self._stock_loader(TfmdDL, self.dataset, get_idxs=lambda: order, drop_last=self.drop_last)),
-            )
+            get_idxs = partial(noop, order)  # a worker that isn't forked can't be sent a lambda
+            return iter(self._stock_loader(TfmdDL, self.dataset, get_idxs=get_idxs, drop_last=self.drop_last))
         return (self.do_batch(list(map(self.do_item, rank_rows.tolist()))) for _, rank_rows in self._rank_rows(order))
 
     def _batches(self, epoch: int, first: int) -> Iterator[Any]:
         self.rng = random.Random(digest_of([self.seed, epoch]))
-        order, steps = islice(self.get_idxs(), first * self._n_rows, None), self._last_steps()
+        indices, steps = self.get_idxs(), self._last_steps()
+        rest = islice(indices, first * self._n_rows, None)
+        order = list(rest) if isinstance(indices, Sized) else rest  # only a list can be sent to a worker
         batches: Iterator[Any]
         # Training gets fastai's batches. `show_results` takes a shuffled validation batch with gradients on.
         is_scored = not torch.is_grad_enabled() or bool(self.shuffle and self.dataset.split_idx)

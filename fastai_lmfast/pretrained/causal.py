@@ -9,8 +9,9 @@ __all__ = []
 import json
 import math
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, cast
@@ -28,6 +29,7 @@ from fastai_lmfast.pretrained.loading import (
     block_groups,
     cached_commit,
     config_of,
+    dtype_for,
     evaluating,
     load_pretrained,
     own_file,
@@ -36,11 +38,11 @@ from fastai_lmfast.pretrained.loading import (
 from fastai_lmfast.text.preprocessor import Preprocessor
 
 # %% ../../nbs/pretrained/causal.ipynb #87bfcb54
-def load_causal_model(name: StrPath, revision: str | None = None) -> Any:
-    "A model, or an adapter on its model, from a folder or from the hub."
+def load_causal_model(name: StrPath, revision: str | None = None, halves: Sequence[torch.dtype] = ()) -> Any:
+    "A model, or an adapter on its model, from a folder or from the hub. It keeps a precision that is in `halves`."
     if (folder := Path(name).expanduser()).is_dir() and "adapter" in Checkpoint.open(folder).meta:
-        return load_adapter(folder, load_causal_model)  # opening it names a missing shard, too
-    model = load_pretrained("AutoModelForCausalLM", name, revision)
+        return load_adapter(folder, partial(load_causal_model, halves=halves))  # opening it names a missing shard, too
+    model = load_pretrained("AutoModelForCausalLM", name, revision, halves)
     model.hub_revision = cached_commit(os.fspath(name), revision)  # now, since the cache's `main` may move later
     return model
 
@@ -79,15 +81,16 @@ def router_loss(model: Any, output: Any) -> torch.Tensor | None:
     return cast(torch.Tensor, loss * getattr(model, name))
 
 
-def causal_model_in(checkpoint: Checkpoint) -> Any:
+def causal_model_in(checkpoint: Checkpoint, halves: Sequence[torch.dtype] = ()) -> Any:
     "The model of a checkpoint that has a `config`, or of an adapter's folder."
     if checkpoint.path and not checkpoint.record and "adapter" in checkpoint.meta:
-        return load_adapter(checkpoint.path, load_causal_model)
+        return load_adapter(checkpoint.path, partial(load_causal_model, halves=halves))
     transformers, config = import_extra("transformers", "hf"), config_of(checkpoint.config)
-    kind, options = transformers.AutoModelForCausalLM, {"dtype": torch.float32, "trust_remote_code": False}
+    kind = transformers.AutoModelForCausalLM
+    options = {"dtype": dtype_for(checkpoint.config, halves), "trust_remote_code": False}
     if not checkpoint.record:  # transformers renames some models' weights as it saves them
         with transformers_bars(shown=False):
-            return kind.from_pretrained(checkpoint.path, config=config, **options)
+            return kind.from_pretrained(checkpoint.path, config=config, use_kernels=False, **options)
     model = kind.from_config(config, **options)
     model.generation_config.eos_token_id = checkpoint.record.get("end ids")
     if "adapter" in checkpoint.record:

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -54,8 +54,23 @@ def cached_commit(name: str, revision: str | None = None) -> str | None:
     return file.parent.name if file else None
 
 
-def load_pretrained(kind: str, name: StrPath, revision: str | None = None, **options: Any) -> Any:
-    "A model from a folder or from the hub, by transformers' class `kind`, in float32 for training."
+def dtype_for(config: Mapping[str, Any], halves: Sequence[torch.dtype]) -> torch.dtype:
+    "The precision that `config` names, if it is one of `halves`, and otherwise float32."
+    own = f"torch.{config.get('dtype') or config.get('torch_dtype')}"
+    return next((dtype for dtype in halves if str(dtype) == own), torch.float32)
+
+
+def turn_off_hub_kernels(model: nn.Module) -> None:
+    "transformers 5 loads a model so that it fetches kernels from the hub and runs them, once it trains on a GPU."
+    for module in model.modules():
+        if hasattr(type(module), "use_kernels"):
+            cast(Any, module).use_kernels = False
+
+
+def load_pretrained(
+    kind: str, name: StrPath, revision: str | None = None, halves: Sequence[torch.dtype] = (), **options: Any
+) -> Any:
+    "A model from a folder or from the hub, by transformers' class `kind`, in the precision that `dtype_for` gives."
     transformers, where = import_extra("transformers", "hf"), os.path.expanduser(name)
     loading: dict[str, Any] = loading_options(where) | ({"revision": revision} if revision else {})
     try:
@@ -63,8 +78,10 @@ def load_pretrained(kind: str, name: StrPath, revision: str | None = None, **opt
         is_local = os.path.isdir(where) or cached_file(where, "model.safetensors", revision)
         with transformers_bars(shown=shows_progress() and not is_local):
             finding = {key: value for key, value in loading.items() if key != "trust_remote_code"}
-            _check_names_no_kernel(transformers.PretrainedConfig.get_config_dict(where, **finding)[0], where)
-            return getattr(transformers, kind).from_pretrained(where, dtype=torch.float32, **loading, **options)
+            config = transformers.PretrainedConfig.get_config_dict(where, **finding)[0]
+            _check_names_no_kernel(config, where)
+            options |= {"dtype": dtype_for(config, halves), "use_kernels": False}
+            return getattr(transformers, kind).from_pretrained(where, **loading, **options)
     except OSError as e:
         raise loading_error(f"The model {os.fspath(name)!r}", e) from e
 
@@ -153,8 +170,9 @@ def evaluating(model: Any) -> Iterator[None]:
             model.eval()
             yield
     finally:
-        for module, was_training in modes.items():
-            module.training = was_training
+        for module, was_training in modes.items():  # parents come first, so each child ends in its own mode
+            if module.training != was_training:
+                module.train(was_training)
 
 
 def block_groups(model: Any) -> list[list[torch.Tensor]]:

@@ -34,7 +34,7 @@ HARMLESS = {
     *["ParamScheduler", "MixedPrecision", "GradientClip", "GradientAccumulation", "RNNCallback", "RNNRegularizer"],
     # this library's
     *["FastStep", "DataFraction", "LazyCheckpoint", "SaveCheckpoint", "Throughput", "EnsureDistributed"],
-    *["CausalLM", "CallEncoder", "MeanOverAnswers", "LogTable", "SaveMemory", "SaveCallCheckpoint"],
+    *["CausalLM", "CallEncoder", "MeanOverAnswers", "LogTable", "SaveMemory", "SaveCallCheckpoint", "StopOnOverflow"],
 }
 IN_A_STEP = {"before_batch", "after_pred", "after_loss", "before_backward", "after_cancel_backward", "after_backward"}
 IN_A_STEP |= {"before_step", "after_cancel_step", "after_step", "__call__"}

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastai_lmfast.common.devices import device_of, without_autocast
+from fastai_lmfast.common.devices import device_of, without_autocast, without_bfloat16
 from fastai_lmfast.common.patch import Patch
 from fastai_lmfast.step.attention import attention
 from fastai_lmfast.step.embedding import embedding_dropout
@@ -75,6 +75,13 @@ def _can_fuse(lstm: Any, input: Any) -> bool:
     return isinstance(input, torch.Tensor) and input.ndim == 3 and lstm.weight_ih_l0.dtype == torch.float32
 
 
+def _cudnn_lstm(layer: nn.LSTM, input: Any, hx: Any = None) -> Any:
+    with without_bfloat16(layer.weight_ih_l0.device):
+        if isinstance(input, torch.Tensor) and not torch.is_autocast_enabled("cuda"):
+            input = input.to(layer.weight_ih_l0.dtype)
+        return nn.LSTM.forward(layer, input, hx)
+
+
 class FastLayers:
     "The faster layers of `model`. `n_batches` is an epoch's length, which says whether compiling a kernel pays."
 
@@ -87,6 +94,7 @@ class FastLayers:
         self._dropouts = [m for m in layers if is_class(m, "fastai", "EmbeddingDropout") and m.emb.max_norm is None]
         self._gelus = [m for m in layers if is_class(m, "transformers", "NewGELUActivation")]
         self._lstms = list(filter(is_plain_lstm, on_cpu))
+        self._cudnn_lstms = [m for m in layers if type(m) is nn.LSTM and m.weight_ih_l0.is_cuda]
         weight_dropouts = [m for m in on_cpu if bfloat16 and is_class(m, "fastai", "WeightDropout")]
         self._weight_dropouts = [m for m in weight_dropouts if m.module in self._lstms]
         poolers = [m for m in on_cpu if is_class(m, "fastai", "PoolingLinearClassifier")]
@@ -123,6 +131,7 @@ class FastLayers:
         if self.bfloat16:
             yield torch.autocast("cpu", torch.bfloat16)
         yield from (Patch(layer, "forward", partial(self._lstm, layer)) for layer in self._lstms)
+        yield from (Patch(layer, "forward", partial(_cudnn_lstm, layer)) for layer in self._cudnn_lstms)
         yield from (Patch(layer, "forward", partial(embedding_dropout, layer)) for layer in self._dropouts)
         yield from (Patch(layer, "forward", partial(self._weight_dropout, layer)) for layer in self._weight_dropouts)
         if any(layer.training for layer in self._poolers):

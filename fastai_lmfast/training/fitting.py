@@ -21,6 +21,7 @@ from fastai.torch_core import set_seed
 
 from fastai_lmfast.callback.data_fraction import DataFraction
 from fastai_lmfast.callback.fast_step import FastStep
+from fastai_lmfast.callback.loop import precision_of
 from fastai_lmfast.callback.save_checkpoint import Diverged, SaveCheckpoint
 from fastai_lmfast.checkpoint.run import Signature
 from fastai_lmfast.checkpoint.stages import first_fit, is_given_up
@@ -41,18 +42,34 @@ NEGATIVES = 2048
 TINY_MODEL = 1_000_000  # weights; below this, a step is too short for its products to matter
 
 
-def _precision(learn: Any, is_fast: bool, options: TrainOptions, first_signature: Signature | None) -> str:
+def _precision(learn: Any, is_fast: bool, is_mixed: bool | None) -> str:
+    "The precision for the option `mixed_precision`, on the device that the Learner has now."
     device = learn.dls.device
-    if options.mixed_precision is False:
+    if is_mixed is False:
         return "fp32"
-    if first_signature and "precision" in first_signature and options.mixed_precision is None:
-        return str(first_signature["precision"])
     if device.type == "cuda":
-        return "bf16" if hasattr(learn.model, "config") and has_bfloat16(device) else "fp16"
-    if options.mixed_precision:
-        return "bf16" if is_fast and device.type == "cpu" else "fp32"
+        if not hasattr(learn.model, "config"):
+            return "fp16"  # the one half precision that cuDNN's LSTM takes
+        # Some transformers overflow float16, so it is used only when it is asked for.
+        return "bf16" if has_bfloat16(device) else "fp16" if is_mixed else "fp32"
+    can_mix = is_fast and device.type == "cpu"
+    if is_mixed and not can_mix:
+        raise ValueError(
+            f"{option('mixed_precision', True)} needs a CUDA GPU, or a CPU and FastStep, and this fit is on "
+            f"{device.type} {'with' if is_fast else 'without'} FastStep. Leave it out."
+        )
     is_large = sum(p.numel() for p in learn.model.parameters()) >= TINY_MODEL
-    return "bf16" if is_fast and is_large and has_bfloat16(device) and not first_signature else "fp32"
+    return "bf16" if is_mixed or (can_mix and is_large and has_bfloat16(device)) else "fp32"
+
+
+class StopOnOverflow(Callback):
+    "In float16 the scaler skips each step whose loss is NaN, so the fit would finish without having learnt."
+
+    order = Recorder.order + 1
+
+    def after_batch(self) -> None:
+        if self.training and self.smooth_loss.isnan():
+            raise ValueError(f"The model overflows float16. Train it with {option('mixed_precision', False)}.")
 
 
 def _negatives(learn: Any, options: TrainOptions, first_signature: Signature | None) -> int | None:
@@ -68,13 +85,13 @@ def _negatives(learn: Any, options: TrainOptions, first_signature: Signature | N
 def _add_step(learn: Any, options: TrainOptions, run: Path | None) -> None:
     first_signature, is_fast = first_fit(run), options.fast_step
     if is_fast is None:
-        is_fast = is_tested(learn.dls.device) or bool(options.negatives)
+        is_fast = is_tested("step", learn.dls.device) or bool(options.negatives)
     learn.remove_cb(FastStep)  # `causal_lm_learner` may have added one
     if is_fast:
         learn.add_cb(FastStep(negatives=_negatives(learn, options, first_signature)))
     elif options.negatives:
         raise ValueError(f"{option('negatives')} needs FastStep, so it can't go with {option('fast_step', False)}.")
-    if (precision := _precision(learn, is_fast, options, first_signature)) != "fp32":
+    if (precision := _precision(learn, is_fast, options.mixed_precision)) != "fp32":
         learn.add_cb(MixedPrecision(precision))
 
 
@@ -128,9 +145,10 @@ def fitting(learn: Any, options: TrainOptions, run: Path | None, lr_name: str = 
     if not len(learn.dls.valid):  # the table would have columns of `None`
         learn.recorder.valid_metrics, learn.metrics = False, []
     saving = [SaveCallCheckpoint(run, every=options.every, resume=not is_given_up(run))] if run else []
+    guards = [StopOnOverflow()] if precision_of(learn) == "fp16" else []
     diverged = ValueError(f"The model has diverged. Train it with a lower {option(lr_name)}.")
     try:
-        with _progress_shown(learn), learn.added_cbs(saving), warnings.catch_warnings():
+        with _progress_shown(learn), learn.added_cbs(saving + guards), warnings.catch_warnings():
             warnings.simplefilter("error", Diverged)
             warnings.filterwarnings("ignore", ".*CUDA is not available")  # from fastai's `MixedPrecision` on a CPU
             yield

@@ -35,7 +35,7 @@ from fastai_lmfast.causal_lm import causal_lm_learner
 from fastai_lmfast.classifying.lstm import lstm_sizes
 from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arguments import delegates, for_python, option
-from fastai_lmfast.common.devices import device_for
+from fastai_lmfast.common.devices import device_for, half_dtypes
 from fastai_lmfast.common.report import as_text, notice
 from fastai_lmfast.data.chat_dataloaders import FastChatDataLoaders
 from fastai_lmfast.data.lm_dataloaders import FastLMDataLoaders
@@ -179,7 +179,9 @@ def _loaders(train: TokenStore, valid: TokenStore, options: Any) -> Any:
 
 def _learner(dls: Any, start: Start, options: Any) -> Any:
     if start.kind == "causal":
-        learn = causal_lm_learner(dls, start.causal_model(), lora=options.lora)
+        keeps_half = options.lora and options.mixed_precision is not False
+        halves = half_dtypes(dls.device, for_training=True) if keeps_half else []
+        learn = causal_lm_learner(dls, start.causal_model(halves), lora=options.lora)
         learn.lr = options.lr or learn.lr
         return learn
     sizes = lstm_sizes(start.checkpoint) if start.checkpoint else {name: getattr(options, name) for name in LSTM_SIZES}

@@ -135,9 +135,9 @@ class TrainOptions:
     ] = None
     gpu: Annotated[bool | None, "Train on a GPU or another accelerator (default: if there is one)"] = None
     mixed_precision: Annotated[
-        bool | None, "Compute in half precision (default: on a CUDA GPU, or a CPU with bfloat16)"
+        bool | None, "Compute in half precision (default: where there is bfloat16, and for an AWD-LSTM on any CUDA GPU)"
     ] = None
-    fast_step: Annotated[bool | None, "Use FastStep (default: on a CPU; it hasn't been tested on a GPU)"] = None
+    fast_step: Annotated[bool | None, "Use FastStep (default: on a CPU, or on an NVIDIA GPU)"] = None
     n_workers: Annotated[int | None, "Workers that tokenise (default: the usable cores)"] = None
     cache_dir: Annotated[
         StrPath | None, "Where stores are cached (default: LMFAST_CACHE_DIR, or your cache folder)"

@@ -141,11 +141,13 @@ class Start:
             differing = [name for name in LSTM_SIZES if getattr(options, name) != sizes.get(name)]
             self.refuse(options, differing, "That has its own sizes, so leave one of them out.")
 
-    def causal_model(self) -> Any:
+    def causal_model(self, halves: Sequence[Any]) -> Any:
         "A transformers language model of its own, to train."
         if self.learner:
             return deepcopy(unwrapped(self.learner.model))
-        return causal_model_in(self.checkpoint) if self.checkpoint else load_causal_model(str(self.name))
+        if self.checkpoint:
+            return causal_model_in(self.checkpoint, halves)
+        return load_causal_model(str(self.name), halves=halves)
 
     def build_arguments(self, options: TrainOptions) -> dict[str, Any]:
         "The tokenising arguments that the user gave, with this model's tokenizer unless they choose another."

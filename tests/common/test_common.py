@@ -4,11 +4,13 @@ import errno
 import os
 from pathlib import Path
 
+import pytest
 from helpers import run, sentences
 
 from fastai_lmfast import build_store, use_settings
 from fastai_lmfast.common import files
 from fastai_lmfast.common.compiling import compiled
+from fastai_lmfast.common.files import locked
 
 
 def test_a_full_disk_costs_only_the_cache_of_compiled_code(monkeypatch):
@@ -48,3 +50,13 @@ def test_worker_processes_start_where_stderr_is_no_real_file():
             print(list(ordered_map(Job(abs, get_settings()), [-1, -2, -3], 2, processes)))
     """
     assert "[1, 2, 3]" in run(script)
+
+
+def test_a_file_system_without_flock_leaves_no_lock_behind(monkeypatch):
+    def flock(*args):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(pytest.importorskip("fcntl", reason="flock is POSIX's"), "flock", flock)
+    Path("lock").write_text("1\nanother-node\n")  # as a killed job's soft lock would be
+    with locked(Path("lock")) as has_lock, locked(Path("lock"), wait=True) as has_it_again:
+        assert (has_lock, has_it_again) == (False, False)

@@ -36,6 +36,8 @@ from fastai_lmfast import (
     SaveCheckpoint,
     SourceError,
     generate,
+    get_settings,
+    use_settings,
 )
 from fastai_lmfast.data.sorted_dl import FastSortedDL
 
@@ -398,3 +400,14 @@ def test_a_stock_block_gets_whole_batches_and_a_random_getter_of_tokens_draws_ag
     block = fa.DataBlock(FastTextBlock.from_df("text", is_lm=True), get_x=lambda row: random.sample(list(row.text), 2))
     dls = block.dataloaders(frame(), bs=2, shuffle=False)
     assert lists(dls.train) != lists(dls.train)
+
+
+def with_seed(row):
+    return row[0], row[1] * 0 + get_settings().seed
+
+
+def test_stock_workers_make_a_classifiers_batches_with_the_drivers_settings(start_method):
+    with use_settings(seed=7):
+        dls = FastTextDataLoaders.from_df(frame(20), bs=2, num_workers=1)
+        dl = dls.valid.new(after_item=fa.ItemTransform(with_seed))
+    assert [y.tolist() for _, y in dl] == [[7, 7], [7, 7]]

@@ -209,3 +209,15 @@ def test_lora_trains_a_mamba_hybrid():
     learn = causal_lm_learner(learner(llama(N_TOKENS)).dls, model, lora=2)
     learn.fit(1, 1e-2)
     assert all(p.any() for name, p in learn.model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_a_named_models_frozen_base_keeps_its_bfloat16_where_the_device_has_it(has_bfloat16, monkeypatch):
+    monkeypatch.setattr("fastai_lmfast.common.devices.has_bfloat16", lambda device: has_bfloat16)
+    tiny("llama").bfloat16().save_pretrained("model")
+    learn = causal_lm_learner(tiny_dls(), "model", lora=2)
+    learn.fit(1, cbs=SaveCheckpoint("run"))
+    dtypes = {p.requires_grad: p.dtype for p in learn.model.parameters()}
+    assert dtypes == {True: torch.float32, False: torch.bfloat16 if has_bfloat16 else torch.float32}
+    assert generate("run", "the cat", 5, temperature=0, device="cpu") == learn.predict("the cat", 5, temperature=0)
+    assert causal_lm_learner(tiny_dls(), "model").model.dtype == torch.float32

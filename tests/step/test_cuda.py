@@ -13,6 +13,7 @@ from steps import DEVICES, CpuAutocast
 from torch import nn
 
 from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, LazyCheckpoint, SaveCheckpoint
+from fastai_lmfast.common.devices import TESTED
 from fastai_lmfast.step.cuda import graphs
 from fastai_lmfast.step.loss import CrossEntropy, Fusion, linear_cross_entropy, softmax_by_torch
 
@@ -86,10 +87,9 @@ def test_the_weights_are_the_plain_learners(kind, fit, precision, device, replay
 
 
 @pytest.mark.gpu
-def test_both_are_on_by_default_on_a_tested_device(replays, monkeypatch, capsys):
+def test_both_are_on_by_default_on_a_gpu(replays, monkeypatch, capsys):
     from fastai_lmfast.step.cuda import softmax as kernel
 
-    monkeypatch.setattr("fastai_lmfast.step.cuda.options.is_tested", lambda device: True)
     calls, softmax = [], kernel.softmax_by_triton
     monkeypatch.setattr(kernel, "softmax_by_triton", lambda *args: calls.append(args) or softmax(*args))
     (learn := learner("lm", "cuda", FastStep())).fit(1)
@@ -146,6 +146,7 @@ def test_a_failure_is_an_error_if_demanded_and_one_notice_if_not(device, monkeyp
         raise RuntimeError("operation not permitted when stream is capturing")
 
     monkeypatch.setitem(graphs.RECORDERS, device, fail)
+    monkeypatch.setitem(TESTED, "graphs", {device})
     with pytest.raises(RuntimeError, match=r"FastStep\(graphs=True\).*not permitted"):
         learner("lm", device, FastStep(graphs=True)).fit(1)
     (ours := learner("lm", device, FastStep(kernel=False))).fit(2)
@@ -214,3 +215,17 @@ def test_a_hook_that_is_added_in_an_epoch_is_not_passed_over(device):
     with pytest.raises(RuntimeError, match="isn't a stock AWD-LSTM"):
         (learn := learner("lm", device, FastStep(graphs=True), fa.Callback(before_backward=hook))).fit(1)
     assert learn.train_iter == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("replayed", [False, True])
+def test_an_lstms_small_gradients_survive_bfloat16(replayed):
+    def gradient(*cbs, **options):
+        shrink = fa.Callback(before_backward=lambda cb: cb.learn.loss_grad.mul_(1e-5))
+        note = fa.Callback(before_step=lambda cb: seen.append(cb.model[0].rnns[0].weight_hh_l0_raw.grad.clone()))
+        seen = []
+        learner("lm", "cuda", shrink, note, *cbs, **options).fit(1, 0.0)
+        return seen[0]
+
+    ours, exact = gradient(FastStep(graphs=replayed), precision="bf16"), gradient()
+    assert (ours - exact).norm() < 0.03 * exact.norm()

@@ -34,12 +34,12 @@ def test_the_bytes_are_the_same_for_any_workers_and_any_form_of_the_source():
 
 
 SPAWNED = """
-    import multiprocessing
+    import multiprocessing, sys
     from helpers import files_of, sentences
     from fastai_lmfast import build_store, get_settings, use_settings
 
     if __name__ == "__main__":
-        multiprocessing.set_start_method("spawn")
+        multiprocessing.set_start_method(sys.argv[1])
         notebook = {"__name__": "__main__", "get_settings": get_settings}  # a function with no file, as in a notebook
         exec("def rule(text): return f'{text} seed{get_settings().seed}'", notebook)
         for n_workers in 0, 2:
@@ -49,8 +49,8 @@ SPAWNED = """
 """
 
 
-def test_spawned_workers_get_a_notebooks_rule_and_the_settings():
-    assert run(SPAWNED) == "True seed41\n"
+def test_spawned_workers_get_a_notebooks_rule_and_the_settings(start_method):
+    assert run(SPAWNED, start_method) == "True seed41\n"
 
 
 def test_the_cache_goes_by_content_and_not_by_place_or_date():
@@ -243,13 +243,12 @@ def test_a_cached_build_imports_neither_torch_nor_spacy():
     assert path.is_relative_to(get_settings().cache_dir)
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_a_script_needs_no_main_guard(method):
+def test_a_script_needs_no_main_guard(start_method):
     script = f"""
         import multiprocessing, os
         from helpers import sentences
         from fastai_lmfast import build_store, set_settings
-        multiprocessing.set_start_method("{method}")
+        multiprocessing.set_start_method("{start_method}")
         set_settings(n_workers=2)
         store = build_store(sentences(3000), tok=lambda texts: ([str(os.getpid())] for _ in texts), rules=[])
         print(sum(token.isdigit() for token in store.vocab), str(os.getpid()) in store.vocab)
@@ -304,3 +303,15 @@ def test_texts_that_a_vocabulary_was_counted_on_are_not_tokenised_again(n_new, m
     assert build_store(some, vocab=vocab).identity == expected.identity
     with use_settings(cache_dir="other"):  # where the vocabulary was given, and never counted
         assert articles_of(build_store(some[1:], vocab=vocab)) == articles_of(expected)[1:]
+
+
+def test_numba_without_its_compiler_is_named():
+    script = """
+        from fastai_lmfast import LMFastError
+        from fastai_lmfast.common.compiling import compiled
+        try:
+            compiled(abs)
+        except LMFastError as e:
+            print(e)
+    """
+    assert "NUMBA_DISABLE_JIT is set" in run(script, env={"NUMBA_DISABLE_JIT": "1"})

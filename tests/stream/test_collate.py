@@ -110,7 +110,7 @@ def test_200_broken_off_epochs_leak_nothing(mode):
     assert memory_after - memory < 20e6  # 200 plans would be 64 MB, and 200 blocks 120 MB
 
 
-def test_a_random_collate_fn_in_processes_differs_by_batch_and_epoch_and_repeats():
+def test_a_random_collate_fn_in_processes_differs_by_batch_and_epoch_and_repeats(start_method):
     first, second = (loader(lambda batch: (torch.rand(1),), num_workers=n) for n in (1, 2))
     draws = lists(first) + lists(first)
     assert len({draw[0][0] for draw in draws}) == 80
@@ -135,15 +135,15 @@ def test_each_loader_keeps_the_settings_of_where_it_was_made(mode):
         assert one.one_batch()[0].item() == 1
 
 
-def test_spawned_workers_get_a_lambda_and_the_settings():
-    script = """
+def test_workers_get_a_lambda_and_the_settings(start_method):
+    script = f"""
         import multiprocessing
         from helpers import counting_store
         from fastai_lmfast import get_settings, set_settings
 
         if __name__ == "__main__":
             from fastai_lmfast import FastLMDataLoader
-            multiprocessing.set_start_method("spawn")
+            multiprocessing.set_start_method("{start_method}")
             set_settings(seed=8)
             dl = FastLMDataLoader(counting_store([3]), 1, 1, num_workers=1, collate_fn=lambda b: b[0].item() + get_settings().seed)
             print(list(dl))

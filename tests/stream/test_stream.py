@@ -147,7 +147,7 @@ def test_when_the_epoch_moves_on():
     assert (lists(pre), pre.epoch) == (batches, 0)
 
 
-@pytest.mark.parametrize(("num_workers", "context"), [(0, None), (2, "fork"), (2, "spawn")])
+@pytest.mark.parametrize(("num_workers", "context"), [(0, None), (2, "fork"), (2, "forkserver"), (2, "spawn")])
 def test_under_torchs_loader(num_workers, context):
     pre = LMPreLoader(counting_store([7] * 40).split(0.2)[0], 2, 5, shuffle=True)
     pre.set_epoch(4)

@@ -228,7 +228,7 @@ def test_other_tokenizers_and_rules(make_tok, rules, asks_for):
     assert saved.encode(texts[-1]) == store[-1].tolist()
 
 
-def test_changed_fastai_defaults_are_followed(monkeypatch):
+def test_changed_fastai_defaults_are_followed(monkeypatch, start_method):
     texts, before = sentences(), build_store(sentences())
     monkeypatch.setattr(fa.defaults, "text_postproc_rules", [shout])
     assert_same_store(store := build_store(texts), texts, fa.TokenizeWithRules(fa.SpacyTokenizer()))

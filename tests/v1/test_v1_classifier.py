@@ -1,6 +1,7 @@
 """FastClasDataBunch beside fastai 1's own, and fastai 1's tokens."""
 
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import fastai.text as fa
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import TESTS, lists, sentences
+from helpers import GOLDEN, TESTS, lists, sentences
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -144,3 +145,10 @@ def test_the_whole_second_stage_reuses_the_language_models_tokens(monkeypatch, c
     learn.export()
     assert b"fastai_lmfast" not in Path("export.pkl").read_bytes()
     assert fa.load_learner(".").predict("the cat sat")[2].equal(learn.predict("the cat sat")[2])
+
+
+def test_the_saved_bunch_of_0_5():
+    shutil.copytree(GOLDEN / "0.5/cache", "cache")
+    bunch = fa.load_data(GOLDEN / "0.5", "bunch-fastai1.pkl", bs=2)
+    expected = json.loads((GOLDEN / "0.5/expected-fastai1.json").read_text())
+    assert {"valid": lists(bunch.valid_dl), "classes": bunch.classes} == expected

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.nn.functional as F
 
+from fastai_lmfast.common.devices import without_bfloat16
+
 # %% ../../../nbs/step/cuda/graphs.ipynb #0c24e92a
 Tensors = Sequence[torch.Tensor]
 
@@ -39,7 +41,7 @@ def lstm_layers(dropouts: Dropouts, x: torch.Tensor, hidden: Tensors, weights: T
     for i, (weight_p, output_p) in enumerate(zip(dropouts.of_weights, dropouts.of_outputs)):
         w_ih, w_hh, b_ih, b_hh = weights[4 * i : 4 * i + 4]
         layer = [w_ih, F.dropout(w_hh, weight_p) if weight_p else w_hh, b_ih, b_hh]
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), without_bfloat16(x.device):
             warnings.simplefilter("ignore", UserWarning)  # cuDNN's, about weights that aren't one block
             x, h, c = torch.lstm(
                 x, list(hidden[2 * i : 2 * i + 2]), layer, True, 1, 0.0, torch.is_grad_enabled(), False, True

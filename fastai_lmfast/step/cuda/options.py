@@ -48,7 +48,7 @@ class CudaOptions:
         self._softmax: Callable[..., torch.Tensor] = softmax_by_torch
 
     def _is_wanted(self, option: str, device: torch.device, applies: bool) -> bool:
-        return applies and is_tested(device) if self._asked[option] is None else bool(self._asked[option])
+        return applies and is_tested(option, device) if self._asked[option] is None else bool(self._asked[option])
 
     def _fall_back(self, option: str, reason: str) -> None:
         if self._asked[option]:
