@@ -30,8 +30,6 @@ from benchmarks.measure import (
 )
 from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, build_store
 from fastai_lmfast.common.devices import has_bfloat16
-from fastai_lmfast.resume.probe import probe
-from fastai_lmfast.resume.track import sketch_of_start
 from fastai_lmfast.step.loss import CrossEntropy, Fusion, linear_cross_entropy
 from fastai_lmfast.step.products import matmul, prefers_onednn
 
@@ -142,14 +140,6 @@ def on_cpu(n_tokens, model, n_steps, kind):
     return clock.median(), grown, work / peak(is_half) / clock.median()
 
 
-def check_over_step(model, kind):
-    "What `SaveCheckpoint` spends once a fit to tell it from another, over a step of that fit."
-    torch.set_num_threads(1)
-    learn = with_step(awd_lstm(imdb_loaders(60_008, bs=32, seq_len=72, device="cpu"), is_small=model == "small"), kind)
-    learn.fit(1, cbs=(clock := Clock(3)))
-    return median_seconds(lambda: (probe(learn), sketch_of_start(learn, learn.path)), 3) / clock.median()
-
-
 def whole_fit_memory(is_fast):
     torch.set_num_threads(1)
     dls = imdb_loaders(60_008, 40, bs=32, seq_len=72, device="cpu", valid_pct=0.4)
@@ -224,8 +214,6 @@ def report():
     whole_plain, whole_fast = (apart(whole_fit_memory, is_fast, cores=1) for is_fast in (False, True))
     check(at_most("The small model's whole fit, memory", whole_fast / whole_plain, 0.25, percent))
     ours, torchs = apart(loss_alone, cores=1)
-    checks = [apart(check_over_step, "small", kind, cores=1) for kind in ("exact", "negatives")]
-    check(at_most("Telling a fit from another, in steps", max(checks), 1))
     return [
         METHOD,
         table(["Model", "Step", "Time", "Stock over it", "Share of the peak", "Memory"], *rows),
@@ -235,8 +223,6 @@ def report():
         table(["", "Small", "Default"], *([kind, *(percent(p[kind]) for p in profiles)] for kind in profiles[0])),
         f"The small model's whole fit with 60,008 tokens, validation with `accuracy` and `Perplexity` included, takes "
         f"{megabytes(whole_plain)} plain and {megabytes(whole_fast)} with `FastStep`.\n",
-        f"Once a fit, `SaveCheckpoint` checks what it does and where it starts. For the small model that takes "
-        f"{checks[0]:.2f} of an exact step, or {checks[1]:.2f} of one with negatives.\n",
         f"The small model's head and loss alone take {duration(ours)}, and {duration(torchs)} by torch's own "
         "`linear_cross_entropy` in chunks of 256 rows.\n",
     ]

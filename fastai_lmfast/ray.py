@@ -92,10 +92,14 @@ def build_store(
 
 # %% ../nbs/ray.ipynb #fa3f3472
 class _RayRelay:
-    def restore(self, run: Run) -> None:
+    def __init__(self) -> None:
+        self._was_restarted = ray.train.get_checkpoint() is not None  # later it gives this worker's own reports too
+
+    def restore(self, run: Run) -> bool:
         if checkpoint := ray.train.get_checkpoint():
             with checkpoint.as_directory() as folder:
                 run.adopt(Path(folder))
+        return self._was_restarted
 
     def report(self, folder: Path | None, metrics: dict[str, Any]) -> None:
         ray.train.report(metrics, checkpoint=folder and ray.train.Checkpoint.from_directory(folder))

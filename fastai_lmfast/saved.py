@@ -13,9 +13,9 @@ from pathlib import Path
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, is_sequence_classifier
-from fastai_lmfast.checkpoint.run import BEST, SUPERSEDED, Run, run_summary
-from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
-from fastai_lmfast.checkpoint.stages import EXAMPLES, LM, TRAINED_KEYS, TUNING, finished_classifier, latest_stage
+from fastai_lmfast.checkpoint.run import CALL_STAGES, LM, TRAINED_KEYS, Run, parts_of, run_summary
+from fastai_lmfast.checkpoint.sources import CHECKPOINT, SUPERSEDED, numbered, superseded_runs
+from fastai_lmfast.checkpoint.stages import finished_classifier, latest_stage
 from fastai_lmfast.common.files import StrPath, drafted
 from fastai_lmfast.common.manifest import MANIFEST
 from fastai_lmfast.common.report import as_text
@@ -39,9 +39,10 @@ def _open(path: StrPath) -> TokenStore | Checkpoint:
 
 def _checkpoints_in(run: Path) -> list[Path]:
     "Every checkpoint of a run and of its stages. Opening the run itself would skip a damaged one."
-    folders = [*numbered(run), *numbered(run / LM), *numbered(run / TUNING), *numbered(run / SUPERSEDED)]
-    others = [run / BEST, run / EXAMPLES] if folders else []
-    return folders + [folder for folder in [*others, run / TUNING / "heads"] if folder.exists()]
+    if (run / MANIFEST).exists():
+        return []
+    parts = [part for root in (run, *superseded_runs(run)) for stage in CALL_STAGES for part in parts_of(root / stage)]
+    return [*filter(Path.is_dir, parts), *numbered(run / SUPERSEDED)]
 
 # %% ../nbs/saved.ipynb #8f6fc9e3
 def describe_saved(path: StrPath) -> str:

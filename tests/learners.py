@@ -1,13 +1,14 @@
 """Tiny fastai 2 learners."""
 
+from importlib import import_module
+
 import fastai.text.all as fa
 import pandas as pd
 import pytest
 import torch
 from helpers import sentences
 
-from fastai_lmfast.resume import signature
-from fastai_lmfast.resume.callbacks import counted_callbacks
+from fastai_lmfast.resume import callbacks
 
 TINY = {"emb_sz": 8, "n_hid": 12, "n_layers": 2}
 
@@ -53,10 +54,15 @@ class Crash(BaseException):
 
 
 class Instrument(fa.Callback):
-    "Stands for a power cut or for an onlooker, which are no part of a script. So a fit's signature leaves it out."
+    "Stands for a power cut or for an onlooker, which are no part of a script. So a fit's settings leave it out."
 
 
-signature.counted_callbacks = lambda learn: [cb for cb in counted_callbacks(learn) if not isinstance(cb, Instrument)]
+def _step_callbacks(learn):
+    instruments = {type(cb).__name__ for cb in learn.cbs if isinstance(cb, Instrument)}
+    return [name for name in callbacks.step_callbacks(learn) if name not in instruments]
+
+
+import_module("fastai_lmfast.resume.settings").step_callbacks = _step_callbacks
 
 
 class CrashAt(Instrument):

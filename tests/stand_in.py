@@ -127,7 +127,8 @@ def _lstm_cell(from_input, from_hidden, c, input_bias=None, hidden_bias=None):
 
 def _move_if_elsewhere(module, move, *args, **kwargs):
     "A parameter that has a gradient's graph can't be swapped, even for itself."
-    is_there = all(p.detach().to(*args, **kwargs).data_ptr() == p.data_ptr() for p in module.parameters())
+    device = torch._C._nn._parse_to(*args, **kwargs)[0]
+    is_there = device and all(p.device.type == device.type for p in module.parameters())
     return module if is_there else move(module, *args, **kwargs)
 
 

@@ -11,7 +11,7 @@ import golden_recipes_0_5 as recipes_0_5
 import numpy as np
 import pytest
 import torch
-from golden_recipes import golden_classifier_fit
+from golden_recipes import golden_classifier, golden_classifier_fit
 from helpers import (
     GOLDEN,
     articles_of,
@@ -20,21 +20,19 @@ from helpers import (
     released_pickles,
     unpickled,
 )
-from learners import bigram, classifier, frame
+from learners import bigram
 
 from fastai_lmfast import (
     Checkpoint,
     CheckpointError,
     Classifier,
     FastLMDataLoaders,
-    FastTextDataLoaders,
     LMPreLoader,
     SaveCheckpoint,
     TokenStore,
     train_classifier,
     verify_saved,
 )
-from fastai_lmfast.checkpoint.run import with_current_keys
 from fastai_lmfast.cli.main import main
 from fastai_lmfast.pretrained.causal import causal_model_in
 
@@ -88,13 +86,20 @@ def test_the_run_of_version_1_resumes(capsys):
     assert torch.allclose(resumed, golden_fit(), atol=1e-5)
 
 
-def test_every_key_of_a_stored_signature_is_still_compared():
-    records = [Checkpoint.open(path.parent).record for path in GOLDEN.rglob("000*/manifest.json")]
-    stored = {key for record in records for fit in record["fits"] for key in with_current_keys(fit)}
-    classifier(FastTextDataLoaders.from_df(frame(20), bs=4)).fit(1, cbs=SaveCheckpoint("run"))
-    current = Checkpoint.open("run").record["fits"][0]
-    assert "epochs" in stored
-    assert {key for key in stored - set(current) if not key.startswith("--")} == set()
+def test_an_unfinished_run_of_an_earlier_release_is_refused_if_a_setting_has_changed():
+    learn = golden_classifier()
+    with pytest.raises(CheckpointError, match=r"length in epochs 2 -> 3.*LazyCheckpoint"):
+        learn.fit_one_cycle(3, 0.01, cbs=SaveCheckpoint(shutil.copytree(GOLDEN / "run-0.2", "run")))
+
+
+def test_every_checkpoint_of_every_run_opens_whole():
+    folders = [path.parent for path in GOLDEN.rglob("state.json")]
+    assert len(folders) >= 35
+    for checkpoint in map(Checkpoint.open, folders):
+        checkpoint.verify()
+        state = checkpoint.training_state()
+        assert checkpoint.to_dict()["weights"] and checkpoint.get_preprocessor().vocab and state["optimizer"]
+        assert len(state["rows"]) == checkpoint.meta["epoch"]
 
 
 def test_a_released_export_predicts_and_trains_on():
@@ -152,17 +157,19 @@ def of_0_3():
     return json.loads(Path("expected.json").read_text())
 
 
-@pytest.mark.parametrize(
-    ("name", "step"), [("seeded", {"seed": 0}), ("joined", {"stable_split": False}), ("with_stand_in", {})]
-)
+def test_a_run_of_0_3_that_read_its_padding_another_way_is_refused(of_0_3):
+    with pytest.raises(CheckpointError, match=r"the data.*LazyCheckpoint"):
+        recipes.with_stand_in().fit_one_cycle(2, 1e-2, cbs=SaveCheckpoint("with_stand_in-run"))
+
+
+@pytest.mark.parametrize(("name", "step"), [("seeded", {"seed": 0}), ("joined", {"stable_split": False})])
 def test_the_runs_of_0_3_go_on_after_their_upgrade_steps(name, step, of_0_3, capsys):
     def losses(**options):
         (learn := getattr(recipes, name)(**options)).fit_one_cycle(2, 1e-2, cbs=SaveCheckpoint(f"{name}-run"))
         return list(map(float, learn.recorder.losses))
 
-    if step:
-        with pytest.raises(CheckpointError, match="the data"):
-            losses()
+    with pytest.raises(CheckpointError, match="the data"):
+        losses()
     assert losses(**step) == pytest.approx(of_0_3[name], abs=1e-3)
     assert "resuming" in capsys.readouterr().out
 
@@ -219,10 +226,17 @@ def test_the_loaders_and_unfinished_runs_of_0_4(name, of_0_4, capsys):
     assert list(map(float, learn.recorder.losses)) == pytest.approx(of_0_4[f"{name} losses"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", recipes_0_4.COMMANDS)
-def test_the_commands_unfinished_runs_of_0_4_are_found_and_resumed(name, of_0_4, capsys):
-    assert main(recipes_0_4.COMMANDS[name][0].split()) == 0
-    assert ("skipping fit 1" if name == "ulmfit" else "resuming") in capsys.readouterr().out
+@pytest.mark.parametrize("name", ["encoder", "ulmfit"])
+def test_the_commands_classifiers_of_0_4_had_another_split_and_are_refused(name, of_0_4, lmfast):
+    command = [*recipes_0_4.COMMANDS[name][0].split(), "--out", of_0_4[f"{name} folder"]]
+    assert "--no-resume" in lmfast(*command, status=1)
+    assert verify_saved(of_0_4[f"{name} folder"])
+
+
+@pytest.mark.parametrize("name", ["lm", "chat"])
+def test_the_commands_unfinished_runs_of_0_4_resume(name, of_0_4, capsys):
+    assert main([*recipes_0_4.COMMANDS[name][0].split(), "--out", of_0_4[f"{name} folder"]]) == 0
+    assert "resuming" in capsys.readouterr().out
     size = sum(float(t.double().abs().sum()) for t in Checkpoint.open(of_0_4[f"{name} folder"]).weights.values())
     assert size == pytest.approx(of_0_4[f"{name} command"], rel=1e-3)
 
@@ -260,3 +274,12 @@ def test_the_classifiers_of_0_5(kind, saved, of_0_5):
     path = Path(f"{kind}-{saved}")
     table = Classifier.open(next(path.glob("export.pkl"), path)).predict(recipes_0_5.TEXTS)
     assert table[["p_2", "p_10"]].to_numpy() == pytest.approx(np.array(of_0_5[kind]), abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", recipes_0_5.CALLS)
+def test_the_calls_runs_of_0_5_resume_and_are_reused(kind, of_0_5, capsys):
+    for run, notice in ("unfinished", "resuming"), ("run", "already finished"):
+        probs = recipes_0_5.classifier(kind, f"{kind}-{run}").predict(recipes_0_5.TEXTS)[["p_2", "p_10"]].to_numpy()
+        assert notice in capsys.readouterr().out
+        assert probs == pytest.approx(np.array(of_0_5[kind]), abs=5e-3)
+        assert not Path(f"{kind}-{run}/superseded").exists()

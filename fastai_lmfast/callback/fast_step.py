@@ -90,7 +90,7 @@ class FastStep(LoopCallback, FitCallback):
 
     def _tell(self, part: str, reason: str) -> None:
         if part not in self._told:
-            self._told = self._told | {part}  # a new set, since the probe's copy of this callback shares the old one
+            self._told = self._told | {part}
             notice(f"FastStep: {part} runs as before, because {reason}.")
 
     @contextmanager

@@ -66,11 +66,6 @@ class LazyCheckpoint(Callback):
         if self._deferred:
             self._deferred.load()
 
-    def start_of(self, run: Path) -> str | None:
-        # A digest of the weights that this gives to a fit in the folder `run`. A run's own checkpoint is no start.
-        self.before_fit()
-        return self._deferred.digest if self._deferred and not self.is_from(run) else None
-
     def is_from(self, run: Path) -> bool:
         return self._folder == run
 

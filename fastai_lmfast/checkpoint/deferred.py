@@ -47,7 +47,6 @@ class Deferred:
     ) -> None:
         self._get_labels = get_labels
         self.model, self._get_vocab, self._strict = unwrapped(model), get_vocab, strict
-        self.digest: str | None = None  # of the weights, once they have been loaded
         self._checkpoint: Checkpoint | None = checkpoint  # dropped after use, which closes its files
         self._saved_vocab = getattr(checkpoint.get_preprocessor(), "vocab", None)
         self._patches: list[Patch] = []
@@ -98,7 +97,7 @@ class Deferred:
             return
         with self.unwatched():
             vocabs = self._differing_vocabs()
-            self.digest = _transfer(self._checkpoint, self.model, self._strict, vocabs, self._get_labels()).run()
+            _transfer(self._checkpoint, self.model, self._strict, vocabs, self._get_labels()).run()
             self._checkpoint = None
         if vocabs:
             old, new = map(set, vocabs)

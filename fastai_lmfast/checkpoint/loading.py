@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from fastai_lmfast.checkpoint.encoding import memory_of, tensor_digest
 from fastai_lmfast.checkpoint.weights import EXTRA_STATE, Weights
-from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.errors import CheckpointError
 
 # %% ../../nbs/checkpoint/loading.ipynb #ce6315aa
@@ -180,11 +179,11 @@ class WeightTransfer:
                 f"{where} does not fit the model, which is unchanged: {'; '.join(faults[:4])}. {remedy}."
             )
 
-    def run(self) -> str:
-        "Copy the tensors, and return a digest of them that doesn't depend on the file's format."
+    def run(self) -> None:
+        "Copy the tensors."
         import torch
 
-        weights, targets, digests = self._weights, self._model.state_dict(keep_vars=True), {}
+        weights, targets = self._weights, self._model.state_dict(keep_vars=True)
         sizes = [getattr(weights.entries.get(source), "n_bytes", 0) for source in self._copies.values()]
         scratch = torch.empty(max(sizes, default=0), dtype=torch.uint8, device="cpu")
         for name, source in self._copies.items():
@@ -193,10 +192,8 @@ class WeightTransfer:
                 module.set_extra_state(weights[source] if source in weights else weights.extra[source])
                 continue
             tensor = weights.read(source, scratch)
-            digests[name] = getattr(weights.entries[source], "digest", None) or tensor_digest(tensor)
             if self._vocabs and memory_of(targets[name]) in self._by_token:
                 tensor = self._vocabs.matched(tensor)
             elif self._labels and memory_of(targets[name]) in self._by_label:
                 tensor = self._labels.matched(tensor)
             targets[name].data.copy_(tensor)
-        return digest_of(digests)

@@ -33,6 +33,7 @@ from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor
 
 # %% ../../nbs/checkpoint/sources.ipynb #c83cf23e
 CHECKPOINT = Format("checkpoint", 1, CheckpointError, "Use an earlier checkpoint, or copy it again.", NewerCheckpoint)
+SUPERSEDED = "superseded"
 WEIGHTS, STATE_TENSORS, STATE = "weights.safetensors", "state.safetensors", "state.json"
 
 
@@ -71,7 +72,7 @@ def _ours(where: object, manifest: Mapping[str, Any], blobs: Mapping[str, Blob])
 def base_folder(checkpoint: Path, name: str) -> Path:
     "Where a run keeps the frozen model `name` for one of its checkpoints, which may have been set aside."
     beside = checkpoint.with_name(Path(name).name)
-    return checkpoint.parent.with_name(beside.name) if checkpoint.parent.name == "superseded" else beside
+    return checkpoint.parent.with_name(beside.name) if checkpoint.parent.name == SUPERSEDED else beside
 
 
 def _with_base(trained: Weights, base: Path) -> Weights:
@@ -86,6 +87,12 @@ def numbered(run: Path) -> list[Path]:
     "The checkpoints in a run folder, newest first."
     folders = [path for path in run.glob("[0-9]*/") if re.fullmatch("[0-9]{6,}", path.name) and path.is_dir()]
     return sorted(folders, key=lambda path: int(path.name), reverse=True)
+
+
+def superseded_runs(run: Path) -> list[Path]:
+    "The runs that have been set aside in a run folder, newest first."
+    folders = [path for path in run.glob(f"{SUPERSEDED}/run-*") if re.fullmatch("run-[0-9]+", path.name)]
+    return sorted(folders, key=lambda path: int(path.name.removeprefix("run-")), reverse=True)
 
 
 def first_intact(folders: list[Path], check: Callable[[Contents], Any] = lambda contents: None) -> Contents:
@@ -126,6 +133,8 @@ def _pretrained(folder: Path) -> Contents:
 
 def open_path(path: Path) -> Contents:
     "A checkpoint folder, a run folder, one of transformers' folders, or a file."
+    if path.name == SUPERSEDED and (runs := superseded_runs(path.parent)):
+        path = runs[0]
     if not path.is_file():
         if not (path / MANIFEST).exists() and not numbered(path) and is_pretrained(path):
             return _pretrained(path)

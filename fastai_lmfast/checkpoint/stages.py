@@ -6,18 +6,16 @@
 __all__ = []
 
 # %% ../../nbs/checkpoint/stages.ipynb #6ca8b40f
-from contextlib import suppress
 from pathlib import Path
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.run import Run, Signature
+from fastai_lmfast.checkpoint.run import LM, TUNING
 from fastai_lmfast.checkpoint.sources import numbered
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.errors import CheckpointError
 
 # %% ../../nbs/checkpoint/stages.ipynb #6aacc38e
-LM, TUNING, EXAMPLES, TRAINED_KEYS, GIVEN_UP = "lm", "tuning", "examples", "trained.keys", "given-up"
 N_ULMFIT_FITS = 3  # of an AWD-LSTM classifier
 
 
@@ -35,24 +33,11 @@ def latest_stage(path: StrPath) -> Path:
     return stages[0] if stages and not numbered(folder) else folder
 
 
-def is_given_up(run: Path) -> bool:
-    "Whether all the checkpoints in `run` are marked as replaced. Release 0.4 marked them so as a new run began."
-    with suppress(OSError, ValueError):
-        return int((run / GIVEN_UP).read_text()) == max(int(folder.name) for folder in numbered(run))
-    return False
-
-
-def first_fit(run: Path | None) -> Signature | None:
-    "The signature of the first fit in `run`, if there is one to resume."
-    records = Run(run).records() if run and not is_given_up(run) else {}
-    return next((record["fits"][0] for record in records.values()), None)
-
-
 def finished_classifier(path: Path) -> Checkpoint:
     "The checkpoint that `path` stands for. A run of `train_classifier` must have finished."
     if not ((path / LM).is_dir() or (path / TUNING).is_dir() or numbered(path)):
         return Checkpoint.open(path)
-    if numbered(path) and not is_given_up(path):
+    if numbered(path):
         checkpoint = Checkpoint.open(path)
         n_fits = N_ULMFIT_FITS if (path / LM).is_dir() else checkpoint.classifier.get("fits")
         if not n_fits or (checkpoint.meta.get("finished") and checkpoint.meta.get("fit") == n_fits):

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.stages import EXAMPLES, LM, TRAINED_KEYS
+from fastai_lmfast.checkpoint.run import EXAMPLES, LM, TRAINED_KEYS
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.manifest import MANIFEST
 from fastai_lmfast.data.store_text import text_keys
@@ -57,7 +57,7 @@ class Memory:
         if not (checkpoint and checkpoint.path and checkpoint.record):
             return cls()
         run = checkpoint.path.parent
-        keys = load_array((run / LM if (run / LM).is_dir() else run) / TRAINED_KEYS)
+        keys = load_array(run / TRAINED_KEYS if (run / TRAINED_KEYS).exists() else run / LM / TRAINED_KEYS)
         memory = cls(NO_KEYS if keys is None else keys.view(np.uint64))
         if (run / EXAMPLES / MANIFEST).exists():
             stored = Checkpoint.open(run / EXAMPLES)

@@ -136,10 +136,7 @@ def make_parser() -> ArgumentParser:
         action=_Sources,
         help="files, folders, globs or URLs, or a store (default: Python's own help topics)",
     )
-    _argument_flags(training := train.add_argument_group("training"), TrainOptions)
-    training.add_argument(
-        "--no-negatives", action="store_const", const=0, dest="negatives", help="the same as --negatives 0"
-    )
+    _argument_flags(train.add_argument_group("training"), TrainOptions)
     train.set_defaults(runs_dir="lmfast-runs")  # unlike a call, the command has no other way to hand its model over
     _build_flags(train)
     _flag(train, "--prompt", str, None, "how the generated text starts (default: The), or a question to answer")

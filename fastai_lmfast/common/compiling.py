@@ -68,7 +68,7 @@ def _numba() -> Any:
     import numba
     from numba.extending import lower_builtin, overload, type_callable
 
-    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+    if numba.config.DISABLE_JIT:
         raise LMFastError("NUMBA_DISABLE_JIT is set, but this work needs loops that numba compiles. Unset it.")
     array, int64, void = numba.types.Array, numba.int64, numba.void
     type_callable(prefetch)(lambda context: lambda array, index: void(array, int64))

@@ -95,7 +95,7 @@ class Draft:
 
     def publish(self, target: Path) -> None:
         "Make `folder` the new `target`. The caller has checked that `target` may be replaced."
-        for path in [*self.folder.iterdir(), self.folder]:
+        for path in [*self.folder.rglob("*"), self.folder]:
             _sync(path)
         try:
             self.folder.rename(target)
@@ -163,6 +163,24 @@ def remove_folder(folder: Path, error: type[LMFastError]) -> None:
     "Make `folder` vanish at once. Whoever has its files open keeps them."
     with drafted(folder.parent, error) as draft, suppress(FileNotFoundError):
         folder.rename(draft.scratch / "removed")
+
+
+def _link_or_copy(source: StrPath, target: StrPath) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # the file system has no hard links
+        shutil.copyfile(source, target)
+
+
+def duplicate(source: Path, target: Path) -> None:
+    "Copy a file or a folder that is never changed in place. Where there are hard links, that takes no space."
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.is_dir():
+        target.mkdir(exist_ok=True)
+        for entry in source.iterdir():
+            duplicate(entry, target / entry.name)
+    else:
+        _link_or_copy(source, target)
 
 
 @contextmanager

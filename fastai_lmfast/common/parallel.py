@@ -92,12 +92,16 @@ def _run_job(item: Any) -> Any:
     return vars(multiprocessing.current_process())["job"](item)
 
 
+def workers_fork() -> bool:
+    "Whether a worker process starts as a copy of this one. Otherwise it takes seconds to import what it needs."
+    return (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) == "fork"
+
+
 @contextmanager
 def processes(job: Job, n_workers: int) -> Iterator[Submit]:
     "A pool of processes."
     loky = import_module("loky")  # not at the top, since a small or cached build never needs it
-    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    context = multiprocessing.get_context("fork") if method == "fork" else loky.backend.get_context("loky")
+    context = multiprocessing.get_context("fork") if workers_fork() else loky.backend.get_context("loky")
     executor = loky.ProcessPoolExecutor(
         n_workers, context=context, initializer=_start_worker, initargs=(job, os.getpid())
     )

@@ -13,7 +13,6 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import asdict
 from functools import partial
 from itertools import islice
@@ -198,12 +197,6 @@ class BatchLoader(HasCursor, TfmdDL):
 
     def attach_learner(self, learn: Any) -> None:
         "Called when a Learner is made on this loader."
-
-    def sample_batch(self) -> Any:
-        "A batch that is the same whatever has been read, and as costly as most."
-        loader = copy(self)
-        loader.cursor = Cursor()
-        return loader.one_batch()
 
     def _replaced(self, *names: str) -> dict[str, Any]:
         "Those of the methods `names` that an argument, an assignment or the user's subclass has replaced."

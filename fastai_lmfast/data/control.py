@@ -243,9 +243,6 @@ class StockControl:
         if "items" in order:
             self._dl.items.idxs[:] = order["items"]
 
-    def sample_batch(self) -> Any:
-        return self._dl.new(shuffle=False).one_batch() if hasattr(self._dl, "new") else next(iter(self._dl))
-
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         "The next epoch without its first `done` batches. `batches` is this loader, in any wrappers."
         return skip_batches(batches, done)

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/data/sorted_dl.ipynb #c95ea5f5
 import random
 from collections.abc import Callable, Iterable, Iterator, Sized
-from copy import copy
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -193,7 +192,8 @@ class FastSortedDL(BatchLoader):
     def _stock_batches(self, order: Iterable[int]) -> Iterator[Any]:
         if rank_and_world()[1] == 1:
             get_idxs = partial(noop, order)  # a worker that isn't forked can't be sent a lambda
-            return iter(self._stock_loader(TfmdDL, self.dataset, get_idxs=get_idxs, drop_last=self.drop_last))
+            stock: Iterable[Any] = self._stock_loader(TfmdDL, self.dataset, get_idxs=get_idxs, drop_last=self.drop_last)
+            return iter(stock)
         return (self.do_batch(list(map(self.do_item, rank_rows.tolist()))) for _, rank_rows in self._rank_rows(order))
 
     def _batches(self, epoch: int, first: int) -> Iterator[Any]:
@@ -240,12 +240,6 @@ class FastSortedDL(BatchLoader):
             return next(self._batches(self.epoch, 0))
         finally:
             self._cursor = cursor
-
-    def sample_batch(self) -> Any:
-        loader = copy(self)
-        loader.cursor = Cursor()
-        TfmdDL.before_iter(loader)
-        return next(loader._batches(0, min(1, len(self) - 1)))  # the first batch has the longest text
 
     def _one_pass(self) -> None:
         if len(self.store):

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastai.callback.core import Callback, CancelEpochException
+from fastai.callback.core import CancelEpochException
 from fastai.callback.fp16 import NonNativeMixedPrecision
 from fastai.callback.progress import CSVLogger, ShowGraphCallback
 from fastai.callback.schedule import ParamScheduler
@@ -32,8 +32,7 @@ from fastai_lmfast.common.devices import device_of, generator_of
 from fastai_lmfast.common.ranks import rank_and_world
 from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import CheckpointError
-from fastai_lmfast.resume.callbacks import counted_callbacks
-from fastai_lmfast.resume.user_code import is_users
+from fastai_lmfast.resume.callbacks import unknown_callbacks
 from fastai_lmfast.stream.feed import each_tensor
 
 # %% ../../nbs/resume/state.ipynb #9f17be86
@@ -223,7 +222,7 @@ class Resumption:
     def restore(self, with_order: bool = True) -> None:
         "Put the Learner in the checkpoint's state."
         # Reading a large model again takes long, and only these callbacks might have changed its weights.
-        if any(is_users(type(cb)) or type(cb) is Callback for cb in counted_callbacks(self._learn)):
+        if unknown_callbacks(self._learn):
             self._load_weights()
         restore(self._learn, self.state)
         if with_order:

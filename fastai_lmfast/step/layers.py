@@ -75,7 +75,7 @@ def _can_fuse(lstm: Any, input: Any) -> bool:
     return isinstance(input, torch.Tensor) and input.ndim == 3 and lstm.weight_ih_l0.dtype == torch.float32
 
 
-def _cudnn_lstm(layer: nn.LSTM, input: Any, hx: Any = None) -> Any:
+def _cudnn_lstm(layer: Any, input: Any, hx: Any = None) -> Any:
     with without_bfloat16(layer.weight_ih_l0.device):
         if isinstance(input, torch.Tensor) and not torch.is_autocast_enabled("cuda"):
             input = input.to(layer.weight_ih_l0.dtype)

@@ -19,7 +19,7 @@ import xxhash
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import Draft
-from fastai_lmfast.common.parallel import Job, Pool, ordered_map, processes, threads
+from fastai_lmfast.common.parallel import Job, Pool, ordered_map, processes, threads, workers_fork
 from fastai_lmfast.common.report import progress
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.source import Source
@@ -29,7 +29,7 @@ from fastai_lmfast.store.options import BuildOptions
 from fastai_lmfast.store.ranking import in_sample
 from fastai_lmfast.store.writer import StoreWriter
 from fastai_lmfast.text.preprocessor import Preprocessor
-from fastai_lmfast.text.spec import LARGE_TEXT, Engine, TokenizerSpec
+from fastai_lmfast.text.spec import LARGE_TEXT, SMALL_TEXT, Engine, TokenizerSpec
 from fastai_lmfast.text.tokenized import Tokenized, text_from, unpack, vocab_index
 from fastai_lmfast.text.words import MAX_MARKS, WordTooLong
 
@@ -174,6 +174,8 @@ def _tokenized(
 
     n_workers = workers.size or engine.n_workers(settings.n_workers)
     pool = workers.pool or (threads if engine.frees_the_gil else processes)
+    if pool is processes and n_characters < SMALL_TEXT and not workers_fork():
+        n_workers = 0  # the work would be done before they had started
     with (
         progress("tokenising") as show,
         closing(ordered_map(Job(prepare, settings), texts(), n_workers, pool)) as prepared,

@@ -15,7 +15,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from fastai_lmfast.checkpoint.stages import LM
+from fastai_lmfast.checkpoint.run import LM
 from fastai_lmfast.classifying.classifier import Classifier
 from fastai_lmfast.common.arguments import delegates, option
 from fastai_lmfast.common.files import as_path

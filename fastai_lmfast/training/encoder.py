@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/training/encoder.ipynb #51e5c842
-import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
@@ -21,8 +20,8 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.run import Run, RunWriter
-from fastai_lmfast.checkpoint.stages import EXAMPLES, TUNING, first_fit
+from fastai_lmfast.checkpoint.run import CALL_STAGES, EXAMPLES, HEADS, NO_RUN, TUNING, TUNING_ALL, Run
+from fastai_lmfast.checkpoint.run_writer import CallStage
 from fastai_lmfast.classifying.classifier import Classifier
 from fastai_lmfast.classifying.evaluation import Evaluation
 from fastai_lmfast.classifying.labelled_rows import LabelledRows, reading_like
@@ -30,7 +29,7 @@ from fastai_lmfast.classifying.learner import ENCODER_LR, sequence_classifier_le
 from fastai_lmfast.classifying.lstm import label_block
 from fastai_lmfast.classifying.memory import Memory, few_of_each, labelled_keys
 from fastai_lmfast.common.arguments import option
-from fastai_lmfast.common.arrays import Array, digest_of
+from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.devices import device_for
 from fastai_lmfast.common.files import remove_folder
 from fastai_lmfast.common.hub import NotLoadable
@@ -40,14 +39,15 @@ from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders
 from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.pretrained.encoder import encoder_in, head_layers, narrowed
 from fastai_lmfast.pretrained.head import Examples, calibration, confidence_cap, folds_of, places_by_label
-from fastai_lmfast.resume.differences import setting_differences
+from fastai_lmfast.resume.history import refusal, retraining_notice
+from fastai_lmfast.resume.settings import differences
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.core import check_has_valid
 from fastai_lmfast.store.ranking import is_held_out
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.training.fitting import fitting, fraction_callbacks
 from fastai_lmfast.training.options import TrainOptions
-from fastai_lmfast.training.run_folder import HEADS, RunFolder, is_split_by_ids, run_folder, weights_identity
+from fastai_lmfast.training.run_folder import RunFolder, run_folder
 from fastai_lmfast.training.split import (
     all_labels,
     check_given_split,
@@ -116,13 +116,11 @@ def _learner(dls: Any, model: Any, rows: LabelledRows, **reading: Any) -> Any:
     return learn
 
 
-def encoder_learner(
-    rows: LabelledRows, labels: list[str], start: Start, options: TrainOptions, pooling: str | None = None
-) -> Any:
+def encoder_learner(rows: LabelledRows, labels: list[str], start: Start, options: TrainOptions) -> Any:
     "A Learner on the starting encoder."
     saved = start.checkpoint if "config" in start.classifier else None  # otherwise transformers loads it by name
     tok = cast(Preprocessor, saved.get_preprocessor()).tok_spec if saved else start.name
-    reading = {"max_len": options.seq_len or start.classifier.get("max_len"), "pooling": pooling}
+    reading = {"max_len": options.seq_len or start.classifier.get("max_len")}
     if start.classifier:
         reading["pooling"] = start.classifier.get("pooling", "token")
     try:
@@ -172,7 +170,6 @@ class EncoderTraining:
             split_rows(self.frame, self._stratified_rows(), start.memory.trained_keys)
             join_copies(self.frame, self.keys)
             check_has_valid(options.valid_pct or 0, int(self.frame.is_valid.sum()), len(self.frame))
-        self.identity = self._identity()
         self.notes: list[str] = []  # for the report of its scores
 
     def _stratified_rows(self) -> Array:
@@ -182,23 +179,6 @@ class EncoderTraining:
             return is_held_out(self.keys, seed, fraction)
         places = places_by_label(self.frame.labels.tolist(), self.keys, seed)
         return cast(Array, np.floor((places + 1) * fraction + 1e-9) > np.floor(places * fraction + 1e-9))
-
-    def _identity(self) -> dict[str, Any]:
-        "All that decides the run. Stored runs hold these keys, and are named by their digest."
-        options, data = self.options, [self.rows.texts, self.frame.labels.tolist(), self.frame.is_valid.tolist()]
-        identity = {"data": digest_of(data), "--model": weights_identity(self.start), "--seed": get_settings().seed}
-        identity |= {"--epochs": options.epochs, "--lr": options.lr, "--bs": options.bs, "--seq-len": options.seq_len}
-        return identity | {"--fraction": options.fractions}
-
-    def _check_is_the_same(self, recorded: dict[str, Any], run: Path) -> None:
-        if changes := setting_differences(recorded, self.identity) if "--model" in recorded else ["the kind of model"]:
-            worded = re.sub(
-                r"--([\w-]+)", lambda flag: option(flag[1].replace("-", "_")).rstrip("="), "; ".join(changes)
-            )
-            raise CheckpointError(
-                f"{run} holds another run, which differs in {worded}. Choose another {option('out')}, "
-                f"or replace it with {option('resume', False)}."
-            )
 
     def _relearner(self, is_valid: Any) -> Any:
         "Another Learner on the same model, with another split."
@@ -211,20 +191,18 @@ class EncoderTraining:
         learn.has_new_head = self.learn.has_new_head
         return learn
 
-    def _make_learner(self, tuning: Path | None) -> None:
+    def _make_learner(self) -> None:
         "Make the Learner. The final split and the batch size go by its ids."
-        # A run that release 0.4 began resumes as it began: on one token's output, and with its own split and batches.
-        is_older = not is_split_by_ids(tuning)
-        self.learn = encoder_learner(self.rows, self.labels, self.start, self.options, "token" if is_older else None)
+        self.learn = encoder_learner(self.rows, self.labels, self.start, self.options)
         train, valid = self.learn.dls.loaders
         is_valid, self.bs = self.frame.is_valid.to_numpy(), _batch_size(self.rows, self.options)
         self.id_keys = np.empty(len(self.frame), np.uint64)
         self.id_keys[~is_valid], self.id_keys[is_valid] = train.store.article_keys, valid.store.article_keys
         if self.options.valid is not None:
             self.notes += check_given_split(self.frame, self.id_keys, self.start.memory.trained_keys)
-        elif not is_older:
+        else:
             join_copies(self.frame, self.id_keys, self.start.memory.trained_keys)
-        if not (self.options.bs or is_older):
+        if not self.options.bs:
             longest = max(int(dl.store.lengths.max(initial=1)) for dl in (train, valid))
             self.bs = min(self.bs, max(1, TOKENS_IN_A_BATCH // longest))
         if self.bs < train.bs or (self.frame.is_valid != is_valid).any():
@@ -277,6 +255,17 @@ class EncoderTraining:
         results["features"], results["targets"] = learnt.at(kept := few_of_each(learnt.targets))
         return results | {"keys": torch.tensor(np.concatenate([self.keys[rows], remembered_keys])[kept].view(np.int64))}
 
+    def _heads(self, folder: RunFolder, is_resumed: bool) -> Mapping[str, torch.Tensor]:
+        "`_fit_heads`, as a stage of any run."
+        if not (writer := folder.writer):
+            return self._fit_heads()
+        if not is_resumed:
+            heads = self._fit_heads()
+            writer.make_room([])
+            Checkpoint.save(writer.run.path / HEADS, heads, meta=folder.settings)
+        writer.kept.add(writer.run.path / HEADS)
+        return Checkpoint.open(writer.run.path / HEADS).weights
+
     def _epochs(self) -> int:
         "How many epochs to fine-tune. Judging its benefit takes rows of each label, and enough validation rows."
         if self.options.epochs is not None:
@@ -296,11 +285,11 @@ class EncoderTraining:
         )
         return 0
 
-    def _fine_tune(self, learn: Any, n_epochs: int, lr: float, run: Path | None, cbs: Any = None) -> None:
+    def _fine_tune(self, learn: Any, n_epochs: int, lr: float, stage: CallStage | None, cbs: Any = None) -> None:
         for layer in learn.model.modules():
             if isinstance(layer, nn.Dropout):  # so short a fit is no better for it, and a sixth slower on a CPU
                 layer.p = 0.0
-        with fitting(learn, self.options, run):
+        with fitting(learn, self.options, stage):
             learn.fit_under_head(n_epochs, lr, cbs=cbs)
         learn.opt = None  # its state is twice the size of the weights
 
@@ -326,7 +315,7 @@ class EncoderTraining:
         # When a classifier is trained further, no new row may be wasted.
         if learns_valid := self.learns_valid and bool(self.start.labels or _is_little(len(store), store.n_tokens)):
             notice("One more epoch, with the validation rows too")
-            self._fine_tune(self._relearner(False), 1, lr / 2, folder.stage(TUNING, "all"))
+            self._fine_tune(self._relearner(False), 1, lr / 2, folder.stage(TUNING_ALL))
         learn.head = learn.head.times(factor)
         return tuned * factor, learns_valid
 
@@ -346,15 +335,9 @@ class EncoderTraining:
         keys = np.concatenate([self.keys[rows[kept]], earlier_keys[is_stale]])
         return self._memory(fresh.followed_by(earlier.at(is_stale)), keys), fresh
 
-    def _train(self, folder: RunFolder) -> tuple[Memory, torch.Tensor, dict[str, Any]]:
+    def _train(self, folder: RunFolder, is_resumed: bool) -> tuple[Memory, torch.Tensor, dict[str, Any]]:
         "Fit the head and fine-tune. Return what to remember, the validation logits, and the final checkpoint's meta."
-        learn, stored = self.learn, folder.stage(TUNING, HEADS)
-        if stored and stored.exists():
-            heads: Mapping[str, torch.Tensor] = Checkpoint.open(stored).weights
-        else:
-            heads = self._fit_heads()
-            if stored:
-                Checkpoint.save(stored, heads, meta=self.identity)
+        learn, heads = self.learn, self._heads(folder, is_resumed)
         examples = Examples(heads["features"], heads["targets"])
         keys = heads["keys"].numpy().view(np.uint64) if "keys" in heads else np.zeros(len(examples.targets), np.uint64)
         if n_epochs := self._epochs():
@@ -390,40 +373,52 @@ class EncoderTraining:
             classifier.validation = self._scores(kept["valid_logits"], Checkpoint.open(run).meta)
         return classifier
 
-    def _new(self, folder: RunFolder, writer: RunWriter | None) -> Classifier:
+    def _new(self, folder: RunFolder, is_resumed: bool = False) -> Classifier:
         "Train, or resume, and write the final checkpoint."
         name = self.start.name or "The classifier"
         notice(f"{name}, for {counted(len(self.labels), 'label')} on {counted(len(self.frame), 'text')}")
-        self._make_learner(folder.stage(TUNING))
-        memory, logits, meta = self._train(folder)
+        self._make_learner()
+        memory, logits, meta = self._train(folder, is_resumed)
         classifier = Classifier.open(self.learn, self.learn.dls.device)
         classifier.memory, classifier.validation = memory, self._scores(logits, meta)
-        if writer and folder.work:
-            memory.save(folder.work, valid_logits=logits, is_valid=torch.tensor(self.frame.is_valid.to_numpy()))
+        if writer := folder.writer:
+            memory.save(writer.run.path, valid_logits=logits, is_valid=torch.tensor(self.frame.is_valid.to_numpy()))
             meta = {"finished": True, **meta} | (
                 {"accuracy": classifier.validation.accuracy} if classifier.validation else {}
             )
-            record = {"fits": [self.identity], "epoch": 0, "batch": 0, "finished": True}
+            record = {"fits": [folder.settings], "epoch": 0, "batch": 0, "finished": True}
             weights, preprocessor = narrowed(self.learn.model.state_dict()), self.learn.encoder_input.preprocessor
             writer.add(weights, preprocessor, meta, record, None, self.learn.metadata)
         return classifier
 
+    def _open_or_train(self, folder: RunFolder, run: Run) -> Classifier:
+        "The rule of `SaveCheckpoint` with `reuse=True`, for the call as one fit."
+        recorded, heads = run.recorded() if self.options.resume else NO_RUN, run.path / HEADS
+        if self.options.resume and not recorded.fits and heads.exists():
+            if changes := differences(Checkpoint.open(heads).meta, folder.settings):
+                raise refusal(run.path, changes)
+            return self._new(folder, is_resumed=True)
+        if "--epochs" in (recorded.fits or [{}])[0]:
+            if not (changes := differences(recorded.fits[0], folder.settings)):
+                return self._finished(run.path)
+        else:
+            changes = ["the kind of model"]
+        if self.options.resume and run.is_interrupted(CALL_STAGES):
+            raise refusal(run.path, changes)
+        if recorded.fits:
+            notice(retraining_notice(run.path, changes))
+        if folder.writer and folder.writer.unwritable:
+            raise folder.writer.unwritable
+        return self._new(folder)
+
     def run(self) -> Classifier:
         "Train, resume, or open the finished run."
-        with run_folder(self.options, self.source, self.identity, TUNING) as folder:
-            if not (run := folder.work):
-                return self._new(folder, None)
-            with RunWriter(Run(run)) as writer:
-                if recorded := first_fit(run):
-                    self._check_is_the_same(recorded, run)
-                    classifier = self._finished(run)
-                else:
-                    if (run / TUNING / HEADS).exists():
-                        self._check_is_the_same(Checkpoint.open(run / TUNING / HEADS).meta, run)
-                    if writer.unwritable:
-                        raise writer.unwritable
-                    classifier = self._new(folder, writer)
-                if (run / TUNING).exists():
-                    remove_folder(run / TUNING, CheckpointError)
+        data = [self.rows.texts, self.frame.labels.tolist(), self.frame.is_valid.tolist()]
+        with run_folder(self.options, self.source, self.start, data, is_encoder=True) as folder:
+            if not folder.writer:
+                return self._new(folder)
+            classifier = self._open_or_train(folder, run := folder.writer.run)
+            if (run.path / TUNING).exists():
+                remove_folder(run.path / TUNING, CheckpointError)
         classifier.path = folder.path
         return classifier

@@ -23,16 +23,15 @@ from fastai_lmfast.callback.data_fraction import DataFraction
 from fastai_lmfast.callback.fast_step import FastStep
 from fastai_lmfast.callback.loop import precision_of
 from fastai_lmfast.callback.save_checkpoint import Diverged, SaveCheckpoint
-from fastai_lmfast.checkpoint.run import Signature
-from fastai_lmfast.checkpoint.stages import first_fit, is_given_up
+from fastai_lmfast.checkpoint.run import Settings
+from fastai_lmfast.checkpoint.run_writer import CallStage
 from fastai_lmfast.common.arguments import option, renamed_options
 from fastai_lmfast.common.devices import device_for, has_bfloat16, is_tested
 from fastai_lmfast.common.report import can_redraw, notice, shows_progress, table_row
 from fastai_lmfast.data.chat_dataloaders import ChatLoader
 from fastai_lmfast.data.lm_dataloader import FastLMDataLoader
-from fastai_lmfast.errors import CheckpointError, LMFastError
+from fastai_lmfast.errors import LMFastError
 from fastai_lmfast.read.items import locations_in
-from fastai_lmfast.resume.history import Decision
 from fastai_lmfast.resume.state import random_state, set_random_state
 from fastai_lmfast.settings import resolve_seed, use_settings
 from fastai_lmfast.training.options import TrainOptions
@@ -72,23 +71,23 @@ class StopOnOverflow(Callback):
             raise ValueError(f"The model overflows float16. Train it with {option('mixed_precision', False)}.")
 
 
-def _negatives(learn: Any, options: TrainOptions, first_signature: Signature | None) -> int | None:
+def _negatives(learn: Any, options: TrainOptions, is_fast: bool, begun_with: Settings | None) -> int | None:
     if not isinstance(learn.dls.train, FastLMDataLoader | ChatLoader):
         return None
     if options.negatives is not None:
         return options.negatives or None
-    if first_signature:
-        return first_signature.get("negatives")
-    return NEGATIVES if isinstance(learn, LMLearner) and len(learn.dls.vocab) >= 4 * NEGATIVES else None
+    if begun_with:  # perhaps on a device with another default
+        return begun_with.get("negatives")
+    return NEGATIVES if is_fast and isinstance(learn, LMLearner) and len(learn.dls.vocab) >= 4 * NEGATIVES else None
 
 
-def _add_step(learn: Any, options: TrainOptions, run: Path | None) -> None:
-    first_signature, is_fast = first_fit(run), options.fast_step
-    if is_fast is None:
-        is_fast = is_tested("step", learn.dls.device) or bool(options.negatives)
+def _add_step(learn: Any, options: TrainOptions, begun_with: Settings | None) -> None:
+    "`begun_with` is the first fit of an interrupted run."
+    is_fast = is_tested("step", learn.dls.device) if options.fast_step is None else options.fast_step
+    negatives = _negatives(learn, options, is_fast, begun_with)
     learn.remove_cb(FastStep)  # `causal_lm_learner` may have added one
-    if is_fast:
-        learn.add_cb(FastStep(negatives=_negatives(learn, options, first_signature)))
+    if is_fast := is_fast or bool(negatives and options.fast_step is None):
+        learn.add_cb(FastStep(negatives=negatives))
     elif options.negatives:
         raise ValueError(f"{option('negatives')} needs FastStep, so it can't go with {option('fast_step', False)}.")
     if (precision := _precision(learn, is_fast, options.mixed_precision)) != "fp32":
@@ -127,26 +126,17 @@ def _progress_shown(learn: Any) -> Iterator[None]:
         learn.logger = logger
 
 # %% ../../nbs/training/fitting.ipynb #e161f1cf
-class SaveCallCheckpoint(SaveCheckpoint):
-    "A call's folder holds one model, so here any fit that differs from the recorded one is refused."
-
-    def check(self, decision: Decision) -> None:
-        if decision.changes and self._resume:
-            raise CheckpointError(
-                f"{self._run.path} holds another run, which differs in {'; '.join(decision.changes)}. "
-                f"Choose another {option('out')}, or replace it with {option('resume', False)}."
-            )
-
-
 @contextmanager
-def fitting(learn: Any, options: TrainOptions, run: Path | None, lr_name: str = "lr") -> Iterator[None]:
-    "Prepare `learn` for a block of fits, which are saved in any folder `run`. `lr_name` is the option for their rate."
-    _add_step(learn, options, run)
+def fitting(learn: Any, options: TrainOptions, stage: CallStage | None, lr_name: str = "lr") -> Iterator[None]:
+    "Prepare `learn` for a block of fits, which are saved in any `stage`. `lr_name` is the option for their rate."
+    recorded = stage.run.recorded() if stage and options.resume else None
+    _add_step(learn, options, recorded.fits[0] if recorded and recorded.is_interrupted else None)
     if not len(learn.dls.valid):  # the table would have columns of `None`
         learn.recorder.valid_metrics, learn.metrics = False, []
-    saving = [SaveCallCheckpoint(run, every=options.every, resume=not is_given_up(run))] if run else []
+    saving = [SaveCheckpoint.of_call(stage, options.every, options.resume)] if stage else []
     guards = [StopOnOverflow()] if precision_of(learn) == "fp16" else []
-    diverged = ValueError(f"The model has diverged. Train it with a lower {option(lr_name)}.")
+    afresh = f", and with {option('resume', False)}" if stage and options.out else ""
+    diverged = ValueError(f"The model has diverged. Train it with a lower {option(lr_name)}{afresh}.")
     try:
         with _progress_shown(learn), learn.added_cbs(saving + guards), warnings.catch_warnings():
             warnings.simplefilter("error", Diverged)

@@ -20,11 +20,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from fastai.callback.core import Callback
 from fastai.text.learner import language_model_learner
 from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_lm_config
 from fastai.torch_core import set_seed
@@ -61,7 +59,7 @@ from fastai_lmfast.training.options import (
     LSTM_SIZES,
     TrainOptions,
 )
-from fastai_lmfast.training.run_folder import run_folder, run_identity
+from fastai_lmfast.training.run_folder import RunFolder, run_folder
 from fastai_lmfast.training.start import Start
 
 # %% ../../nbs/training/language_model.ipynb #896aa16c
@@ -191,22 +189,14 @@ def _learner(dls: Any, start: Start, options: Any) -> Any:
     return learn.add_cb(LazyCheckpoint(start.checkpoint)) if start.checkpoint else learn
 
 
-class SaveMemory(Callback):
-    "Records the training texts' keys as a fit begins. A fit that is refused never begins, and leaves the old run's."
-
-    def __init__(self, memory: Memory, run: Path) -> None:
-        self._memory, self._run = memory, run
-
-    def before_fit(self) -> None:
-        self._memory.save(self._run)
-
-
-def fit_language_model(train: TokenStore, valid: TokenStore, start: Start, options: Any, run: Path | None) -> Any:
+def fit_language_model(
+    train: TokenStore, valid: TokenStore, start: Start, options: Any, folder: RunFolder, name: str = "."
+) -> Any:
     "A Learner that has been trained on `train`, or has resumed its run and finished it."
     set_seed(get_settings().seed)
     learn = _learner(_loaders(train, valid, options), start, options)
     memory = Memory(np.union1d(start.memory.trained_keys, train.article_keys))
-    with fitting(learn, options, run), learn.added_cbs([SaveMemory(memory, run)] if run else []):
+    with fitting(learn, options, folder.stage(name, memory)):
         if start.kind == "lstm":  # the embeddings of new tokens catch up first
             learn.freeze()
             learn.fit_one_cycle(1, 5 * learn.lr)
@@ -255,8 +245,8 @@ def train_language_model(
         for line in as_text({"store": str(store.path), **store.summary()}).splitlines():
             notice(line)
         train, valid = split_articles(store, start, options) if given_valid is None else (store, given_valid)
-        identity = run_identity(store, given_valid, start, options, *([options.too_long] if is_chat else []))
-        with run_folder(options, source, identity) as folder:
-            learn = fit_language_model(train, valid, start, options, folder.work)
+        data = [store.identity, given_valid.identity if given_valid else None]
+        with run_folder(options, source, start, data) as folder:
+            learn = fit_language_model(train, valid, start, options, folder)
     learn.run_folder = folder.path
     return learn

@@ -126,9 +126,7 @@ class TrainOptions:
         None
     )
     seed: Annotated[int | None, "For all that is random (default: 0, or in Python that of set_seed)"] = None
-    resume: Annotated[bool, "Resume the run; otherwise start afresh, and replace it once the new one has finished"] = (
-        True
-    )
+    resume: Annotated[bool, "Resume or reuse the folder's run; otherwise set it aside, and train afresh"] = True
     every: Annotated[int, "Save a checkpoint after every so many batches, and after each epoch"] = 500
     runs_dir: Annotated[
         StrPath | None, "Without a run folder, keep the run here, named after the data and the options"

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fastai_lmfast.checkpoint.stages import LM
+from fastai_lmfast.checkpoint.run import LM
 from fastai_lmfast.classifying.evaluation import Evaluation
 from fastai_lmfast.classifying.labelled_rows import LabelledRows, open_table
 from fastai_lmfast.classifying.memory import NO_KEYS

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/training/ulmfit.ipynb #7d20caba
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -21,7 +20,9 @@ from torch import nn
 
 from fastai_lmfast.callback.lazy_checkpoint import LazyCheckpoint
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.stages import LM, N_ULMFIT_FITS, first_fit
+from fastai_lmfast.checkpoint.run import LM
+from fastai_lmfast.checkpoint.run_writer import CallStage
+from fastai_lmfast.checkpoint.stages import N_ULMFIT_FITS
 from fastai_lmfast.classifying.classifier import Classifier, learner_checkpoint, readable
 from fastai_lmfast.classifying.labelled_rows import LabelledRows, reading_like
 from fastai_lmfast.classifying.lstm import StoredLSTM, label_block, lstm_sizes
@@ -46,7 +47,7 @@ from fastai_lmfast.stream.plan import BS
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.training.fitting import fitting
 from fastai_lmfast.training.language_model import checked_tokenising, fit_language_model, split_articles
-from fastai_lmfast.training.run_folder import is_split_by_ids, run_folder, run_identity
+from fastai_lmfast.training.run_folder import run_folder
 from fastai_lmfast.training.split import (
     all_labels,
     check_given_split,
@@ -71,9 +72,7 @@ def _split(rows: LabelledRows, start: Start, options: Any) -> None:
         check_has_valid(options.valid_pct, int(frame.is_valid.sum()), len(frame))
 
 
-def _join_equal_tokens(
-    rows: LabelledRows, preprocessor: Preprocessor, start: Start, options: Any, stage: Path | None
-) -> list[str]:
+def _join_equal_tokens(rows: LabelledRows, preprocessor: Preprocessor, start: Start, options: Any) -> list[str]:
     "Keep texts that the model reads alike in one split, and return what a report of the scores should say."
     if preprocessor.tok_spec.has_own_vocab:
         keys = np.array(list(map(ids_key, split_by(*preprocessor.encode_all(rows.frame.text.tolist())))), np.uint64)
@@ -81,8 +80,7 @@ def _join_equal_tokens(
         keys = text_keys(" ".join(text.split()) for text in rows.frame.text)
     if options.valid is not None:
         return check_given_split(rows.frame, keys, start.memory.trained_keys)
-    if is_split_by_ids(stage):
-        join_copies(rows.frame, keys, start.memory.trained_keys)
+    join_copies(rows.frame, keys, start.memory.trained_keys)
     return []
 
 
@@ -104,12 +102,14 @@ def _unlabelled_texts(sources: Any, arguments: Mapping[str, Any]) -> list[str]:
     return texts
 
 # %% ../../nbs/training/ulmfit.ipynb #3d403b8d
-def _fit(learn: Any, rows: LabelledRows, start: Start, options: Any, run: Path | None, notes: list[str]) -> Classifier:
+def _fit(
+    learn: Any, rows: LabelledRows, start: Start, options: Any, stage: CallStage | None, notes: list[str]
+) -> Classifier:
     "Train the classifier, or resume it, and score it."
     notice(f"The classifier, on {counted(int((~rows.frame.is_valid).sum()), 'text')}")
     cast(Any, store_text_in(learn.dls.train_ds.tls[0])).noted = rows.metadata | {"fits": N_ULMFIT_FITS}
     learn.metrics, lr, scores = accuracy_multi if rows.is_multi else accuracy, options.classifier_lr, None
-    with fitting(learn, options, run, "classifier_lr"):
+    with fitting(learn, options, stage, "classifier_lr"):
         for n_frozen, n_epochs, peak in (-1, 1, lr), (-2, 1, lr / 2), (0, options.classifier_epochs, lr / 2):
             learn.freeze_to(n_frozen)
             learn.fit_one_cycle(n_epochs, peak if start.kind == "scratch" else slice(peak / 2.6**4, peak))
@@ -121,11 +121,9 @@ def _fit(learn: Any, rows: LabelledRows, start: Start, options: Any, run: Path |
     return classifier
 
 
-def _classifier_on(lm: Checkpoint, rows: LabelledRows, labels: list[str], options: Any, run: Path | None) -> Any:
+def _classifier_on(lm: Checkpoint, rows: LabelledRows, labels: list[str], options: Any) -> Any:
     "A Learner with the encoder of the language model `lm`."
     set_seed(get_settings().seed)
-    if first_fit(run) and sorted(stored := Checkpoint.open(run).labels or []) == sorted(labels):
-        labels = stored  # a run resumes with its own order of labels
     preprocessor, (table, arguments) = lm.get_preprocessor(), _loader_arguments(rows, options)
     assert preprocessor
     arguments |= {"text_vocab": preprocessor.vocab, "tok_tfm": preprocessor.tok_spec}
@@ -153,23 +151,19 @@ def train_ulmfit(source: Any, start: Start, options: Any) -> Classifier:
     drop_unlabelled(rows, "only the language model will see")
     _split(rows, start, options)
     frame, store = rows.frame, build(open_source(iter(texts), Reading.of({})), tok_spec, build_settings).store
-    of_classifier = frame.labels.tolist(), frame.is_valid.tolist(), options.classifier_epochs, options.classifier_lr
-    with run_folder(options, source, run_identity(store, None, start, options, of_classifier), LM) as folder:
-        notes = _join_equal_tokens(rows, store.any_preprocessor(), start, options, folder.stage(LM))
+    with run_folder(options, source, start, [store.identity, frame.labels.tolist(), frame.is_valid.tolist()]) as folder:
+        notes = _join_equal_tokens(rows, store.any_preprocessor(), start, options)
         notice(f"The language model, on {counted(len(store), 'text')} with {store.n_tokens:,} tokens")
         train, valid = split_articles(store, start, options)
         if (is_held_out := np.isin(train.article_keys, text_keys(frame.text[frame.is_valid]))).any():
             train = train.select(~is_held_out)
-        lm_learner = fit_language_model(train, valid, start, options, lm_run := folder.stage(LM))
+        lm_learner = fit_language_model(train, valid, start, options, folder, LM)
         trained_keys = [start.memory.trained_keys, train.article_keys, text_keys(frame.text[~frame.is_valid])]
         memory = Memory(np.unique(np.concatenate(trained_keys)))
-        if lm_run:
-            memory.save(lm_run)
-        lm = Checkpoint.open(lm_run) if lm_run else learner_checkpoint(lm_learner)[0]
+        lm = Checkpoint.open(folder.path / LM) if folder.path else learner_checkpoint(lm_learner)[0]
         del lm_learner  # and its optimizer's state
-        classifier = _fit(
-            _classifier_on(lm, rows, labels, options, folder.work), rows, start, options, folder.work, notes
-        )
+        learn = _classifier_on(lm, rows, labels, options)
+        classifier = _fit(learn, rows, start, options, folder.stage(".", memory), notes)
     classifier.memory, classifier.path = memory, folder.path
     return classifier
 
@@ -192,21 +186,13 @@ def continue_lstm_classifier(source: Any, start: Start, options: Any) -> Classif
 
     dls, is_valid, last = loaders(), rows.frame.is_valid, stored.model[1].layers[-1]
     last[-1] = relabelled(last[-1], start.labels, labels)
-    of_classifier = rows.cells.tolist(), options.classifier_epochs, options.classifier_lr
-    with run_folder(
-        options, source, run_identity(dls.train.store, dls.valid.store, start, options, *of_classifier)
-    ) as folder:
-        notes = _join_equal_tokens(rows, stored.preprocessor, start, options, folder.work) + unknown_training_notes(
-            start
-        )
+    data = [dls.train.store.identity, dls.valid.store.identity, rows.cells.tolist()]
+    with run_folder(options, source, start, data) as folder:
+        notes = _join_equal_tokens(rows, stored.preprocessor, start, options) + unknown_training_notes(start)
         learn = TextLearner(
             dls if rows.frame.is_valid.equals(is_valid) else loaders(), stored.model, splitter=awd_lstm_clas_split
         )
-        classifier = _fit(learn, rows, start, options, folder.work, notes)
-        classifier.memory = Memory(
-            np.union1d(start.memory.trained_keys, text_keys(rows.frame.text[~rows.frame.is_valid]))
-        )
-        if folder.work:
-            classifier.memory.save(folder.work)
-    classifier.path = folder.path
+        memory = Memory(np.union1d(start.memory.trained_keys, text_keys(rows.frame.text[~rows.frame.is_valid])))
+        classifier = _fit(learn, rows, start, options, folder.stage(".", memory), notes)
+    classifier.memory, classifier.path = memory, folder.path
     return classifier

@@ -1,8 +1,10 @@
 """A script is edited and run again: it ends with the weights that it would give in an empty folder."""
 
 import contextlib
+import errno
 import os
-import sys
+import re
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -13,19 +15,19 @@ import torch
 from helpers import random_store, run
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from learners import Crash, bigram, frame, lm, weights
+from learners import Crash, CrashAt, bigram, frame, lm, weights
 
 from fastai_lmfast import (
     Checkpoint,
     CheckpointError,
+    DataFraction,
     FastLMDataLoaders,
     FastTextBlock,
+    LazyCheckpoint,
     SaveCheckpoint,
     describe_saved,
     verify_saved,
 )
-from fastai_lmfast.common.fingerprint import fingerprint
-from fastai_lmfast.resume.user_code import user_fingerprint
 
 EVENTS = ["before_fit", "before_epoch", "before_train", "before_batch", "after_pred", "after_loss", "after_backward"]
 EVENTS += ["before_step", "after_step", "after_batch", "after_train", "before_validate", "after_epoch", "after_fit"]
@@ -59,19 +61,22 @@ CALLBACKS = {
     "stop": lambda n: StopAt(2 * n),
     **{event: lambda n, event=event: shrinking(event, 1 - 0.1 * n) for event in EVENTS},
 }
-# These decide only where a fit ends, so an unfinished fit may resume with or without them.
-ONLY_END_A_FIT = {"early", "best"}
 
 
-def new_learner():
-    fa.set_seed(0)
+def new_learner(seed=0, code=1):
+    "`seed` may be as large as an unseeded process's. `code` stands for an edit that no setting shows."
     store = random_store(12, longest=14)
-    return bigram(FastLMDataLoaders.from_store(store, store, bs=4, seq_len=7)).remove_cb(fa.ProgressCallback)
+    dls = FastLMDataLoaders.from_store(store, store, bs=4, seq_len=7, seed=0)
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Embedding(24, 24), torch.nn.Dropout(0.2))
+    model.weight = model[0].weight
+    learn = fa.Learner(dls, model, loss_func=lambda pred, y: fa.CrossEntropyLossFlat()(pred * code, y))
+    return learn.remove_cb(fa.ProgressCallback)
 
 
-def script(stages, folder, stop=None):
-    "The Learner after the `stages`, and how many batches each trained. The power fails after `stop` batches."
-    learn, trained, ends = new_learner(), [], []
+def script(stages, folder, stop=None, seed=0, code=1, **options):
+    "How many batches each of the `stages` trained, and the weights after it. The power fails after `stop` batches."
+    learn, trained, ends = new_learner(seed, code), [], []
 
     def one_batch(i, batch):
         if learn.training and sum(trained) == stop:
@@ -84,195 +89,191 @@ def script(stages, folder, stop=None):
         for lr, name, variant in stages:
             trained.append(0)
             cbs = [CALLBACKS[name](variant)] if name else []
-            learn.fit(3, lr, cbs=cbs + ([SaveCheckpoint(folder, every=2)] if folder else []))
+            learn.fit(3, lr, cbs=cbs + ([SaveCheckpoint(folder, every=2, **options)] if folder else []))
             ends.append(learn.model.weight.tolist())
     return trained, ends
 
 
-stages = st.tuples(st.sampled_from([0.1, 0.2]), st.sampled_from([None, None, *CALLBACKS]), st.sampled_from([1, 2]))
+def stored_in(folder):
+    return [Checkpoint.open(path).weights["weight"].tolist() for path in verify_saved(folder)]
 
 
-@settings(max_examples=int(os.environ.get("N_SCRIPTS", 30)))
-@given(st.lists(stages, min_size=1, max_size=3), st.integers(0, 2), stages, st.none() | st.integers(0, 30))
-@example([(0.1, "short", 1)], 0, (0.1, None, 1), None)
-@example([(0.1, "before_epoch", 2), (0.1, "plateau", 2)], 0, (0.2, "stop", 2), None)
-@example([(0.1, "early", 1)], 0, (0.1, None, 1), None)
-@example([(0.1, None, 1)], 0, (0.1, "plateau", 1), 9)
-@example([(0.1, "stop", 1), (0.1, None, 1)], 1, (0.2, None, 1), None)
-@example([(0.1, "after_fit", 1), (0.1, "before_train", 1)], 1, (0.1, "before_train", 1), 15)
-def test_an_edited_script_gives_the_weights_of_an_empty_folder(before, at, stage, stop):
-    at, folder = at % len(before), Path(tempfile.mkdtemp(dir="."))
-    after = [*before[:at], stage, *before[at + 1 :]]
-    _, finished = script(before, folder, stop)
-    try:
-        trained, ends = script(after, folder)
-    except CheckpointError as e:
-        is_last_cancelled = before[len(finished) - 1][1] == "stop"
-        assert "unfinished" in str(e)
-        assert after != before
-        assert at == len(finished) or (is_last_cancelled and at == len(finished) - 1)
-    else:
-        if at != len(finished) or not {before[at][1], stage[1]} & ONLY_END_A_FIT:
-            assert ends == script(after, None)[1]
-            assert Checkpoint.open(folder).weights["weight"].tolist() == ends[-1]
-        assert not any(n for n, (_, name, _) in zip(trained[: min(at, len(finished))], before) if name != "stop")
-    stored = [Checkpoint.open(path.parent).weights["weight"].tolist() for path in folder.rglob("manifest.json")]
-    assert all(end in stored for end, (_, name, _) in zip(finished, before) if name != "stop")
+def new_folder():
+    return Path(tempfile.mkdtemp(dir="."))
+
+
+ENDING = [name for name in CALLBACKS if name != "stop"]  # a run whose last fit is cancelled counts as interrupted
+stage = st.tuples(st.sampled_from([0.1, 0.2]), st.sampled_from([None, None, *ENDING]), st.sampled_from([1, 2]))
+scripts, UNSEEDED = st.lists(stage, min_size=1, max_size=3), 2**60
+many_scripts = settings(max_examples=int(os.environ.get("N_SCRIPTS", 25)))
+
+
+@many_scripts
+@given(scripts, scripts, st.sampled_from([{}, {"code": 2}, {"seed": 1}, {"seed": UNSEEDED}]))
+@example([(0.1, None, 1)] * 2, [(0.1, None, 1)], {})
+@example([(0.1, "stop", 1), (0.1, None, 1)], [(0.1, "stop", 2), (0.1, None, 1)], {})
+def test_a_rerun_in_a_finished_folder_gives_the_weights_of_an_empty_one(before, after, edit):
+    old = script(before, folder := new_folder())[1]
+    trained, ends = script(after, folder, **edit)
+    assert (trained, ends) == script(after, None, **edit)
+    assert Checkpoint.open(folder).weights["weight"].tolist() == ends[-1]
+    assert Checkpoint.open(folder / "superseded").weights["weight"].tolist() == old[-1]
+    assert all(end in stored_in(folder / "superseded/run-1") for end in old)
+
+
+@many_scripts
+@given(scripts, st.floats(0, 1), st.sampled_from([(0, 0), (UNSEEDED, UNSEEDED + 1)]), st.booleans())
+@example([(0.1, None, 1)] * 2, 0.5, (UNSEEDED, UNSEEDED + 1), False)
+@example([(0.1, "after_fit", 1), (0.1, "before_train", 1)], 0.6, (0, 0), True)
+def test_a_killed_script_resumes_and_a_changed_one_is_refused(stages, when, seeds, had_finished):
+    folder, (first_seed, second_seed) = new_folder(), seeds
+    if had_finished:
+        script(stages[::-1], folder, code=3)
+    n_batches, expected = script(stages, None, seed=first_seed)
+    stop = 2 + int(when * (sum(n_batches) - 3))  # the first checkpoint is after two batches
+    at = len(script(stages, folder, stop, first_seed)[1])
+    changed = [*stages[:at], (0.3, *stages[at][1:]), *stages[at + 1 :]]
+    with pytest.raises(CheckpointError, match=r"interrupted.*lr 0\.[12] -> 0.3.*resume=False") as refusal:
+        script(changed, folder, seed=second_seed)
+    assert ("superseded" in str(refusal.value)) == had_finished
+    copy = shutil.copytree(folder, new_folder(), dirs_exist_ok=True)
+    assert script(changed, copy, seed=second_seed, resume=False) == script(changed, None, seed=second_seed)
+    trained, ends = script(stages, folder, seed=second_seed)
+    assert ends == expected
+    assert sum(trained) <= sum(n_batches) - stop + 1
+
+
+@many_scripts
+@given(scripts, st.integers(0, 2))
+def test_with_reuse_no_stage_before_a_changed_one_is_trained(before, at):
+    script(before, folder := new_folder())
+    after = [(0.3, *stage[1:]) if i == at else stage for i, stage in enumerate(before)]
+    (trained, ends), (n_batches, expected) = script(after, folder, reuse=True), script(after, None)
+    assert ends == expected
+    assert trained == [n * (i >= at) for i, n in enumerate(n_batches)]
 
 
 THREE = [(0.1, None, 1)] * 3
 
 
-def test_the_last_of_three_stages_is_trained_again_and_set_aside(capsys):
-    old = script(THREE, "run")[1][-1]
+@pytest.mark.parametrize("seed", ["0", "null"])
+def test_a_script_that_is_really_killed_resumes_in_a_new_process(seed):
+    code = """
+        import json, os, sys, torch
+        from test_edited_scripts import THREE, Crash, script
+        seed, folder, stop = map(json.loads, sys.argv[1:])
+        Crash.__init__ = lambda self: os._exit(9)
+        print("RESULT", script(THREE, folder, stop, torch.seed() if seed is None else seed)[1][-1])
+    """
+    run(code, seed, '"run"', 17, status=9)
+    expected = script(THREE, shutil.copytree("run", "copy"), seed=UNSEEDED)[1][-1]
+    assert run(code, seed, '"run"', "null").rpartition("RESULT ")[2] == f"{expected}\n"
+
+
+def test_one_line_says_where_the_old_run_goes_which_can_be_moved_back(capsys):
+    old = script(THREE, "run")[1]
+    script(THREE, "run", stop=1, code=2)  # before its first checkpoint
+    assert not Path("run/superseded").exists()
     capsys.readouterr()
-    assert script([*THREE[:2], (0.2, None, 1)], "run")[0] == [0, 0, 12]
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if "again" in line]
-    assert "lr 0.1 -> 0.2" in line
-    assert line.endswith("run/superseded.")
-    assert Checkpoint.open("run/superseded").weights["weight"].tolist() == old
-    assert "superseded stage 3" in describe_saved("run").partition("MB")[0]
-    assert len(verify_saved("run")) == 6
+    script(THREE, "run", code=2)
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "superseded" in line]
+    assert re.search(r"run-1 .*reuse=True", line)
+    assert "superseded/run-1" in describe_saved("run")
+    assert sorted(os.listdir("run/superseded/run-1")) == ["000009", "000018", "000027"]
+    Path("run/superseded/run-1").rename("back")
+    assert script(THREE, "back", reuse=True) == ([0, 0, 0], old)
 
 
-def test_each_way_out_of_a_refusal_keeps_the_earlier_stages():
-    edited = [THREE[0], (0.2, None, 1)]
+def test_resume_false_on_one_fit_keeps_the_earlier_stages():
     script(THREE, "run", stop=17)
-    with pytest.raises(CheckpointError, match=r"Fit 2 is unfinished.*lr 0.1 -> 0.2.*resume=False") as refusal:
-        script(edited, "run")
-    fa.shutil.copytree("run", "copy")
-    for name in fa.re.findall(r"\d{6}", str(refusal.value).partition("move")[2].partition("out of")[0]):
-        fa.shutil.rmtree(f"run/{name}")
-    trained, ends = script(edited, "run")
-    assert trained == [0, 12]
-    (learn := new_learner()).fit(3, 0.1, cbs=SaveCheckpoint("copy"))
-    learn.fit(3, 0.2, cbs=SaveCheckpoint("copy", resume=False))
-    assert script(edited, "copy") == ([0, 0], ends)
+    (learn := new_learner()).fit(3, 0.1, cbs=SaveCheckpoint("run"))
+    learn.fit(3, 0.2, cbs=SaveCheckpoint("run", resume=False))
+    edited = [THREE[0], (0.2, None, 1)]
+    assert script(edited, "run", reuse=True) == ([0, 0], script(edited, None)[1])
 
 
-@pytest.mark.parametrize("n_renames", range(5))
-def test_a_kill_while_a_stage_is_set_aside_loses_nothing(n_renames, monkeypatch):
-    def renaming(path, target):
-        if "superseded" in str(target):
-            left.pop()  # until there are none
-        return rename(path, target)
+@pytest.mark.parametrize("fault", [Crash(), OSError(errno.ENOSPC, "No space left on device")])
+def test_a_kill_or_a_full_disk_while_a_run_is_set_aside_loses_and_blocks_nothing(fault, monkeypatch):
+    def fit(folder, lrs, learn=None):
+        learn = learn or new_learner()
+        for lr in lrs:
+            learn.fit(1, lr, cbs=SaveCheckpoint(folder, monitor="valid_loss", reuse=True))
+        return learn.model.weight.tolist()
 
-    old, edited = script(THREE, "run")[1], [(0.2, None, 1), *THREE[1:]]
-    left, rename = [None] * n_renames, Path.rename
-    with monkeypatch.context() as patch, pytest.raises(IndexError) if n_renames < 4 else contextlib.nullcontext():
-        patch.setattr(Path, "rename", renaming)
-        script(edited, "run")
-    assert script(edited, "run")[1] == script(edited, None)[1]
-    stored = [Checkpoint.open(path).weights["weight"].tolist() for path in verify_saved("run")]
-    assert all(end in stored for end in old)
+    def failing(function):
+        def call(*args, **kwargs):
+            if not left:
+                raise fault
+            left.pop()
+            return function(*args, **kwargs)
 
+        return call
 
-def test_the_best_weights_are_never_a_superseded_stages():
-    def best(last_lr):
+    fit("old", [0.1, 0.2])
+    old, expected, left = stored_in("old"), fit("new", [0.1, 50.0]), []
+    for n_calls in range(0, 200, 2):
+        folder, left = shutil.copytree("old", f"run{n_calls}"), [None] * n_calls
         learn = new_learner()
-        for lr in 0.1, last_lr:
-            learn.fit(2, lr, cbs=SaveCheckpoint("run", monitor="valid_loss"))
-        return Checkpoint.open("run/best").meta["fit"]
-
-    assert [best(0.1), best(50.0), best(0.05)] == [2, 1, 2]
+        with monkeypatch.context() as patch, contextlib.suppress(Crash, CheckpointError, OSError):
+            for name in "link", "rename", "replace", "mkdir":
+                patch.setattr(os, name, failing(getattr(os, name)))
+            fit(folder, [0.1, 50.0], learn)
+        assert all(weights in stored_in(folder) for weights in old)
+        assert fit(folder, [0.1, 50.0]) == expected
+        assert all(weights in stored_in(folder) for weights in old)
+        assert Checkpoint.open(f"{folder}/best").meta == Checkpoint.open("new/best").meta
+        if left:
+            break
+    assert left
 
 
 def test_after_loading_earlier_weights_an_earlier_call_trains():
-    def crash(cb):
-        raise Crash
-
     (learn := new_learner()).fit(1, 0.1, cbs=SaveCheckpoint("run"))
     learn.save("s1")
     with pytest.raises(Crash):
-        learn.fit(2, 0.2, cbs=[SaveCheckpoint("run"), fa.Callback(after_epoch=crash)])
+        learn.fit(2, 0.2, cbs=[SaveCheckpoint("run"), CrashAt(5)])
     loaded = weights(learn.load("s1"))
     learn.fit(1, 0.1, cbs=SaveCheckpoint("run"))
     assert weights(learn) != loaded
 
 
-SCRIPT = """
-import sys, time
-import fastai.text.all as fa, torch
-from test_edited_scripts import SaveCheckpoint, FastLMDataLoaders, lm, random_store, weights
+def test_a_seeded_script_notices_other_starting_weights_and_reuse_takes_the_users_word(capsys):
+    def fit(scale, *cbs, **options):
+        (learn := new_learner()).model.weight.data *= scale
+        learn.fit(3, cbs=[SaveCheckpoint("run", **options), *cbs])
+        return capsys.readouterr().out
 
-losses, totals, PENALTY = [], {"steps": 0}, 0.01
-
-def loss_func(pred, y):
-    "DOCSTRING"
-    return fa.CrossEntropyLossFlat()(pred, y)  # COMMENT
-
-class Log(fa.Callback):
-    "DOCSTRING"
-    def __init__(self, sink, weight):
-        self.sink, self.weight = sink, weight
-        self.started = time.time()
-
-    def after_loss(self):
-        if self.training:
-            self.sink.append(self.loss.item())
-            totals["steps"] += 1
-            self.learn.loss_grad += self.weight * PENALTY * self.model[1].decoder.bias.square().sum()
-
-class PowerCut(fa.Callback):
-    def after_batch(self):
-        if self.training and self.train_iter == 3:
-            raise KeyboardInterrupt
-
-dls = FastLMDataLoaders.from_store(random_store(12, longest=14), bs=2, seq_len=7, seed=0)
-torch.seed()
-learn = fa.language_model_learner(dls, fa.AWD_LSTM, fa.awd_lstm_lm_config | {"emb_sz": 4, "n_hid": 4}, pretrained=False)
-learn.loss_func = loss_func
-try:
-    learn.fit(1, cbs=[SaveCheckpoint(sys.argv[1], every=1), Log(losses, 1)])
-    learn.fit(1, cbs=[SaveCheckpoint(sys.argv[1], every=1), Log(losses, 2), *[PowerCut()] * len(sys.argv[2:])])
-except KeyboardInterrupt:
-    fa.shutil.copytree("run", "copy")
-print("RESULT", len(dls.train), len(losses), totals["steps"], hash(tuple(learn.model[1].decoder.bias.tolist())))
-"""
+    with pytest.raises(Crash):
+        fit(1, CrashAt(5))
+    with pytest.raises(CheckpointError, match=r"the starting weights.*reuse=True"):
+        fit(2)
+    assert "resuming" in fit(1 + 1e-7, reuse=True)
+    assert "because of the starting weights" in fit(2, reuse=True)
 
 
-def test_an_unseeded_script_that_logs_resumes_after_its_docstrings_change():
-    def result(*args, script=SCRIPT):
-        return list(map(int, run(script, *args).rpartition("RESULT")[2].split()))
+def test_an_unseeded_trial_before_a_lazy_checkpoint_does_not_stop_a_resume(capsys):
+    def readme(seed, *cbs):
+        torch.manual_seed(UNSEEDED + seed)
+        (trial := bigram(dls)).fit_one_cycle(1, cbs=DataFraction(0.5))
+        learn = bigram(dls, cbs=LazyCheckpoint(trial.save("trial")))
+        learn.fine_tune(2, cbs=[SaveCheckpoint("lm"), *cbs])
 
-    n_batches, n_losses, n_steps, _ = result("run", "cut")
-    assert n_losses == n_steps == n_batches + 3
-    resumed = result("run", script="\n\n" + SCRIPT.replace("DOCSTRING", "Another.").replace("COMMENT", "\n\n"))
-    assert resumed[1] == n_batches - 2
-    assert resumed == result("copy")
-
-
-def defined(source, has_file):
-    "The function `f` of some source code."
-    file = Path(tempfile.mkdtemp(dir=".")) / "code.py"
-    if has_file:
-        file.write_text(source)
-    exec(compile(source, str(file), "exec"), namespace := {"__name__": "__main__"})
-    return namespace["f"]
+    dls = FastLMDataLoaders.from_store(random_store(20), bs=4, seq_len=20, seed=0)
+    with pytest.raises(Crash):
+        readme(1, CrashAt(2 * len(dls.train) + 1))
+    readme(2)
+    assert "resuming" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("has_file", [False, True])
-@pytest.mark.parametrize("digest", [fingerprint, user_fingerprint])
-def test_code_is_known_by_what_it_does(digest, has_file):
-    plain = "K = 2\ndef f(x):\n    return [K * y for y in x if y in {1, 2}]\n"
-    same = 'K = 2\n\ndef f(x: list):\n    "Doc."\n    # A note\n    return [K * y for y in x if y in {1, 2}]\n'
-    others = [plain.replace(*edit) for edit in [("K = 2", "K = 3"), ("*", "+"), ("2}", "3}"), (" in {", " not in {")]]
-    assert digest(defined(plain, has_file)) == digest(defined(same, has_file))
-    assert len({digest(defined(source, has_file)) for source in [plain, *others]}) == 5
+def test_a_reused_table_has_no_old_number_under_a_new_name():
+    def table(metric):
+        learn = bigram(new_learner().dls, metrics=metric)
+        learn.fit(1, cbs=SaveCheckpoint("run", reuse=True))
+        return list(learn.recorder.values[-1])
 
-
-def test_a_file_that_is_edited_after_its_import_does_not_speak_for_the_running_code():
-    running = defined("def f(x):\n    return x + 1\n", has_file=True)
-    Path(running.__code__.co_filename).write_text(edited := "def f(x):\n    return x + 2\n")
-    assert fingerprint(running) != fingerprint(defined(edited, has_file=True))
-
-
-def test_a_digest_of_code_is_the_same_in_every_version_of_python():
-    source = "def f(x, n=2):\n    return [f'{y}!' for y in x[1:] if y > n] or (lambda: -n)()\n"
-    assert (
-        sys.modules["fastai_lmfast.common.fingerprint"].code_digest(defined(source, True).__code__)
-        == "b7616ef5d26ee85d"
-    )
+    *losses, accuracy = table(fa.accuracy)
+    assert table(fa.error_rate) == [*losses, None]
+    assert table(fa.accuracy) == [*losses, accuracy]
 
 
 def test_an_unseeded_splitter_is_named():
@@ -283,5 +284,5 @@ def test_an_unseeded_splitter_is_named():
         lm(dls).fit(2, cbs=[SaveCheckpoint("run"), StopAt(len(dls.train) + 1)])
 
     fit()
-    with pytest.raises(CheckpointError, match=r"unseeded splitter, such as RandomSplitter"):
+    with pytest.raises(CheckpointError, match=r"a splitter without seed="):
         fit()

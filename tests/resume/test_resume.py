@@ -16,7 +16,6 @@ from fastai_lmfast import (
     CheckpointError,
     DataFraction,
     FastLMDataLoaders,
-    LazyCheckpoint,
     SaveCheckpoint,
     Throughput,
 )
@@ -127,7 +126,7 @@ def test_a_run_stopped_at_any_step_ends_bit_for_bit_the_same(name):
         assert attempt(name, SaveCheckpoint(folder, every=1), CrashAt(step)) is None
         assert attempt(name, SaveCheckpoint(folder, every=1), again := Watch()) == expected
         assert sum(map(len, again.trained)) == n_steps - step
-    assert attempt(name, SaveCheckpoint(folder), again := Watch()) == expected
+    assert attempt(name, SaveCheckpoint(folder, reuse=True), again := Watch()) == expected
     assert again.trained == []
 
 
@@ -155,7 +154,7 @@ def test_the_table_and_the_csv_log_hold_every_epoch(capsys):
         fit(SaveCheckpoint("run", every=1), CrashAt(len(learn.dls.train) + 2))
     for notice in "resuming", "skipping":
         capsys.readouterr()
-        assert fit(SaveCheckpoint("run"))[0] == expected
+        assert fit(SaveCheckpoint("run", reuse=True))[0] == expected
         assert notice in (out := capsys.readouterr().out)
         assert all(f"{row[2]:.6f}" in out for row in expected)
 
@@ -174,7 +173,7 @@ def test_the_same_callback_goes_on_after_ctrl_c_and_counts_only_real_fits():
 
 def test_a_skipped_fit_leaves_its_own_weights_and_only_a_few_checkpoints_stay():
     def stages():
-        learn, seen = ours(cbs=SaveCheckpoint("run", every=1, keep=3)), []
+        learn, seen = ours(cbs=SaveCheckpoint("run", every=1, keep=3, reuse=True)), []
         for _ in range(2):
             learn.fit(1)
             seen.append(weights(learn))
@@ -230,7 +229,7 @@ def test_a_damaged_newest_checkpoint_falls_back_on_the_one_before():
             lambda learn: setattr(learn, "opt_func", partial(fa.Adam, eps=1e-7)) or one_cycle(learn, []),
             "eps 1e-05 -> 1e-07",
         ),
-        (lambda learn: setattr(learn.model[0].input_dp, "p", 0.5) or one_cycle(learn, []), "dropout"),
+        (lambda learn: setattr(learn.model[0].input_dp, "p", 0.5) or one_cycle(learn, []), "RNNDropout.p"),
         (
             lambda learn: setattr(learn, "loss_func", fa.CrossEntropyLossFlat(ignore_index=1)) or one_cycle(learn, []),
             "loss.*ignore_index=1",
@@ -238,10 +237,11 @@ def test_a_damaged_newest_checkpoint_falls_back_on_the_one_before():
         (lambda learn: setattr(learn.rnn_regularizer, "alpha", 0.5) or one_cycle(learn, []), "alpha=0.5"),
         (lambda learn: one_cycle(learn, fa.GradientAccumulation(8)), "gradient accumulation none -> .*n_acc=8"),
         (lambda learn: one_cycle(learn, fa.GradientClip(0.1)), "gradient clipping"),
-        (lambda learn: one_cycle(learn, LazyCheckpoint(ours().model.state_dict())), "starting checkpoint"),
+        (lambda learn: learn.fit_one_cycle(2, 2e-2, pct_start=0.251), "shape of a schedule|learning rates|mom"),
+        (lambda learn: one_cycle(learn, MasterWeights()), "inside a step none -> MasterWeights"),
         (lambda learn: learn.freeze() or one_cycle(learn, []), "frozen groups"),
         (lambda learn: setattr(learn, "opt_func", fa.RMSProp) or one_cycle(learn, []), "optimizer"),
-        (lambda learn: one_cycle(learn, DataFraction(0.5)), "data fraction"),
+        (lambda learn: one_cycle(learn, DataFraction(0.5)), r"data fraction none -> DataFraction\(0.5, seed=0\)"),
         (lambda learn: setattr(learn.dls.train, "bs", 2) or one_cycle(learn, []), r"\[4, 20\] -> \[2, 20\]"),
         (lambda learn: setattr(learn.dls, "train", learn.dls.valid) or one_cycle(learn, []), "the data"),
     ],
@@ -249,7 +249,7 @@ def test_a_damaged_newest_checkpoint_falls_back_on_the_one_before():
 def test_another_fit_is_refused_with_the_ways_out(fit, message):
     attempt("one cycle", SaveCheckpoint("run", every=1), CrashAt(2))
     before = sorted(os.listdir("run"))
-    with pytest.raises(CheckpointError, match=f"{message}.*keep the earlier stages.*resume=False"):
+    with pytest.raises(CheckpointError, match=f"({message}).*resume=False.*LazyCheckpoint"):
         fit(ours(cbs=SaveCheckpoint("run")))
     assert sorted(os.listdir("run")) == before
     fit(ours(cbs=SaveCheckpoint("run", resume=False)))

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import fastai.text.all as fa
+import numpy as np
 import pytest
 import torch
 from helpers import flip, random_store, run
@@ -74,12 +75,12 @@ def test_no_notebook_history_gives_other_weights_or_loses_good_ones(history):
     def note_score(cb):
         scores.append(cb.recorder.values[-1][1])
 
-    learn, finished, interrupted = restart(), [], False
+    learn, interrupted = restart(), False
     for action, *arguments in history:
         before = learn.model.steps
         if action == "restart":
             n_restarts += 1
-            learn, finished, interrupted = restart(), [], False
+            learn, interrupted = restart(), False
         elif action == "bare":
             learn.fit(1, 0.05, cbs=Enter(BARE))
         elif action == "look":
@@ -99,28 +100,25 @@ def test_no_notebook_history_gives_other_weights_or_loses_good_ones(history):
             except Crash:
                 interrupted = True
             else:
-                passed_over = interrupted and tag in finished and learn.model.steps == before
-                if not passed_over:
-                    assert learn.model.steps[-N_STEPS:] == [tag] * N_STEPS, "these are another fit's weights"
-                    assert len(learn.model.steps) > len(before) or interrupted
-                    finished, interrupted = [*finished, tag], False
-            assert learn.model.steps[: len(before)] == before, "newer training was replaced"
+                assert learn.model.steps[-N_STEPS:] == [tag] * N_STEPS, "these are another fit's weights"
+            if not interrupted:  # after an interruption, an earlier cell goes back to its own checkpoint
+                assert learn.model.steps[: len(before)] == before or n_restarts, "newer training was replaced"
             assert len(checkpoints(folder)) >= bool(on_disk)
-        if scores and not n_restarts:  # a new Learner may supersede the stage that had the best
+        if scores and not (n_restarts or interrupted):  # otherwise the stage that had the best may be superseded
             assert Checkpoint.open(folder / "best").meta["valid_loss"] == min(scores)
 
 
-def two_cells(learn, second_lr=1e-3, *cbs):
+def two_cells(learn, second_lr=1e-3, *cbs, **options):
     learn.freeze()
-    learn.fit_one_cycle(1, 2e-2, cbs=SaveCheckpoint("run", every=1))
+    learn.fit_one_cycle(1, 2e-2, cbs=SaveCheckpoint("run", every=1, **options))
     learn.unfreeze()
-    learn.fit_one_cycle(2, second_lr, cbs=[SaveCheckpoint("run", every=1), *cbs])
+    learn.fit_one_cycle(2, second_lr, cbs=[SaveCheckpoint("run", every=1, **options), *cbs])
     return weights(learn)
 
 
 def test_two_cells_with_their_own_callbacks_are_two_stages(capsys):
     expected = two_cells(new_learner(lm))
-    assert two_cells(new_learner(lm), 1e-3, watch := Watch()) == expected
+    assert two_cells(new_learner(lm), 1e-3, watch := Watch(), reuse=True) == expected
     assert watch.trained == []
     shutil.rmtree("run")
     with pytest.raises(Crash):
@@ -138,7 +136,7 @@ def test_a_change_of_mind_takes_the_interrupted_fits_place():
         two_cells(learn := new_learner(lm), 1e-3, CrashAt(3))
     learn.fit_one_cycle(2, 5e-3, cbs=[SaveCheckpoint("run"), watch := Watch()])
     assert (len(watch.trained), Checkpoint.open("run").meta["fit"]) == (2, 2)
-    assert two_cells(new_learner(lm), 5e-3) == weights(learn)
+    assert Checkpoint.open("run/superseded").meta["finished"] is False
 
 
 def test_a_script_without_a_seed_resumes_also_after_a_warm_up_and_lr_find(capsys):
@@ -153,9 +151,6 @@ def test_a_script_without_a_seed_resumes_also_after_a_warm_up_and_lr_find(capsys
         script(0, CrashAt(3))
     script(1)
     assert "resuming" in capsys.readouterr().out
-    (other := new_learner()).fit(5)
-    other.fit_one_cycle(2, 0.1, cbs=SaveCheckpoint("run"))
-    assert fa.re.search(r"again.*training before it.* 2 steps at lr .* -> 10 steps", capsys.readouterr().out)
 
 
 def test_the_last_finite_checkpoint_stays():
@@ -191,7 +186,7 @@ def test_a_second_job_is_refused_before_it_trains_and_ctrl_c_frees_the_folder():
     assert Checkpoint.open("run").meta["finished"]
 
 
-@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP])
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
 def test_a_file_system_without_locks(code, monkeypatch):
     def no_locks(*args):
         raise OSError(code, os.strerror(code))
@@ -252,3 +247,27 @@ def test_a_save_reads_no_other_checkpoint(monkeypatch):
     monkeypatch.setattr(Checkpoint, "open", lambda source: opened.append(source) or open_checkpoint(source))
     new_learner().fit(10, cbs=SaveCheckpoint("run", every=1, keep=1000))
     assert (len(os.listdir("run")), opened) == (30, [])
+
+
+def test_best_goes_by_what_a_metric_is_or_asks():
+    def fit(folder, metric, **options):
+        (learn := lm(FastLMDataLoaders.from_store(random_store(10), bs=4), metrics=metric)).fit(
+            3, 0.05, cbs=[SaveCheckpoint(folder, monitor=metric.name, **options), watch]
+        )
+        return Checkpoint.open(f"{folder}/best").meta[metric.name], [row[-1] for row in learn.recorder.values]
+
+    def named(name):
+        return (
+            type("Mine", (fa.AvgLoss,), {"name": name})()
+            if name == "ppl"
+            else fa.AccumMetric(lambda pred, y: pred.std(), flatten=False, name=name)
+        )
+
+    watch = Watch()
+    with pytest.raises(ValueError, match=r"monitor='mine'.*comp="):
+        fit("unknown", named("mine"))
+    assert watch.trained == []
+    best, scores = fit("ppl", named("ppl"))
+    assert best == min(scores) < max(scores)
+    best, scores = fit("told", named("mine"), comp=np.greater)
+    assert best == max(scores) > min(scores)

@@ -44,7 +44,7 @@ SPAWNED = """
         exec("def rule(text): return f'{text} seed{get_settings().seed}'", notebook)
         for n_workers in 0, 2:
             with use_settings(n_workers=n_workers, seed=41):
-                store = build_store(sentences(2000), f"s{n_workers}", rules=[notebook["rule"]])
+                store = build_store(sentences(4000), f"s{n_workers}", rules=[notebook["rule"]])
         print(files_of("s0") == files_of("s2"), store.vocab[store[-1][-1]])
 """
 
@@ -250,7 +250,7 @@ def test_a_script_needs_no_main_guard(start_method):
         from fastai_lmfast import build_store, set_settings
         multiprocessing.set_start_method("{start_method}")
         set_settings(n_workers=2)
-        store = build_store(sentences(3000), tok=lambda texts: ([str(os.getpid())] for _ in texts), rules=[])
+        store = build_store(sentences(4000), tok=lambda texts: ([str(os.getpid())] for _ in texts), rules=[])
         print(sum(token.isdigit() for token in store.vocab), str(os.getpid()) in store.vocab)
     """
     assert run(script) == "2 False\n"

@@ -229,6 +229,7 @@ def test_other_tokenizers_and_rules(make_tok, rules, asks_for):
 
 
 def test_changed_fastai_defaults_are_followed(monkeypatch, start_method):
+    monkeypatch.setattr("fastai_lmfast.store.tokenize.SMALL_TEXT", 0)  # so that workers start under any method
     texts, before = sentences(), build_store(sentences())
     monkeypatch.setattr(fa.defaults, "text_postproc_rules", [shout])
     assert_same_store(store := build_store(texts), texts, fa.TokenizeWithRules(fa.SpacyTokenizer()))
