@@ -13,9 +13,10 @@ from pathlib import Path
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, is_sequence_classifier
-from fastai_lmfast.checkpoint.run import CALL_STAGES, LM, TRAINED_KEYS, Run, parts_of, run_summary
+from fastai_lmfast.checkpoint.run import CALL_STAGES, LM, ROW_KEYS, TRAINED_KEYS, Run, parts_of, run_summary
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, SUPERSEDED, numbered, superseded_runs
 from fastai_lmfast.checkpoint.stages import finished_classifier, latest_stage
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.files import StrPath, drafted
 from fastai_lmfast.common.manifest import MANIFEST
 from fastai_lmfast.common.report import as_text
@@ -63,7 +64,7 @@ def verify_saved(path: StrPath) -> list[Path]:
         if isinstance(opened, Checkpoint):
             opened.verify_base()
         checked.append(opened.path or run)
-    for file in run / TRAINED_KEYS, run / LM / TRAINED_KEYS:
+    for file in run / TRAINED_KEYS, run / ROW_KEYS, run / LM / TRAINED_KEYS:
         if file.is_file() and load_array(file) is None:
             raise CheckpointError(f"{file} is damaged. Restore it from a copy, or remove it.")
     return checked
@@ -72,6 +73,7 @@ def verify_saved(path: StrPath) -> list[Path]:
 def export_saved(
     source: StrPath,  # A run, a checkpoint or an adapter's folder; or a transformers classifier's name
     path: StrPath,  # A new or empty folder
+    onnx: bool = False,  # For an encoder, add `model.onnx`
 ) -> list[str]:
     "Write a transformers folder, with any adapter merged, or an AWD-LSTM classifier's `export.pkl`. List its files."
     run, folder = Path(source).expanduser(), Path(path).expanduser().absolute()
@@ -80,7 +82,9 @@ def export_saved(
     checkpoint = finished_classifier(run) if run.exists() else None
     with drafted(folder.parent, CheckpointError) as draft:
         if not checkpoint or checkpoint.classifier or is_sequence_classifier(checkpoint.config):
-            import_module("fastai_lmfast").Classifier.open(source, "cpu").export(draft.folder)
+            import_module("fastai_lmfast").Classifier.open(source, "cpu").export(draft.folder, onnx)
+        elif onnx:
+            raise ValueError(f"{option('onnx', True)} is for a classifier, and {source} is none. Leave it out.")
         else:
             import_module("fastai_lmfast.causal_lm").export_causal_model(checkpoint, draft.folder)
         draft.publish(folder)

@@ -81,6 +81,7 @@ def _changed(settings: Settings, changes: dict[str, Any]) -> Settings:
 # %% ../nbs/settings.ipynb #f5752900
 _process_changes: dict[str, Any] = {}
 _block_settings: ContextVar[Settings | None] = ContextVar("lmfast_settings", default=None)
+for_a_worker = ContextVar("lmfast_for_a_worker", default=False)  # whether a pickle is for one, and not for a file
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import CheckpointError
 
 # %% ../../nbs/checkpoint/run.ipynb #070c1427
-BEST, BEGUN, EXAMPLES, TRAINED_KEYS = "best", "begun.json", "examples", "trained.keys"
+BEST, BEGUN, EXAMPLES, TRAINED_KEYS, ROW_KEYS = "best", "begun.json", "examples", "trained.keys", "rows.keys"
 LM, TUNING, HEADS, TUNING_ALL = "lm", "tuning", "tuning/heads", "tuning/all"
 CALL_STAGES = LM, HEADS, TUNING, TUNING_ALL, "."  # the folders that a training call saves in, in order
 
@@ -39,7 +39,7 @@ def parts_of(folder: Path) -> list[Path]:
     if (folder / MANIFEST).exists():
         return [folder]
     others = [*folder.glob("base-*"), folder / BEST, *folder.glob(f"{BEST}-[0-9]*"), folder / EXAMPLES]
-    files = [path for path in (folder / TRAINED_KEYS, folder / BEGUN) if path.is_file()]
+    files = [path for path in (folder / TRAINED_KEYS, folder / ROW_KEYS, folder / BEGUN) if path.is_file()]
     return [*files, *(path for path in others if (path / MANIFEST).exists()), *reversed(numbered(folder))]
 
 # %% ../../nbs/checkpoint/run.ipynb #6c95d3e3

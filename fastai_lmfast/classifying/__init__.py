@@ -1,5 +1,1 @@
-"""Using classifiers."""
-
-from fastai_lmfast.errors import require_fastai
-
-require_fastai(2)
+"""Using classifiers. Opening an encoder's export and predicting with it imports no fastai."""

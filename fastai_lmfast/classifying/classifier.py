@@ -8,10 +8,12 @@ __all__ = ['Classifier']
 # %% ../../nbs/classifying/classifier.ipynb #e9d7c7fd
 import json
 import os
+import pickle
 import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from importlib import import_module
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any, cast
@@ -19,11 +21,9 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 import torch
-from fastai.text.all import Learner
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
-from fastai_lmfast.checkpoint.loading import unwrapped
+from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, pretrained_preprocessor
 from fastai_lmfast.checkpoint.sources import numbered
 from fastai_lmfast.checkpoint.stages import finished_classifier
 from fastai_lmfast.classifying.evaluation import Evaluation, confidence_in, predicted
@@ -34,25 +34,25 @@ from fastai_lmfast.classifying.labelled_rows import (
     reading_for_new_texts,
     reading_like,
 )
-from fastai_lmfast.classifying.lstm import NOT_TRAINABLE, StoredFastai1LSTM, StoredLSTM
 from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arguments import delegates, option
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.devices import device_named
 from fastai_lmfast.common.files import StrPath, as_path
+from fastai_lmfast.common.patch import Patch
 from fastai_lmfast.common.report import counted, warn
-from fastai_lmfast.data.control import classifier_metadata, preprocessor_of
-from fastai_lmfast.data.store_text import as_one_text, as_text_or_pair, store_text_in, text_keys
-from fastai_lmfast.errors import CheckpointError, check_fraction, check_int
-from fastai_lmfast.pretrained.encoder import encoder_in, labels_of_model, load_encoder, narrowed, save_encoder
-from fastai_lmfast.pretrained.encoder_input import EncoderInput, Text
+from fastai_lmfast.errors import CheckpointError, check_fraction, check_int, check_switch
+from fastai_lmfast.pretrained.encoder import encoder_in, labels_of_model, last_layer, load_encoder, save_encoder
+from fastai_lmfast.pretrained.encoder_input import EncoderInput
 from fastai_lmfast.pretrained.head import probs_of
-from fastai_lmfast.read.columns import choose_columns, joined_text
+from fastai_lmfast.read.columns import choose_columns, joined_text, with_dotted_columns
+from fastai_lmfast.read.frames import Text, as_frame, as_one_text, as_text_or_pair
 from fastai_lmfast.read.items import Locations, is_frame
-from fastai_lmfast.read.labels import Labels
+from fastai_lmfast.read.labels import Labels, label_text
 from fastai_lmfast.read.reading import reading_of
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
+from fastai_lmfast.store.splitting import text_keys
 from fastai_lmfast.text.huggingface_spec import named_tokenizer
 from fastai_lmfast.text.preprocessor import Preprocessor, preprocessor_for
 from fastai_lmfast.text.rules import OWN
@@ -64,10 +64,19 @@ class StoredEncoder:
     def __init__(self, model: Any, preprocessor: Preprocessor, metadata: Mapping[str, Any]) -> None:
         self.model, self.n_out = model.eval(), model.config.num_labels
         self.preprocessor, self._metadata = preprocessor, metadata
-        options = metadata.get("pair", False), metadata.get("max_len"), metadata.get("pooling", "token")
+        options = (
+            metadata.get("pair", False),
+            metadata.get("max_len"),
+            metadata.get("pooling", "token"),
+            metadata.get("pad_idx"),
+        )
         self._single = EncoderInput.of(model, preprocessor, *options)
         # A model from elsewhere doesn't say whether it reads pairs.
         self._pair = self._single if "pair" in metadata else replace(self._single, is_pair=True)
+
+    @property
+    def head(self) -> torch.nn.Module:
+        return last_layer(self.model)[1]
 
     def outputs(self, texts: Sequence[Text]) -> torch.Tensor:
         encoder_input = self._single if isinstance(texts[0], str) else self._pair
@@ -77,8 +86,12 @@ class StoredEncoder:
         self._single.warn_of_truncation()
         self._pair.warn_of_truncation()
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, onnx: bool) -> None:
+        # The ONNX exporter is imported first, so that a missing package leaves no half-written folder.
+        exporter = import_module("fastai_lmfast.pretrained.onnx") if onnx else None
         save_encoder(self.model, self._single, self._metadata, folder)
+        if exporter:
+            exporter.save_onnx(self.model, self._single, self._metadata, folder)
 
 
 def pretrained_metadata(model: Any) -> dict[str, Any]:
@@ -106,6 +119,11 @@ def readable(checkpoint: Checkpoint) -> Preprocessor:
             "Train one with train_classifier, or with lmfast train --label-col."
         )
     spec, custom = preprocessor.tok_spec.spec, list(metadata.get("transforms", []))
+    if spec["kind"] == "none":
+        raise CheckpointError(
+            f"{name} has a tokenizer that a Classifier can't run, such as fastai 1's SPProcessor. "
+            "Label the texts with load_learner, under the fastai that wrote it."
+        )
     if checkpoint.path:
         custom += [rule.removeprefix(OWN) for rule in spec["rules"] if rule.startswith(OWN)]
         custom += [spec.get("name")] if spec["kind"] == "own" else []
@@ -117,29 +135,43 @@ def readable(checkpoint: Checkpoint) -> Preprocessor:
     return preprocessor
 
 
-def learner_checkpoint(learn: Any) -> tuple[Checkpoint, Memory]:
-    "A checkpoint in memory with a copy of a Learner's weights, and the keys of its training texts."
-    model, dataset = unwrapped(learn.model), learn.dls.train_ds
-    metadata = classifier_metadata(learn.dls, model, learn.loss_func) or {}
-    weights = {name: tensor.detach().to("cpu", copy=True) for name, tensor in narrowed(model.state_dict()).items()}
-    checkpoint = Checkpoint.open({"weights": weights, "preprocessor": preprocessor_of(dataset), "classifier": metadata})
-    if metadata and (text := store_text_in(dataset.tls[0])):
-        return checkpoint, Memory(text.text_keys_of(dataset.tls[0]))
-    store = None if metadata else getattr(learn.dls.train, "store", None)
-    return checkpoint, Memory() if store is None else Memory(store.article_keys)
-
-
 def _as_list(name: str, values: Any) -> list[Any]:
     if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list, a Series or another iterable, not {repr(values)[:60]}")
     return list(values)
 
 
+def _as_texts(texts: Any) -> Any:
+    return [texts] if isinstance(texts, str) else as_frame(texts)
+
+
 def _index_of(texts: Any, n_texts: int) -> pd.Index:
     return texts.index if isinstance(texts, pd.Series | pd.DataFrame) else pd.RangeIndex(n_texts)
 
 
-Stored = StoredLSTM | StoredFastai1LSTM | StoredEncoder
+Stored = Any  # a `StoredEncoder`, or one of `lstm`'s classes, which need fastai
+
+
+def _lstm() -> Any:
+    return import_module("fastai_lmfast.classifying.lstm")
+
+
+def _pretrained(source: StrPath) -> tuple[StoredEncoder, dict[str, Any]]:
+    "The classifier in one of transformers' folders or repositories, and its metadata."
+    model, has_head = load_encoder(source, compact=True)
+    if not has_head:
+        raise CheckpointError(
+            f"{source} is no trained classifier. Train it with train_classifier, or with lmfast train --label-col."
+        )
+    folder = Path(source).expanduser()
+    is_ours = "lmfast" in vars(model.config) and folder.is_dir()  # and then its `tokenizer.json` says all
+    preprocessor = (
+        pretrained_preprocessor(folder) if is_ours else preprocessor_for(named_tokenizer(os.path.expanduser(source)))
+    )
+    metadata = pretrained_metadata(model)
+    return StoredEncoder(model, cast(Preprocessor, preprocessor), metadata), metadata
+
+
 TEXTS_AT_ONCE = 4096
 
 # %% ../../nbs/classifying/classifier.ipynb #21174a6c
@@ -153,6 +185,16 @@ class Classifier:
         self._stored, self.metadata, self.memory = stored, metadata, memory
         self._lock = threading.Lock()  # a server calls it from several threads, and both models have state
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+    def __deepcopy__(self, memo: Any) -> "Classifier":
+        # torch's own would refuse the copy of its weights that an AWD-LSTM keeps for dropout.
+        return cast(Classifier, pickle.loads(pickle.dumps(self)))
+
     @classmethod
     def open(
         cls,
@@ -164,18 +206,10 @@ class Classifier:
         path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
         is_name = path and not path.parent.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(source))
         if is_name or (path and is_pretrained(path) and not numbered(path)):
-            model, has_head = load_encoder(source)
-            if not has_head:
-                raise CheckpointError(
-                    f"{source} is no trained classifier. Train it with train_classifier, "
-                    "or with lmfast train --label-col."
-                )
-            metadata, memory = pretrained_metadata(model), Memory()
-            preprocessor = preprocessor_for(named_tokenizer(os.path.expanduser(source)))
-            stored = StoredEncoder(model, cast(Preprocessor, preprocessor), metadata)
+            (stored, metadata), memory = _pretrained(source), Memory()
         else:
-            if isinstance(source, Learner):
-                checkpoint, memory = learner_checkpoint(source)
+            if hasattr(source, "dls"):
+                checkpoint, memory = import_module("fastai_lmfast.classifying.learner").learner_checkpoint(source)
             else:
                 checkpoint = finished_classifier(path) if path else Checkpoint.open(source)
                 memory = Memory.of(checkpoint)
@@ -183,14 +217,14 @@ class Classifier:
             if "config" in metadata:
                 stored = StoredEncoder(encoder_in(checkpoint, compact=True), preprocessor, metadata)
             else:
-                stored = (StoredFastai1LSTM if metadata.get("fastai") == 1 else StoredLSTM)(checkpoint, preprocessor)
+                stored = (_lstm().StoredFastai1LSTM if metadata.get("fastai") == 1 else _lstm().StoredLSTM)(
+                    checkpoint, preprocessor
+                )
         stored.model.to(device_named(device))
         return cls(stored, metadata, memory)
 
     def to_checkpoint(self) -> Checkpoint:
         # For training that continues from this classifier. It shares the weights, and holds no file.
-        if isinstance(self._stored, StoredFastai1LSTM):
-            raise CheckpointError(NOT_TRAINABLE)
         model, metadata = self._stored.model, dict(self.metadata)
         if isinstance(self._stored, StoredEncoder):
             metadata["config"] = json.loads(model.config.to_json_string())
@@ -199,9 +233,9 @@ class Classifier:
         )
 
     @property
-    def labels(self) -> list[str]:
-        "The labels' names; none for a model of numbers."
-        return list(map(str, self.metadata.get("labels", [])))
+    def labels(self) -> list[Any]:
+        "The labels, in the type that they had in training; none for a model of numbers."
+        return list(self.metadata.get("labels", []))
 
     @property
     def reads_pairs(self) -> bool:
@@ -216,20 +250,22 @@ class Classifier:
         if not is_frame(texts):
             return list(map(as_text_or_pair, _as_list("texts", texts)))
         columns = reading_like({**self.metadata, "pair": False}, texts, {}).columns
+        texts = with_dotted_columns(texts, columns)
         cells = texts.iloc[:, choose_columns(list(map(str, texts.columns)), columns, "the DataFrame")]
         rows = [list(map(as_text_or_pair, row)) for row in cells.itertuples(index=False)]
         if cells.shape[1] == 2 and self.reads_pairs:
             return list(map(as_text_or_pair, rows))
         return [joined_text(row, self.metadata.get("mark_fields"), "the DataFrame, row", 0) for row in rows]
 
-    def _probs(self, texts: Sequence[Text]) -> Array:
-        "Each text's probabilities, or numbers. Those of a blank text are NaN."
+    def _outputs(self, texts: Sequence[Text]) -> list[torch.Tensor]:
+        return [self._stored.outputs(texts[i : i + TEXTS_AT_ONCE]) for i in range(0, len(texts), TEXTS_AT_ONCE)]
+
+    def _probs(self, texts: Sequence[Text], reads_blanks: bool = False) -> Array:
+        "Each text's probabilities, or numbers. Those of a blank text are NaN, unless it `reads_blanks`."
         outputs = torch.full([len(texts), self._stored.n_out], torch.nan)
-        filled = [i for i, text in enumerate(texts) if "".join(text).strip()]
-        with self._lock:
-            for start in range(0, len(filled), TEXTS_AT_ONCE):
-                rows = filled[start : start + TEXTS_AT_ONCE]
-                outputs[rows] = self._stored.outputs([texts[i] for i in rows])
+        if rows := [i for i, text in enumerate(texts) if reads_blanks or "".join(text).strip()]:
+            with self._lock:
+                outputs[rows] = torch.cat(self._outputs([texts[i] for i in rows]))
         if self.labels:
             outputs = probs_of(outputs, self.metadata["multi"])
         return outputs.double().numpy()
@@ -242,13 +278,15 @@ class Classifier:
     def _ranked(self, probs: Array, top_k: int, threshold: float) -> dict[str, Any]:
         "The columns of the `top_k` likeliest labels."
         columns: dict[str, Any] = {}
+        names = self.labels
         for rank, best in enumerate(np.argsort(-probs, 1, kind="stable").T[:top_k], 1):
             confidence, suffix = probs[np.arange(len(best)), best], f"_{rank}" if rank > 1 else ""
             # Where one label is given, the others are only what else it might be, so no threshold hides them.
             is_given = (
                 confidence > threshold if self.metadata["multi"] else confidence >= (threshold if rank == 1 else 0)
             )
-            columns[f"label{suffix}"] = np.where(is_given, np.array(self.labels, object)[best], "")
+            labels = [names[i] if given else "" for i, given in zip(best.tolist(), is_given)]
+            columns[f"label{suffix}"] = pd.Series(labels, dtype=object).infer_objects()
             columns[f"confidence{suffix}"] = confidence.round(7)
         return columns
 
@@ -271,7 +309,9 @@ class Classifier:
             preds = predicted(probs, True, threshold)
             columns["label"] = pd.Series([list(compress(self.labels, row)) for row in preds], dtype=object)
             columns["confidence"] = confidence_in(probs, preds, True).round(7)
-        return pd.DataFrame(columns | {f"p_{label}": values for label, values in zip(self.labels, probs.round(7).T)})
+        return pd.DataFrame(
+            columns | {f"p_{label_text(label)}": values for label, values in zip(self.labels, probs.round(7).T)}
+        )
 
     def predict(
         self,
@@ -280,9 +320,25 @@ class Classifier:
         threshold: float | None = None,  # Leave a label below this blank; with several labels a text, it chooses them
     ) -> pd.DataFrame:
         "A row for each text, with `label`, `confidence` and `p_NAME` for each label. A blank text gets a blank label."
-        table = self._predictions(self._texts_in([texts] if isinstance(texts, str) else texts), top_k, threshold)
+        table = self._predictions(self._texts_in(texts := _as_texts(texts)), top_k, threshold)
         self._warn_of_truncation()
         return table.set_axis(_index_of(texts, len(table)))
+
+    def predict_proba(self, texts: Any) -> Array:
+        "An array with a row for each text, a blank one too, and a column for each of `labels`."
+        if not self.labels:
+            raise ValueError("This model predicts numbers, which are no probabilities. Use predict.")
+        probs = self._probs(self._texts_in(_as_texts(texts)), reads_blanks=True)
+        self._warn_of_truncation()
+        return probs
+
+    def embed(self, texts: Any) -> Array:
+        "An array with a unit vector for each text: the features that the head reads."
+        listed = self._texts_in(_as_texts(texts))
+        with self._lock, Patch(self._stored.head, "forward", lambda features: features):
+            features = torch.cat(self._outputs(listed or [("", "") if self.metadata.get("pair") else ""]))
+        self._warn_of_truncation()
+        return torch.nn.functional.normalize(features[: len(listed)]).numpy()
 
     def _labelled(self, texts: Any, labels: Any, delimiter: str | None, arguments: Mapping[str, Any]) -> LabelledRows:
         "The rows of a table with their labels' columns, or of some texts with their labels."
@@ -304,6 +360,7 @@ class Classifier:
         table = list(map(list, cells)) if is_frame(labels) else [[cell] for cell in cells]
         parsed = Labels.of_cells(table, names, delimiter, "row {}".format, self.metadata)
         frame = pd.DataFrame({"text": list(map(as_one_text, listed)), "pair": listed, "labels": parsed.of_texts})
+        frame["has_label"] = parsed.has_label
         return LabelledRows(frame, _index_of(texts, len(listed)), parsed.is_multi, {})
 
     @delegates(reading_of)
@@ -319,8 +376,10 @@ class Classifier:
         "The scores on labelled texts. A blank text is left out, and so is one without its one label."
         if not self.labels:
             raise ValueError("This model predicts numbers, which have no accuracy. Compare predict's with yours.")
-        threshold, rows = self._threshold(threshold), self._labelled(texts, labels, label_delim, kwargs)
+        threshold, rows = self._threshold(threshold), self._labelled(as_frame(texts), labels, label_delim, kwargs)
         rows.is_multi = self.metadata["multi"]
+        if not rows.is_multi:
+            rows.frame["has_label"] = rows.frame.labels.map(bool)
         if not rows.is_multi and (several := next((names for names in rows.frame.labels if names[1:]), None)):
             raise ValueError(f"This classifier gives a text one label, but a text has {several}")
         if not (is_scored := rows.has_text & rows.has_label).any():
@@ -328,26 +387,33 @@ class Classifier:
         if not is_scored.all():
             warn(f"Left out {counted(int((~is_scored).sum()), 'row')} without a text or a label.")
         rows.keep(is_scored)
-        if unknown := sorted((seen := set(chain(*rows.frame.labels))) - set(self.labels)):
-            if len(unknown) == len(seen):
-                raise ValueError(
-                    f"The classifier knows none of the labels, such as {unknown[0]!r}. It has {self.labels[:5]}."
-                )
-            warn(f"The classifier can't give the label {unknown[0]!r} ({len(unknown)} such in all).")
-        notes = []
+        seen = set(chain(*rows.frame.labels))
+        unknown = sorted(seen - set(self.labels), key=str)
+        if unknown and len(unknown) == len(seen):
+            raise ValueError(
+                f"The classifier knows none of the labels, such as {unknown[0]!r}. It has {self.labels[:5]}."
+            )
+        notes = (
+            [f"The classifier can't give {counted(len(unknown), 'label')}, such as {unknown[0]!r}."] if unknown else []
+        )
         if n_trained := int(np.isin(text_keys(rows.frame.text), self.memory.trained_keys).sum()):
             notes.append(f"The classifier was trained on {n_trained:,} of these texts, so the scores are too high.")
-            warn(notes[0])
         probs, targets = self._probs(rows.texts), rows.frame.labels.tolist()
         self._warn_of_truncation()
+        for note in notes:
+            warn(note)
         return Evaluation(rows.texts, targets, probs, self.labels, rows.is_multi, threshold, rows.index, notes)
 
-    def export(self, path: StrPath) -> None:
-        "Write a folder that transformers' `pipeline` loads; for an AWD-LSTM, one with fastai's `export.pkl`."
+    def export(
+        self,
+        path: StrPath,
+        onnx: bool = False,  # Add `model.onnx`, which is served by onnxruntime and tokenizers alone
+    ) -> None:
+        "Write a folder for transformers; for an AWD-LSTM, one with fastai's `export.pkl`."
         if isinstance(self._stored, StoredEncoder) and numbered(as_path(path)):
             raise CheckpointError(f"{path} holds a run, and an export there would hide it. Choose another folder.")
         with self._lock:
-            self._stored.export(as_path(path))
+            self._stored.export(as_path(path), check_switch("onnx", onnx))
 
     def __repr__(self) -> str:
         outputs = counted(len(self.labels), "label") if self.labels else counted(self._stored.n_out, "number")

@@ -37,10 +37,6 @@ def confidence_in(probs: Array, preds: Array, is_multi: bool) -> Array:
     return cast(Array, np.where(preds, probs, 1 - probs).prod(1) if is_multi else probs.max(1))
 
 
-def _ratio(part: Array, total: Array) -> Array:
-    return cast(Array, part / np.maximum(total, 1))
-
-
 def _mean(values: Array) -> float:
     "NaN if no text was answered."
     return float(values.mean()) if len(values) else math.nan
@@ -60,8 +56,13 @@ def _short(cell: Any) -> str:
     "A table's cell as one short line."
     if isinstance(cell, float):
         return f"{cell:.1%}"
-    words = printable(" ".join((" | ".join(cell) if isinstance(cell, list | tuple) else str(cell)).split()))
+    words = printable(" ".join((" | ".join(map(str, cell)) if isinstance(cell, list | tuple) else str(cell)).split()))
     return words if len(words) <= 70 else f"{words[:67]}..."
+
+
+def _short_column(cells: pd.Series) -> pd.Series:
+    are_labels = cells.name in ("label", "predicted") and cells.dtype == float  # which are no percentages
+    return (cells.astype(str) if are_labels else cells).map(_short)
 
 
 def _table_lines(table: pd.DataFrame) -> list[str]:
@@ -80,17 +81,19 @@ class Evaluation:
     def __init__(
         self,
         texts: Sequence[Any],
-        targets: Sequence[Sequence[str]],  # The right labels of each text
+        targets: Sequence[Sequence[Any]],  # The right labels of each text
         probs: Array,  # For each text, the probability of each of `labels`
-        labels: Sequence[str],
+        labels: Sequence[Any],
         is_multi: bool = False,
         threshold: float | None = None,  # The confidence to answer at; with several labels a text, it chooses them
         index: pd.Index | None = None,  # Each text's index in the user's table
         notes: Sequence[str] = (),  # Sentences that a report adds to its scores
         noun: str = "text",  # What a report calls a text
+        advice: str = "",  # What a report suggests if a label is never predicted
     ) -> None:
         self._labels = [*labels, *in_order(set(chain(*targets)) - set(labels))]  # one that it doesn't know is a miss
         self._is_multi, self._threshold, self._notes, self._noun = is_multi, threshold, list(notes), noun
+        self._n_known, self._advice = len(labels), advice
         preds = predicted(probs, is_multi, 0.5 if threshold is None else threshold)
         confidence, preds = (
             confidence_in(probs, preds, is_multi),
@@ -122,9 +125,11 @@ class Evaluation:
     @cached_property
     def per_label(self) -> pd.DataFrame:
         "Each label's precision, recall and F1, and its number of texts."
-        n_hits, n_preds, n_targets = (self._preds & self._targets).sum(0), self._preds.sum(0), self._targets.sum(0)
-        scores = {"precision": _ratio(n_hits, n_preds), "recall": _ratio(n_hits, n_targets)}
-        scores |= {"f1": _ratio(2 * n_hits, n_preds + n_targets), "texts": n_targets}
+        # A column that is never set makes scikit-learn take a single label's column for a mask too.
+        targets, preds = (np.pad(mask, [(0, not len(mask)), (0, 1)]) for mask in (self._targets, self._preds))
+        columns = import_module("sklearn.metrics").precision_recall_fscore_support(targets, preds, zero_division=0)
+        scores = {name: column[:-1] for name, column in zip(("precision", "recall", "f1"), columns)}
+        scores["texts"] = self._targets.sum(0)
         return pd.DataFrame(scores, pd.Index(self._labels, name="label"))
 
     @property
@@ -191,6 +196,10 @@ class Evaluation:
             )
             if n_untested := int((~self._targets.any(0)).sum()):
                 sentences.append(f"That leaves {counted(n_untested, 'label')} untested, with no text here.")
+            is_missed = np.flatnonzero(self._targets.any(0) & ~self._preds.any(0))
+            if missed := [self._labels[i] for i in is_missed if i < self._n_known]:
+                more = f" and {len(missed) - 5} more" if missed[5:] else ""
+                sentences.append(f"It never predicts {', '.join(map(repr, missed[:5]))}{more}. {self._advice}".strip())
         return printable(" ".join(sentences + self._notes))
 
     def _tables(self) -> dict[str, pd.DataFrame]:
@@ -198,9 +207,7 @@ class Evaluation:
         occurring = self.per_label[(self._preds | self._targets).any(0)]  # the others' zeros would read as failures
         tables = {"Each label": occurring.reset_index(), "Commonest confusions": self._confusions().head(N_SHOWN)}
         tables["Most confident errors"] = self.errors.head(N_SHOWN)[["confidence", "label", "predicted", "text"]]
-        return {
-            heading: table.apply(lambda cells: cells.map(_short)) for heading, table in tables.items() if len(table)
-        }
+        return {heading: table.apply(_short_column) for heading, table in tables.items() if len(table)}
 
     def __repr__(self) -> str:
         tables = (["", heading, *_table_lines(table)] for heading, table in self._tables().items())
@@ -211,7 +218,7 @@ class Evaluation:
         ax = ax or _new_axes((6, 6))
         drawn = np.sort(np.argsort(-(self._preds != self._targets).sum(0), kind="stable")[:N_DRAWN])
         counts = self.confusion.to_numpy()[np.ix_(drawn, drawn)]
-        names = [printable(self._labels[i])[:40] for i in drawn]
+        names = [printable(str(self._labels[i]))[:40] for i in drawn]
         ax.imshow(np.sqrt(counts), cmap="Blues")  # the root keeps a few errors visible beside many hits
         ax.set_xticks(range(len(drawn)), names, rotation=90, fontsize=8, parse_math=False)
         ax.set_yticks(range(len(drawn)), names, fontsize=8, parse_math=False)

@@ -20,13 +20,14 @@ import pandas as pd
 
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import Array
-from fastai_lmfast.data.store_text import as_text_or_pair
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.pretrained.encoder_input import Text
-from fastai_lmfast.read.columns import Column, loose
+from fastai_lmfast.read.columns import Column, choose_columns, loose, wanted_columns
 from fastai_lmfast.read.files import Files, Row, is_fasttext, open_files
+from fastai_lmfast.read.frames import Text, as_text_or_pair
+from fastai_lmfast.read.given_splits import says_valid
 from fastai_lmfast.read.items import Items, is_frame, locations_in
-from fastai_lmfast.read.labels import Labels, in_one_spelling
+from fastai_lmfast.read.labels import Labels, named_labels
+from fastai_lmfast.read.listing import check_formats
 from fastai_lmfast.read.reading import Reading
 
 # %% ../../nbs/classifying/labelled_rows.ipynb #3dead38f
@@ -37,7 +38,9 @@ def open_table(source: Any, reading: Reading) -> Files | Items:
     if isinstance(source, list | tuple) and source and all(isinstance(name, str | os.PathLike) for name in source):
         return open_files(source, reading)
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"The texts must be a DataFrame, or the paths of files or folders, not {repr(source)[:60]}")
+        raise TypeError(
+            f"The texts must be a table in memory, or the paths of files or folders, not {repr(source)[:60]}"
+        )
     return open_files([source], reading)
 
 
@@ -46,6 +49,7 @@ def column_names(source: Any, arguments: Mapping[str, Any]) -> list[str] | None:
     if is_frame(source):
         return list(map(str, source.columns))
     files = cast(Files, open_table(source, Reading.of(arguments)))
+    check_formats(files.files)
     with files.open(files.files[0]) as raw:
         if files.has_text_files and not is_fasttext(raw, files.name):
             return None
@@ -67,7 +71,9 @@ def reading_like(metadata: Mapping[str, Any], source: Any, given: Mapping[str, A
     if names is not None and not is_frame(source) and open_table(source, Reading.of(arguments)).has_text_files:
         arguments["text_col"] = "text"  # fastText's format, which is a table only if a column is asked for
     elif names is not None and recorded != ["text"]:
-        has_recorded = {loose(name) for name in recorded} <= set(map(loose, names))
+        has_recorded = all(
+            {loose(name), loose(str(name).partition(".")[0])} & set(map(loose, names)) for name in recorded
+        )
         is_plain = len(recorded) == 1 and (len(names) == 1 or "text" in map(loose, names))
         if has_recorded or not is_plain:
             arguments = {"header": metadata.get("header", "infer"), "text_col": recorded} | arguments
@@ -133,14 +139,14 @@ def pair_in(row: Row) -> Text:
     return as_text_or_pair([*map(row.cells.get, row.text_names), None, None][:2])
 
 
-def _folder_labels(rows: Sequence[Row], sources: Sequence[Files | Items], known: list[str]) -> Labels:
+def _folder_labels(rows: Sequence[Row], sources: Sequence[Files | Items], known: list[Any]) -> Labels:
     if tables := [source for source in sources if not (isinstance(source, Files) and set(source.formats) == {"text"})]:
         raise ValueError(
             f"{option('labels_from_folders', True)} is for text files, but {tables[0].name} is a table. "
             f"Use {option('label_col')}."
         )
     names = [[Path(row.cells["file"]).absolute().parent.name] for row in rows]
-    return Labels(in_one_spelling(names, known) if known else names, False, [])
+    return Labels(named_labels(names, known, is_file=True) if known else names, [True] * len(names), False, [])
 
 
 def _index_of(source: Any, rows: Sequence[Row]) -> pd.Index:
@@ -149,7 +155,7 @@ def _index_of(source: Any, rows: Sequence[Row]) -> pd.Index:
 
 @dataclass
 class LabelledRows:
-    "Texts with their labels. `frame` has `text`, `labels`, any `pair`, and `is_valid` once it is split."
+    "Texts with their labels. `frame` has `text`, `labels`, `has_label`, any `pair`, and `is_valid` once it is split."
 
     frame: pd.DataFrame
     index: pd.Index  # of each row in the user's table
@@ -165,6 +171,7 @@ class LabelledRows:
         label_delim: str | None = None,
         valid: Any = None,  # Another source, of validation rows
         known: Mapping[str, Any] | None = None,  # The metadata of a classifier whose labels these are
+        valid_col: Any = None,  # Instead of `valid`, a column that marks the validation rows
     ) -> "LabelledRows":
         "Every row, also one without a text or a label."
         reading, given = (
@@ -185,10 +192,15 @@ class LabelledRows:
             return sources[i >= len(parts[0])].place(rows[i].origin)
 
         if label_col is None:
-            labels = _folder_labels(rows, sources, list(map(str, (known or {}).get("labels", []))))
+            labels = _folder_labels(rows, sources, list((known or {}).get("labels", [])))
         else:
-            labels = Labels.of(rows, label_col, label_delim, sources[0].name, place, known)
+            labels = Labels.of(rows, label_col, label_delim, sources[0].name, place, known, not is_frame(source))
         frame = pd.DataFrame({"text": [row.text for row in rows], "labels": labels.of_texts})
+        frame["has_label"] = labels.has_label
+        if valid_col is not None:
+            names = list(rows[0].cells)
+            name = names[choose_columns(names, wanted_columns(valid_col, "valid_col"), sources[0].name, "valid_col")[0]]
+            frame["is_valid"] = [says_valid(row.cells.get(name), place(i)) for i, row in enumerate(rows)]
         if len(reading.columns) == 2:
             frame["pair"] = list(map(pair_in, rows))
         if valid is not None:
@@ -209,8 +221,7 @@ class LabelledRows:
 
     @property
     def has_label(self) -> Array:
-        "With several labels a text, having none is a label too."
-        return np.array([self.is_multi or bool(labels) for labels in self.frame.labels], bool)
+        return np.asarray(self.frame.has_label, bool)
 
     def keep(self, mask: Array) -> None:
         self.frame, self.index = self.frame[mask].reset_index(drop=True), self.index[mask]
@@ -223,4 +234,6 @@ class LabelledRows:
     @property
     def cells(self) -> pd.Series:
         "The labels as fastai's blocks take them."
-        return self.frame.labels if self.is_multi else self.frame.labels.str[0]
+        return (
+            self.frame.labels if self.is_multi else pd.Series([labels[0] for labels in self.frame.labels], dtype=object)
+        )

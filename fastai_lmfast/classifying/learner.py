@@ -25,14 +25,16 @@ from fastcore.meta import delegates
 from torch import nn
 
 from fastai_lmfast.callback.loop import LoopCallback
+from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.loading import unwrapped
+from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.patch import Patch
 from fastai_lmfast.common.ranks import from_first_process
 from fastai_lmfast.common.report import counted, progress, warn
 from fastai_lmfast.data.batch_loader import transforms_in
-from fastai_lmfast.data.control import classifier_metadata, label_names
+from fastai_lmfast.data.control import classifier_metadata, label_names, preprocessor_of
 from fastai_lmfast.data.labelled_texts import labels_of
 from fastai_lmfast.data.sorted_dl import FastSortedDL
 from fastai_lmfast.data.store_text import EncoderText, store_text_in
@@ -44,6 +46,7 @@ from fastai_lmfast.pretrained.encoder import (
     head_layers,
     last_layer,
     load_encoder,
+    narrowed,
     save_encoder,
     with_head,
 )
@@ -96,6 +99,18 @@ class CallEncoder(LoopCallback):
         # Training takes the faster layers only when `FastStep` asks for them.
         with Patch(model, "forward", call), nullcontext() if self.training else FastLayers(model).batch_patches():
             body()
+
+
+def learner_checkpoint(learn: Any) -> tuple[Checkpoint, Memory]:
+    "A checkpoint in memory with a copy of any Learner's weights, and the keys of its training texts."
+    model, dataset = unwrapped(learn.model), learn.dls.train_ds
+    metadata = classifier_metadata(learn.dls, model, learn.loss_func) or {}
+    weights = {name: tensor.detach().to("cpu", copy=True) for name, tensor in narrowed(model.state_dict()).items()}
+    checkpoint = Checkpoint.open({"weights": weights, "preprocessor": preprocessor_of(dataset), "classifier": metadata})
+    if metadata and (text := store_text_in(dataset.tls[0])):
+        return checkpoint, Memory.of_rows(text.text_keys_of(dataset.tls[0]))
+    store = None if metadata else getattr(learn.dls.train, "store", None)
+    return checkpoint, Memory() if store is None else Memory(store.article_keys)
 
 
 def _without_words(model: Any) -> list[list[torch.Tensor]]:
@@ -232,7 +247,7 @@ def sequence_classifier_learner(
     model: Any,  # A transformers encoder or classifier; or its name, its folder, or a run
     *,
     max_len: int | None = None,  # Tokens that are read of a text; by default the limit that the model declares
-    pooling: str | None = None,  # "mean" or "max" of the tokens' outputs, or "token"; by default the model's own
+    pooling: str | None = None,  # "mean", "max", "weightedmean", "first", "last", or the head's own "token"
     train_embeddings: bool | None = None,  # Of the tokens; by default unless there are over 100,000
     **kwargs: Any,
 ) -> SequenceClassifierLearner:
@@ -258,7 +273,7 @@ def sequence_classifier_learner(
     encoder_input = EncoderInput.of(
         model, text.preprocessor, len(text.column_names) == 2, max_len or declared.max_len, declared.pooling
     )
-    model.float().config.pad_token_id = encoder_input.pad_idx
+    encoder_input.adapt_to(model.float())
     if "labels" in metadata:
         problem = f"{'multi' if metadata['multi'] else 'single'}_label_classification"
         knows_labels = give_labels(model, list(map(str, metadata["labels"])), problem)

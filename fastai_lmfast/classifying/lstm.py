@@ -22,6 +22,7 @@ from fastai.text.models.core import get_text_classifier
 from torch import nn
 
 from fastai_lmfast.checkpoint.core import Checkpoint
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import split_by
 from fastai_lmfast.common.devices import device_of
 from fastai_lmfast.common.files import replacing
@@ -29,9 +30,9 @@ from fastai_lmfast.data.control import read_as_recorded
 from fastai_lmfast.data.store_text import PAD_ID, end_token_for_padding
 from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders
 from fastai_lmfast.errors import CheckpointError
-from fastai_lmfast.pretrained.encoder_input import Text
 from fastai_lmfast.pretrained.loading import writing_in
 from fastai_lmfast.read.columns import joined_text
+from fastai_lmfast.read.frames import Text
 from fastai_lmfast.settings import use_settings
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
@@ -54,18 +55,18 @@ def lstm_sizes(checkpoint: Checkpoint) -> dict[str, int]:
 _HEAD = re.compile(r"1\.layers\.(\d+)\.weight")  # fastai 1's
 
 
-def _outputs(model: Any, n_out: int, articles: Any, metadata: Mapping[str, Any], n_alone: int = 0) -> torch.Tensor:
+def _outputs(model: Any, articles: Any, metadata: Mapping[str, Any], n_alone: int = 0) -> torch.Tensor:
     "The logits for each article. The `n_alone` longest get a batch each, without padding."
     store = TokenStore(Arrays.in_memory(articles, 0, None))
     padding, bs = Padding(metadata["pad_idx"], True, metadata["seq_len"]), metadata.get("bs", BS)
-    order, logits = sorted_order(store.lengths, bs, None), torch.empty(len(store), n_out)
+    order, parts = sorted_order(store.lengths, bs, None), []
     with torch.no_grad():
         for i, rows in enumerate(np.split(order, [*range(n_alone), *range(n_alone, len(order), bs)][1:])):
             longest = int(store.lengths[rows[0]])
             width = longest if i < n_alone else padding.in_whole_chunks(longest)
             batch = torch.from_numpy(padding.batch(store, rows, width, metadata["backwards"]))
-            logits[rows] = model(batch.to(device_of(model)))[0].cpu()
-    return logits
+            parts.append(model(batch.to(device_of(model)))[0].cpu())
+    return torch.cat(parts)[order.argsort()]
 
 
 class StoredLSTM:
@@ -86,6 +87,10 @@ class StoredLSTM:
         )
         checkpoint.load_into(self.model.eval())
 
+    @property
+    def head(self) -> Any:
+        return self.model[1].layers
+
     def outputs(self, texts: Sequence[Text]) -> torch.Tensor:
         metadata = self._metadata
         joined = [
@@ -95,14 +100,14 @@ class StoredLSTM:
         ids, lengths = self.preprocessor.encode_all(joined)
         if (substitute_id := metadata.get("stand_in", end_token_for_padding(self.preprocessor))) is not None:
             ids = np.where(ids == PAD_ID, substitute_id, ids)
-        return _outputs(self.model, self.n_out, split_by(ids, lengths), metadata)
+        return _outputs(self.model, split_by(ids, lengths), metadata)
 
-    def loaders(self, rows: pd.DataFrame, labels: list[Any] | None, **options: Any) -> Any:
+    def loaders(self, rows: pd.DataFrame, labels: list[Any] | None, is_multi: bool, **options: Any) -> Any:
         "Loaders on a table's `text` and its next column, which read as this model does."
         metadata, preprocessor = self._metadata, self.preprocessor
         dls = FastTextDataLoaders.from_df(
             rows,
-            y_block=label_block(labels, metadata["multi"]) if labels else RegressionBlock(self.n_out),
+            y_block=label_block(labels, is_multi) if labels else RegressionBlock(self.n_out),
             text_vocab=preprocessor.vocab,
             tok_tfm=preprocessor.tok_spec,
             seq_len=metadata["seq_len"],
@@ -112,13 +117,25 @@ class StoredLSTM:
         read_as_recorded(dls, metadata)
         return dls
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, onnx: bool) -> None:
         "Write fastai's `export.pkl`. A Learner needs loaders, and an export empties them, so two made-up rows serve."
+        if onnx:
+            raise ValueError(
+                f"{option('onnx', True)} is for a transformers encoder, and this is an AWD-LSTM. Leave it out."
+            )
         metadata, labels = self._metadata, self._metadata.get("labels")
         cell = [0.0] * self.n_out if not labels else labels[:1] if metadata["multi"] else labels[0]
         rows = pd.DataFrame({"text": ["a", "b"], "label": [cell] * 2, "is_valid": [False, True]})
         with use_settings(progress=False):
-            dls = self.loaders(rows, labels, valid_col="is_valid", bs=1, val_bs=metadata.get("bs", BS), device="cpu")
+            dls = self.loaders(
+                rows,
+                labels,
+                metadata.get("multi", False),
+                valid_col="is_valid",
+                bs=1,
+                val_bs=metadata.get("bs", BS),
+                device="cpu",
+            )
         loss = BCEWithLogitsLossFlat(thresh=metadata.get("threshold", 0.5)) if metadata.get("multi") else None
         with writing_in(folder), replacing(folder / "export.pkl") as aside:
             TextLearner(dls, self.model, loss_func=loss).export(aside)
@@ -148,6 +165,10 @@ class StoredFastai1LSTM:
         self.model[1].layers, self.n_out, self._metadata = nn.Sequential(*layers), shapes[max(shapes)][0], metadata
         checkpoint.load_into(self.model.eval())
 
+    @property
+    def head(self) -> Any:
+        return self.model[1].layers
+
     def outputs(self, texts: Sequence[Text]) -> torch.Tensor:
         # As in `TokenizeProcessor`, a text of one column has its field's mark too.
         marks = self._metadata["mark_fields"]
@@ -156,9 +177,9 @@ class StoredFastai1LSTM:
         ids, lengths = self.preprocessor.encode_all(joined)
         # Which chunks of a long text are kept depends on the padding, so such a text goes alone.
         n_long = int((lengths >= self._metadata["max_len"] - self._metadata["seq_len"]).sum())
-        return _outputs(self.model, self.n_out, split_by(ids, lengths), self._metadata, n_long)
+        return _outputs(self.model, split_by(ids, lengths), self._metadata, n_long)
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Path, onnx: bool) -> None:
         raise CheckpointError("This classifier is a fastai 1 export already. Use that file, with either fastai.")
 
 

@@ -49,8 +49,8 @@ def _groups(rows: Iterable[Row]) -> Iterator[list[Row]]:
 # %% ../../nbs/classifying/predict_file.ipynb #19daa4c0
 def _as_text(cell: Any) -> str:
     "`cell` as a spreadsheet will show it."
-    if isinstance(cell, list) and all(isinstance(part, str) for part in cell):
-        cell = ";".join(cell)
+    if isinstance(cell, list) and all(isinstance(part, str | int) for part in cell):
+        cell = ";".join(map(str, cell))
     text = "" if cell is None else cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
     is_formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"[+-]?[\d.,]+([eE][+-]?\d+)?", text)
     return f"'{text}" if is_formula else text
@@ -70,6 +70,12 @@ def _write(file: IO[str], lines: Iterable[str], columns: list[str], ending: str)
     rows = chain([columns], (map(record.get, columns) for record in map(json.loads, lines)))
     shown = partial(printable, keep="\n\t") if file.isatty() else str
     csv.writer(file, delimiter=delimiter).writerows([shown(_as_text(cell)) for cell in row] for row in rows)
+
+
+def _identifying_cells(row: Row) -> dict[str, Any]:
+    "The cells that go beside a row's prediction: its others, and its text too if it is from a file of texts alone."
+    is_only_text = not row.text_names or not row.others
+    return row.others | {"text": row.text} if is_only_text else row.others
 
 
 def _unused_name(name: str, taken: Container[str]) -> str:
@@ -107,7 +113,7 @@ def predict_file(
             for group in _groups(files.rows()):
                 table = predict([pair_in(row) if are_pairs else row.text for row in group])
                 for row, cells in zip(group, table.itertuples(index=False)):
-                    preds, others = dict(zip(output_columns, cells)), row.others
+                    preds, others = dict(zip(output_columns, cells)), _identifying_cells(row)
                     inputs = {
                         _unused_name(name, others | preds) if name in preds else name: cell
                         for name, cell in others.items()

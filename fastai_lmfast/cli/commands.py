@@ -9,10 +9,13 @@ __all__ = []
 import json
 import time
 from argparse import Namespace
+from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import fastai_lmfast as lmfast
 from fastai_lmfast.cli.flags import build_arguments, train_arguments
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.report import counted, table_row, warn
 from fastai_lmfast.errors import printable
 
@@ -34,17 +37,27 @@ def _classifier(args: Namespace) -> Any:
     return lmfast.Classifier.open(args.checkpoint, _DEVICES[args.gpu])
 
 # %% ../../nbs/cli/commands.ipynb #d931f7f9
-def train(args: Namespace) -> None:
+def _train_by(function: Callable[..., Any], source: Any, args: Namespace, reason: str) -> Any:
+    "Call `function` with the flags that were given. `reason` says why one that it doesn't take can't be used."
     arguments = train_arguments(args) | {"seed": lmfast.get_settings().seed}
+    if others := [name for name in arguments if name not in signature(function).parameters]:
+        raise ValueError(f"{option(others[0])} {reason}")
+    return function(source, **arguments)
+
+
+def train(args: Namespace) -> None:
     if args.label_col or args.labels_from_folders:
         if args.prompt is not None:
             warn("--prompt is for a language model, and a classifier writes no text.")
-        classifier = lmfast.train_classifier(args.sources, **arguments)
+        classifier = _train_by(
+            lmfast.train_classifier, args.sources, args, "is for a language model, so it can't go with labels."
+        )
         _print(f"Saved the model in {classifier.path}")
         if classifier.validation:
             _print(classifier.validation)
         return
-    learn = lmfast.train_language_model(args.sources or None, **arguments)
+    reason = "is for a classifier. Leave it out, or give --label-col."
+    learn = _train_by(lmfast.train_language_model, args.sources or None, args, reason)
     if not lmfast.get_settings().progress:  # which has hidden the table
         names = learn.recorder.metric_names[1:]
         _print("\n".join(table_row(row, names) for row in (names[:-1], learn.recorder.values[-1])))
@@ -67,7 +80,7 @@ def evaluate(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    _print(f"Wrote {args.folder}: {', '.join(lmfast.export_saved(args.checkpoint, args.folder))}")
+    _print(f"Wrote {args.folder}: {', '.join(lmfast.export_saved(args.checkpoint, args.folder, args.onnx))}")
 
 
 def generate(args: Namespace) -> None:

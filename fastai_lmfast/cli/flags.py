@@ -77,7 +77,13 @@ def _json_object(text: str) -> Any:
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {"separator": _marker, "delimiter": _marker, "label_delim": _marker}
-_PARSERS |= {"header": _header, "fraction": _fractions, "answer_col": _column, "system_col": _column}
+_PARSERS |= {
+    "header": _header,
+    "fraction": _fractions,
+    "answer_col": _column,
+    "valid_col": _column,
+    "system_col": _column,
+}
 _PARSERS |= {"template_kwargs": _json_object}
 _NOT_FLAGS = "rules", "vocab", "build_arguments"  # a command line can't hold these
 
@@ -163,6 +169,7 @@ def make_parser() -> ArgumentParser:
     export = command("export", "write a folder for transformers, or fastai's export.pkl for an AWD-LSTM classifier")
     export.add_argument("checkpoint", help="a run, a checkpoint, or an adapter's folder; an adapter is merged")
     export.add_argument("folder")
+    export.add_argument("--onnx", action="store_true", help="for an encoder, add model.onnx")
     build = command("build", "turn text into a token store")
     build.add_argument("sources", nargs="+", action=_Sources, help="files, folders, globs or URLs")
     _flag(build, "--out", str, None, "the store's folder (default: in the cache)")

@@ -50,6 +50,17 @@ def delegates(
     return decorate
 
 
+def described_by(*sources: Any) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    "Decorate a function that spells out parameters of `sources`, so that the docs show the same description for each."
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        described = {p.name: p.annotation for source in sources for p in inspect.signature(source).parameters.values()}
+        function.__annotations__ |= {name: described[name] for name in function.__annotations__ if name in described}
+        return function
+
+    return decorate
+
+
 def arguments_for(function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
     "Those `arguments` that are optional parameters of `function`."
     parameters = inspect.signature(function).parameters.values()

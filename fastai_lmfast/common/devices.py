@@ -63,7 +63,7 @@ def has_bfloat16(device: torch.device) -> bool:
     "Whether `device` multiplies bfloat16 in hardware."
     if device.type == "cuda":  # `is_bf16_supported` counts emulation, and only a recent torch can be told not to
         return bool(torch.version.hip or torch.cuda.get_device_capability(device)[0] >= 8)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and bool(vars(torch.cpu)["_is_avx512_bf16_supported"]())
 
 
 def half_dtypes(device: torch.device, for_training: bool = False) -> list[torch.dtype]:

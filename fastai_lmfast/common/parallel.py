@@ -27,7 +27,7 @@ import cloudpickle
 
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.errors import LMFastError
-from fastai_lmfast.settings import Settings, in_force
+from fastai_lmfast.settings import Settings, for_a_worker, in_force
 
 # %% ../../nbs/common/parallel.ipynb #a454ada0
 def _fastai_text_defaults() -> dict[str, dict[str, Any]]:
@@ -47,7 +47,11 @@ class Job:
             return self.function(*args)
 
     def __getstate__(self) -> tuple[bytes, Settings]:
-        return cloudpickle.dumps((self.function, _fastai_text_defaults())), self.settings
+        token = for_a_worker.set(True)
+        try:
+            return cloudpickle.dumps((self.function, _fastai_text_defaults())), self.settings
+        finally:
+            for_a_worker.reset(token)
 
     def __setstate__(self, state: tuple[bytes, Settings]) -> None:
         self.settings = state[1]

@@ -10,7 +10,6 @@ import html
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from importlib import import_module
 from itertools import starmap
 from typing import Annotated, Any, Literal, cast, get_args
@@ -29,14 +28,14 @@ from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.ranks import rank_and_world
 from fastai_lmfast.common.report import counted, notice, warn
 from fastai_lmfast.data.batch_loader import BatchLoader, as_input, as_text_tensor
-from fastai_lmfast.data.splits import rows_marked_valid
 from fastai_lmfast.data.store_dataset import StoreDataset
 from fastai_lmfast.errors import check_int, printable
 from fastai_lmfast.read.conversations import ChatOptions, Conversations
-from fastai_lmfast.read.items import Items, is_frame
-from fastai_lmfast.read.reading import Reading, reading_of
-from fastai_lmfast.store.chat_build import build_conversations, split_with_copies
-from fastai_lmfast.store.core import VALID_PCT, TokenStore, check_store, train_and_valid
+from fastai_lmfast.read.frames import checked_frame
+from fastai_lmfast.read.given_splits import named_splits, rows_marked_valid
+from fastai_lmfast.read.reading import reading_of
+from fastai_lmfast.store.chat_build import build_conversations
+from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
 from fastai_lmfast.stream.packing import IGNORED, Packing, ordinary_length
 from fastai_lmfast.stream.schedule import Schedule, Window
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
@@ -166,8 +165,8 @@ class ChatLoader(BatchLoader):
         "Make the next iteration resume from `state`."
         self._cursor.load(state, self._order(), len(self))
 
-    def _show(self, b: Any, answers: torch.Tensor, max_n: int) -> None:
-        "Show the conversations of a batch, with the tokens of `answers` wherever there is a target."
+    def _conversations(self, b: Any, answers: torch.Tensor) -> list[list[tuple[str, bool]]]:
+        "The conversations of a batch, with the tokens of `answers` wherever there is a target."
         decode, conversations = self.dataset.preprocessor.decode, []
         for x, positions, y, preds in zip(*(t.cpu().numpy() for t in (b[0], b[0].positions, b[1], answers))):
             is_learned = np.roll(y != IGNORED, 1)
@@ -178,17 +177,27 @@ class ChatLoader(BatchLoader):
                     conversations.append(
                         [(decode(ids[stretch]), bool(is_learned[stretch[0]])) for stretch in stretches]
                     )
+        return conversations
+
+    @staticmethod
+    def _show(conversations: list[list[tuple[str, bool]]]) -> None:
         show = import_module("IPython.display").display if "IPython" in sys.modules else print
-        show(MarkedConversations(conversations[:max_n]))
+        show(MarkedConversations(conversations))
 
     def show_batch(self, b: Any = None, max_n: int = 4, **kwargs: Any) -> None:
         "Show the first conversations of `b`, by default `one_batch`, with what is learned marked."
         b = self.one_batch() if b is None else b
-        self._show(b, b[1], max_n)
+        self._show(self._conversations(b, b[1])[:max_n])
 
     def show_results(self, b: Any, out: Any, max_n: int = 4, **kwargs: Any) -> None:
-        "The same, with the model's likeliest next token in each marked place."
-        self._show(b, out, max_n)
+        "The same, each followed by the model's likeliest next token for each marked one."
+        pairs = list(zip(self._conversations(b, b[1]), self._conversations(b, out)))[:max_n]
+        self._show(
+            [
+                [*targets, *((f"\nPredicted: {text}", False) for text, is_learned in preds if is_learned)]
+                for targets, preds in pairs
+            ]
+        )
 
     def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> "ChatLoader":
         "A copy at epoch 0, with other arguments or on another store of conversations."
@@ -214,8 +223,7 @@ class ChatLoader(BatchLoader):
 def _splits(
     train: TokenStore, valid: TokenStore | None, valid_pct: float, seed: int | None, stable: bool | None
 ) -> tuple[TokenStore, TokenStore]:
-    split = partial(train_and_valid, valid=valid, valid_pct=valid_pct, seed=seed, stable=stable)
-    train, held_out = split_with_copies(check_store("train", train), split) if valid is None else split(train)
+    train, held_out = train_and_valid(train, valid, valid_pct, seed, stable)
     if train.arrays.mask is None or held_out.arrays.mask is None:
         raise ValueError("The store holds plain text, and no conversations. Use FastLMDataLoaders.")
     if n_seen := int(np.isin(held_out.article_keys, train.article_keys).sum()):
@@ -300,6 +308,7 @@ class FastChatDataLoaders(DataLoaders):
     ) -> Self:
         "Loaders on the conversations in JSON, JSON Lines, Parquet or CSV files."
         reading = (options := ChatOptions.of(kwargs)).reading(kwargs)
+        train, valid = named_splits(train, valid)
         train, valid = (
             None if source is None else build_conversations(Conversations(source, reading, options), tok).store
             for source in (train, valid)
@@ -330,11 +339,10 @@ class FastChatDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders on the rows of a DataFrame."
-        if not is_frame(df):
-            raise TypeError(f"df must be a DataFrame, not {repr(df)[:60]}")
+        df = checked_frame(df)
         if valid_col is None:
             return cls.from_files(df, tok=tok, **kwargs)
         options = ChatOptions.of(kwargs)
         store, origins = build_conversations(Conversations(df, options.reading(kwargs), options), tok)
-        is_valid = np.isin(origins, rows_marked_valid(Items(df, Reading.of({"text_col": valid_col}))))
+        is_valid = np.isin(origins, rows_marked_valid(df, valid_col))
         return cls.from_store(store.select(~is_valid), store.select(is_valid), **arguments_for(cls.from_store, kwargs))

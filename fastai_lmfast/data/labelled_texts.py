@@ -25,7 +25,6 @@ from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.common.arrays import Array, Lists, digest_of
 from fastai_lmfast.data.batch_loader import as_text_tensor, random_states, transform_name, with_type
 from fastai_lmfast.data.store_text import (
-    is_missing,
     item_name,
     some_items,
     store_text_in,
@@ -33,6 +32,7 @@ from fastai_lmfast.data.store_text import (
     transforms_after,
 )
 from fastai_lmfast.read.items import is_frame
+from fastai_lmfast.read.labels import is_missing
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.padded import Padding
@@ -72,7 +72,10 @@ def _encoded_label(label: Any, name: Callable[[], str], transforms: list[Any], s
     categories = next((f for f in transforms if isinstance(f, Categorize)), None)
     are_names = type(categories) in (Categorize, MultiCategorize)  # a missing number may be meant, for a masked loss
     if are_names and (is_missing(label) or (isinstance(label, str) and not label.strip())):
-        raise ValueError(f"The label of {name()} is missing. Give it one, or leave it out.")
+        raise ValueError(
+            f"The label of {name()} is missing. Give it one, or use FastTextDataLoaders.from_dblock(block, df), "
+            "which leaves such rows out."
+        )
     try:
         return compose_tfms(label, tfms=transforms, split_idx=split_idx)
     except (KeyError, TypeError):

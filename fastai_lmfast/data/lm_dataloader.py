@@ -282,6 +282,8 @@ def _from_block(dataset: Any, arguments: Mapping[str, Any]) -> tuple[Any, dict[s
     draw = partial(_drawn, texts, resolve_seed(arguments.get("seed"))) if len(texts) and _is_random(texts) else None
     store = draw(0) if draw else _articles_of(texts)
     backwards = transform.backwards and not transforms_after(transform, texts)  # those get the reversed ids
+    if arguments.get("backwards") and not transform.backwards:
+        raise TypeError("backwards has no effect on a block's loaders. Give it to the FastTextBlock.")
     check_for_validation(arguments, LM_LOADER_NAMES)
     store = store if arguments.get("n") is None else store[: arguments["n"]]
     unneeded = "n", "lens", "cache"  # the last two are `LMDataLoader`'s ways to save time

@@ -6,17 +6,11 @@
 __all__ = ['FastLMDataLoaders']
 
 # %% ../../nbs/data/lm_dataloaders.ipynb #a2f70497
-import csv
-import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
-import numpy as np
 from fastai.data.core import DataLoaders
-from fastai.data.transforms import get_text_files
 from fastai.text.data import LMDataLoader
 from fastai.torch_core import default_device
 from typing_extensions import Self
@@ -33,29 +27,15 @@ from fastai_lmfast.data.options import (
     for_validation,
     loader_arguments,
 )
-from fastai_lmfast.data.splits import (
-    articles_of_files,
-    first_rows,
-    folder_and_file,
-    folder_split,
-    other_texts,
-    rows_marked_valid,
-    split_as_stock,
-)
 from fastai_lmfast.data.store_dataset import StoreDataset
 from fastai_lmfast.errors import check_fraction, check_int
-from fastai_lmfast.read.columns import TextCol, check_first_column, is_by_default, wanted_columns
-from fastai_lmfast.read.files import Files
-from fastai_lmfast.read.items import is_frame, open_source
-from fastai_lmfast.read.listing import files_in
-from fastai_lmfast.read.notes import FILE_SHIFT
-from fastai_lmfast.read.reading import TABLE_ARGUMENTS, Reading, reading_of
-from fastai_lmfast.read.source import Source
-from fastai_lmfast.store.build import Built, build, build_alike
-from fastai_lmfast.store.core import VALID_PCT, TokenStore, follows_set_seed, train_and_valid
-from fastai_lmfast.store.options import BuildOptions, build_options, spec_and_options
+from fastai_lmfast.read.given_splits import named_splits
+from fastai_lmfast.read.items import open_source
+from fastai_lmfast.read.reading import Reading, reading_of
+from fastai_lmfast.store.build import build, build_alike
+from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
+from fastai_lmfast.store.options import build_options, spec_and_options
 from fastai_lmfast.stream.plan import BS, check_rows
-from fastai_lmfast.text.spec import TokenizerSpec
 
 # %% ../../nbs/data/lm_dataloaders.ipynb #deaac3b6
 @delegates(FastLMDataLoader, but=["seed"], also=FASTAI_NAMES | {"seed"})
@@ -95,70 +75,16 @@ def _pair_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return given | {"stable_split": arguments.get("stable_split")}
 
 # %% ../../nbs/data/lm_dataloaders.ipynb #e663ff3d
-class LoaderPlan(NamedTuple):
-    "A constructor's checked arguments."
-
-    tok_spec: TokenizerSpec
-    options: BuildOptions
-    valid_pct: float
-    seed: int | None
-    for_pair: dict[str, Any]
-
-    def build(self, source: Source) -> Built:
-        return build(source, self.tok_spec, self.options)
-
-    @property
-    def splits_as_stock(self) -> bool:
-        return follows_set_seed(self.seed) and not self.for_pair.get("stable_split") and self.options.sample == 1
-
-    def loaders(self, train: TokenStore, valid: TokenStore | None) -> list[FastLMDataLoader]:
-        return lm_pair(train, valid, self.valid_pct, self.seed, **self.for_pair)
+def _under_one_name(arguments: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    "`arguments`, with each key of `names` renamed to its value. `build_store` and fastai call two things differently."
+    for old, new in names.items():
+        if arguments.get(old) is not None and arguments.get(new) is not None:
+            raise TypeError(f"{old} and {new} are the same argument; give one of them")
+    unset = {name for pair in names.items() for name in pair if arguments.get(name) is None}
+    return {names.get(name, name): value for name, value in arguments.items() if name not in unset}
 
 
-# Stock ignores a language model's labels too.
-_TEXT_NAMES = DATALOADERS_KWARGS | {"is_lm", "label_col", "label_delim", "y_block", "tok_text_col"}
-
-
-@delegates(lm_pair, build_options, reading_of, also=_TEXT_NAMES)
-def plan(
-    valid_pct: float | None,
-    seed: int | None,
-    *,
-    text_vocab: Annotated[Iterable[str] | None, "fastai's name for `vocab`"] = None,
-    tok_tfm: Annotated[Any, "fastai's name for `tok`"] = None,
-    **kwargs: Any,
-) -> LoaderPlan:
-    if not kwargs.get("is_lm", True):
-        raise ValueError(
-            "is_lm=False asks for a classifier's data. Use FastTextDataLoaders, with text_vocab=dls.vocab."
-        )
-    for other, name, value in ("text_vocab", "vocab", text_vocab), ("tok_tfm", "tok", tok_tfm):
-        if value is not None and kwargs.get(name) is not None:
-            raise TypeError(f"{other} and {name} are the same argument; give one of them")
-        kwargs[name] = kwargs.get(name) if value is None else value
-    sample = 1.0 if callable(kwargs.get("sample")) else kwargs.pop("sample", 1.0)  # a function is fastai's method
-    for_pair, fraction = _pair_arguments(kwargs), check_fraction("valid_pct", valid_pct or 0, zero=True)
-    return LoaderPlan(*spec_and_options(kwargs | {"sample": sample}, seed), fraction, seed, for_pair)
-
-
-def table_splits(
-    table: Any, reading: Reading, valid_col: Any, loader_plan: LoaderPlan
-) -> tuple[TokenStore, TokenStore | None]:
-    "The store of a DataFrame or of a table's file, divided by `valid_col` if that is given."
-
-    def opened(reading: Reading) -> Source:
-        return Files(str(table), reading, [table], "csv") if isinstance(table, Path) else open_source(table, reading)
-
-    if valid_col is None:
-        store, origins = loader_plan.build(source := opened(reading))
-        if not loader_plan.splits_as_stock:
-            return store, None
-        rows = origins if "empty" not in source.notes.seen else np.array([origin for origin, _ in source.records()])
-        return split_as_stock(store, rows.searchsorted(origins), len(rows), loader_plan.valid_pct)
-    marked = rows_marked_valid(opened(replace(reading, columns=wanted_columns(valid_col))))
-    store, origins = loader_plan.build(opened(reading))
-    is_valid = np.isin(origins, marked)
-    return store.select(np.flatnonzero(~is_valid)), store.select(np.flatnonzero(is_valid))
+_FASTAIS_NAMES = {"vocab": "text_vocab", "tok": "tok_tfm"}
 
 # %% ../../nbs/data/lm_dataloaders.ipynb #cb0383a4
 def has_random_items(dataset: Any) -> bool:
@@ -213,7 +139,7 @@ class FastLMDataLoaders(DataLoaders):
         return cls._of(lm_pair(train, valid, valid_pct, seed, **_pair_arguments(kwargs)), path)
 
     @classmethod
-    @delegates(plan, also=_TEXT_NAMES)
+    @delegates(lm_pair, build_options, reading_of, also=DATALOADERS_KWARGS | {*_FASTAIS_NAMES.values()})
     def from_files(
         cls,
         train: Any,  # Any source that `build_store` takes
@@ -225,96 +151,40 @@ class FastLMDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders on one source, or on two."
-        loader_plan, reading = plan(valid_pct, seed, **kwargs), Reading.of(kwargs)
-        sources = [open_source(source, reading) for source in (train, valid) if source is not None]
-        store = loader_plan.build(sources[0]).store
-        return cls._of(
-            loader_plan.loaders(store, None if valid is None else build_alike(sources[1], store, loader_plan.options)),
-            path,
+        kwargs = _under_one_name(kwargs, {fastais: ours for ours, fastais in _FASTAIS_NAMES.items()})
+        sample = 1.0 if callable(kwargs.get("sample")) else kwargs.pop("sample", 1.0)  # a function is fastai's method
+        for_pair, fraction = _pair_arguments(kwargs), check_fraction("valid_pct", valid_pct or 0, zero=True)
+        (tok_spec, options), reading = spec_and_options(kwargs | {"sample": sample}, seed), Reading.of(kwargs)
+        sources = [open_source(source, reading) for source in named_splits(train, valid) if source is not None]
+        store = build(sources[0], tok_spec, options).store
+        valid_store = build_alike(sources[1], store, options) if sources[1:] else None
+        return cls._of(lm_pair(store, valid_store, fraction, seed, **for_pair), path)
+
+    @classmethod
+    def _as_text_loaders(cls, constructor: str, args: Any, kwargs: Mapping[str, Any]) -> Self:
+        from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders  # which imports this module
+
+        if not kwargs.get("is_lm", True):
+            raise ValueError("is_lm=False asks for a classifier's data. Use FastTextDataLoaders.")
+        dls = getattr(FastTextDataLoaders, constructor)(
+            *args, **_under_one_name(kwargs, _FASTAIS_NAMES) | {"is_lm": True}
         )
+        return cls._of(dls.loaders, dls.path)
 
     @classmethod
-    @delegates(plan, but=TABLE_ARGUMENTS, also=_TEXT_NAMES)
-    def from_folder(
-        cls,
-        path: StrPath,
-        train: Any = "train",  # The training folder's name, or several
-        valid: Any = "valid",  # The validation folder's name, or several
-        valid_pct: float | None = None,  # If given, split all the text at random instead
-        seed: int | None = None,
-        *,
-        splitter: Callable[[Any], Any] | None = None,  # One of fastai's splitters, for the list of files
-        **kwargs: Any,
-    ) -> Self:
-        "Loaders on the `.txt` files below `path`, in sorted order."
-        path, loader_plan, reading = Path(path).expanduser(), plan(valid_pct, seed, **kwargs), Reading.of(kwargs)
-        if valid_pct is not None and not splitter:
-            store, origins = loader_plan.build(Files(str(path), reading, files := files_in(path)))
-            if loader_plan.splits_as_stock:
-                numbers = {os.path.abspath(file): i for i, file in enumerate(get_text_files(path))}
-                items = [numbers.get(os.path.abspath(files[i]), -1) for i in (origins >> FILE_SHIFT).tolist()]
-                if -1 not in items and len(set(items)) == len(items):  # each article is a file that stock reads too
-                    return cls._of(
-                        loader_plan.loaders(*split_as_stock(store, np.array(items), len(numbers), valid_pct)), path
-                    )
-            return cls._of(loader_plan.loaders(store, None), path)
-        files, splits = folder_split(path, train, valid, valid_pct is not None, splitter)
-        if not (loader_plan.options.vocab or loader_plan.tok_spec.has_own_vocab) and (
-            every := other_texts(path, files)
-        ):
-            counted = loader_plan.build(Files(str(path), reading, every)).store
-            loader_plan = loader_plan._replace(options=loader_plan.options.numbering_like(counted.any_preprocessor()))
-        built = loader_plan.build(Files(str(path), reading, files))
-        return cls._of(
-            loader_plan.loaders(articles_of_files(built, splits[0]), articles_of_files(built, splits[1])), path
-        )
+    def from_folder(cls, *args: Any, **kwargs: Any) -> Self:
+        "`FastTextDataLoaders.from_folder` with `is_lm=True`."
+        return cls._as_text_loaders("from_folder", args, kwargs)
 
     @classmethod
-    @delegates(plan, but=TABLE_ARGUMENTS, also=_TEXT_NAMES)
-    def from_df(
-        cls,
-        df: Any,
-        path: StrPath = ".",  # Where a `Learner` keeps its models
-        valid_pct: float = VALID_PCT,
-        seed: int | None = None,
-        text_col: TextCol = 0,  # A name or a position, or several
-        *,
-        valid_col: str | int | None = None,  # A column that is true for the validation rows
-        **kwargs: Any,
-    ) -> Self:
-        "Loaders on the texts of a DataFrame."
-        if not is_frame(df):
-            raise TypeError(f"df must be a DataFrame, not {repr(df)[:60]}. For other texts, see from_files.")
-        loader_plan, reading = plan(valid_pct, seed, **kwargs), Reading.of(kwargs, text_col=text_col)
-        if is_by_default(text_col):
-            check_first_column(first_rows(df), "the DataFrame")
-        return cls._of(loader_plan.loaders(*table_splits(df, reading, valid_col, loader_plan)), path)
+    def from_df(cls, *args: Any, **kwargs: Any) -> Self:
+        "`FastTextDataLoaders.from_df` with `is_lm=True`."
+        return cls._as_text_loaders("from_df", args, kwargs)
 
     @classmethod
-    @delegates(plan, but=TABLE_ARGUMENTS, also=_TEXT_NAMES)
-    def from_csv(
-        cls,
-        path: StrPath,
-        csv_fname: StrPath = "labels.csv",  # In `path`
-        header: int | str | None = "infer",  # The header's row, or `None` if there is none
-        delimiter: str | None = None,  # By default it is found
-        quoting: int = csv.QUOTE_MINIMAL,
-        *,
-        valid_pct: float = VALID_PCT,
-        seed: int | None = None,
-        text_col: TextCol = 0,  # A name or a position, or several
-        valid_col: str | int | None = None,  # A column that is true for the validation rows
-        **kwargs: Any,
-    ) -> Self:
-        "Loaders on the texts of a CSV file, which is never held in memory."
-        reading = Reading.of(kwargs, text_col=text_col, header=header, delimiter=delimiter, quoting=quoting)
-        folder, file = folder_and_file(path, csv_fname)
-        loader_plan = plan(valid_pct, seed, **kwargs)
-        if is_by_default(text_col):
-            check_first_column(
-                [row.cells for row in islice(Files(str(file), reading, [file], "csv").rows(), 100)], file
-            )
-        return cls._of(loader_plan.loaders(*table_splits(file, reading, valid_col, loader_plan)), folder)
+    def from_csv(cls, *args: Any, **kwargs: Any) -> Self:
+        "`FastTextDataLoaders.from_csv` with `is_lm=True`."
+        return cls._as_text_loaders("from_csv", args, kwargs)
 
     @classmethod
     @delegates(lm_pair, also=DATALOADERS_KWARGS)

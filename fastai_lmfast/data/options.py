@@ -28,6 +28,7 @@ FASTAI_NAMES |= {"after_item", "before_batch", "get_idxs", "shuffle_fn", "sample
 FASTAI_NAMES |= {"create_batches", "do_batch", "retain"}
 DATALOADERS_KWARGS = FASTAI_NAMES | {"shuffle_train", "item_tfms"}  # for a training and a validation loader
 BLOCK_NAMES = {"dl_type", "dl_kwargs", "n", "sort_func", "res", "lens", "cache", "wgts", "partial_n"}  # `dataloaders`'
+BLOCK_NAMES |= {"n_workers"}  # of the tokenising
 # What each kind of loader takes, and so what may have `val_` in front.
 SORTED_LOADER_NAMES = FASTAI_NAMES | {"bs", "shuffle", "seed", "n", "sort_func", "res"}
 LM_LOADER_NAMES = FASTAI_NAMES | {"bs", "shuffle", "seed", "n", "lens", "cache", "seq_len", "backwards", "positions"}
@@ -56,8 +57,8 @@ def loader_arguments(arguments: Mapping[str, Any], names: Collection[str]) -> di
         )
     if arguments.get("sample") is not None and not callable(arguments["sample"]):  # a function is fastai's method
         raise TypeError(
-            "sample= keeps a fraction of the texts as a store is built, which only build_store and FastLMDataLoaders' "
-            "constructors from text can do. Here, use DataFraction, store.fraction or df.sample."
+            "sample= keeps a fraction of the texts as a store is built, which only build_store and "
+            "FastLMDataLoaders.from_files can do. Here, use DataFraction, store.fraction or df.sample."
         )
     check_for_validation(arguments, names)
     given = {name: value for name, value in arguments.items() if name in names or name.startswith("val_")}

@@ -104,6 +104,8 @@ class FastSortedDL(BatchLoader):
     ) -> None:
         if wrong := [name for name in ("collate_fn", "collate_workers", "positions") if kwargs.get(name)]:
             raise TypeError(f"A classifier's loader takes no {wrong[0]}. Use after_batch.")
+        if kwargs.get("backwards"):
+            raise TypeError("backwards has no effect on a block's loaders. Give it to the FastTextBlock.")
         check_for_validation(kwargs, SORTED_LOADER_NAMES)
         self.is_for_interpretation = "process" in kwargs  # only `Interpretation` passes that
         kwargs["before_batch"] = kwargs.get("before_batch") or Pad_Chunk(seq_len=seq_len)

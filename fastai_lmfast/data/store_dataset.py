@@ -103,6 +103,18 @@ class StoreDataset:
     def counter(self) -> Any:
         return self.block_texts.counter
 
+    @property
+    def lengths(self) -> Any:
+        return self.block_texts.lengths
+
+    @property
+    def tok(self) -> Any:
+        return self.preprocessor.tok_spec.live_tok()
+
+    @property
+    def rules(self) -> Any:
+        return self.preprocessor.tok_spec.live_rules()
+
     @cached_property
     def tokenizer(self) -> Any:
         return Tokenizer(

@@ -21,33 +21,33 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-import xxhash
 from fastai.data.core import Datasets, Transform
 from fastai.data.transforms import ColReader, parent_label
 from fastai.torch_basics import Pipeline
 from fastai.torch_core import TitledStr
 from fastcore.foundation import L
-from pandas.api.types import is_scalar
 
 from fastai_lmfast.common.arrays import Array, ranges, split_by
 from fastai_lmfast.data.batch_loader import as_text_tensor, functions_of, has_transforms, transforms_in
 from fastai_lmfast.data.store_dataset import StoreDataset
 from fastai_lmfast.errors import SourceError, printable
-from fastai_lmfast.pretrained.encoder_input import EncoderInput, Text
+from fastai_lmfast.pretrained.encoder_input import EncoderInput
 from fastai_lmfast.read.columns import Column, choose_columns
 from fastai_lmfast.read.files import Files
+from fastai_lmfast.read.frames import Text, as_one_text, as_text_or_pair
 from fastai_lmfast.read.items import Items, is_frame
+from fastai_lmfast.read.labels import is_missing
 from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.reading import Reading
-from fastai_lmfast.read.source import Source, without_half_pairs
+from fastai_lmfast.read.source import Source
 from fastai_lmfast.store.build import Built, build
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import CHUNK, Arrays
 from fastai_lmfast.store.options import BuildOptions
+from fastai_lmfast.store.splitting import text_keys
 from fastai_lmfast.store.tokenize import KeyFinder
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.spec import TokenizerSpec
-from fastai_lmfast.text.tokenized import utf8
 
 # %% ../../nbs/data/store_text.ipynb #94d5f036
 class _Row(dict[Any, Any]):
@@ -97,23 +97,7 @@ def item_name(items: Any, i: int) -> str:
     "Item `i`, for a message."
     return f"row {items.index[i]}" if is_frame(items) else str(items[i])[:200]
 
-# %% ../../nbs/data/store_text.ipynb #8b4d1ff7
-def is_missing(label: Any) -> bool:
-    "Whether a cell, or any of a list of cells, is pandas' missing value."
-    if isinstance(label, list | tuple | L):
-        return any(map(is_missing, label))
-    return bool(is_scalar(label) and pd.isna(label))
-
 # %% ../../nbs/data/store_text.ipynb #b2bb23f2
-def text_keys(texts: Iterable[str]) -> Array:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(utf8, texts)), np.uint64)
-
-
-def as_one_text(text: Text) -> str:
-    "A text, or a pair as the reader joins it."
-    return text if isinstance(text, str) else " ".join(text)
-
-
 class _Index:
     "Finds items in the store that was built from them."
 
@@ -121,6 +105,10 @@ class _Index:
         self._built, self._files = built, {path: i for i, path in enumerate(paths)}
         self._first_articles = (built.origins >> FILE_SHIFT).searchsorted(np.arange(len(paths) + 1))  # of each file
         self._finder = KeyFinder([built.store])
+
+    def file_lengths(self) -> dict[Path, int] | None:
+        totals = np.append(0, self._built.store.lengths.cumsum())[self._first_articles]
+        return dict(zip(map(Path, self._files), np.diff(totals).tolist())) or None
 
     def find(self, values: Sequence[Any]) -> tuple[TokenStore, Array] | None:
         "The articles of `values`, and whether each has any; `None` if one of them is new."
@@ -398,6 +386,14 @@ class StoreText(Transform):
     # What people look for on a stock dataset.
     numericalize = property(lambda self: self._dataset.numericalize)
     o2i = property(lambda self: self._dataset.o2i)
+    tok = property(lambda self: self._dataset.tok)
+    rules = property(lambda self: self._dataset.rules)
+    text_cols = property(lambda self: self._reading.columns)
+
+    @property
+    def lengths(self) -> dict[Path, int] | None:
+        "The number of tokens in each file."
+        return self._index.file_lengths() if self._index else None
 
     @property
     def tokenizer(self) -> Any:
@@ -448,15 +444,6 @@ class EncoderText(StoreText):
         arguments = self.encoder_input.arguments(torch.as_tensor(ids)[None])
         unpadded = arguments["input_ids"][arguments["attention_mask"] > 0]
         return TitledStr(printable(self.preprocessor.decode(unpadded), keep="\n\t"))
-
-
-def as_text_or_pair(value: Any) -> Text:
-    "A cell as a text, which is blank if it is missing; or two cells as a pair."
-    if isinstance(value, tuple | list | L) and len(value) == 2:
-        return str(as_text_or_pair(value[0])), str(as_text_or_pair(value[1]))
-    if not is_scalar(value):
-        raise TypeError(f"Each text must be a str, or a pair of them, not {repr(value)[:60]}")
-    return "" if is_missing(value) else without_half_pairs(str(value))
 
 
 def store_text_in(texts: Any) -> StoreText | None:

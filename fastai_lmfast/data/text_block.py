@@ -6,7 +6,8 @@
 __all__ = ['FastTextBlock']
 
 # %% ../../nbs/data/text_block.ipynb #05032080
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from typing import Any
 from fastai.callback.data import WeightedDL
 from fastai.data.block import TransformBlock
 from fastai.data.core import TfmdDL, Transform
+from fastai.data.transforms import get_files
 from fastai.text.core import Tokenizer
 from fastai.text.data import Pad_Chunk
 from fastcore.basics import chunked
+from fastcore.foundation import L
 from typing_extensions import Self
 
 from fastai_lmfast.common.arguments import delegates
@@ -24,7 +27,6 @@ from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.data.batch_loader import BatchLoader, announce_fallback, transforms_in
 from fastai_lmfast.data.lm_dataloader import BlockLMDataLoader
 from fastai_lmfast.data.sorted_dl import FastSortedDL
-from fastai_lmfast.data.splits import other_texts
 from fastai_lmfast.data.store_text import StoreText
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.read.columns import TextCol
@@ -33,6 +35,17 @@ from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ, build_options, spec
 from fastai_lmfast.stream.plan import SEQ_LEN
 
 # %% ../../nbs/data/text_block.ipynb #973d24a7
+def _other_texts(path: Path, files: Sequence[StrPath], **listing: Any) -> list[Path]:
+    "All the text files below `path`, if they are more than `files`. fastai counts its vocabulary on all of them."
+    used = set(map(os.path.abspath, files))
+    below = [os.path.join(folder, name) for folder, _, names in os.walk(path, followlinks=True) for name in names]
+    endings = tuple(L(listing.get("extensions") or ".txt"))
+    if all(os.path.abspath(file) in used or not file.lower().endswith(endings) for file in below):
+        return []  # which was quicker to see without making a `Path` of each
+    every = list(get_files(path, extensions=endings, folders=listing.get("folders")))
+    return [] if used.issuperset(map(os.path.abspath, every)) else every
+
+
 class SortedWeightedDL(WeightedDL):
     "A `WeightedDL` whose batches have their longest text first."
 
@@ -149,5 +162,5 @@ class FastTextBlock(TransformBlock):
         return block.counting(path, kwargs.get("extensions"), kwargs.get("folders"))
 
     def counting(self, path: StrPath, extensions: Any = None, folders: Any = None) -> Self:
-        self.type_tfms[0].counted_folder = partial(other_texts, Path(path), extensions=extensions, folders=folders)
+        self.type_tfms[0].counted_folder = partial(_other_texts, Path(path), extensions=extensions, folders=folders)
         return self

@@ -7,8 +7,8 @@ __all__ = ['FastTextDataLoaders']
 
 # %% ../../nbs/data/text_dataloaders.ipynb #909ce2e9
 import csv
-import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock
-from fastai.data.core import DataLoaders
+from fastai.data.core import DataLoaders, Transform
 from fastai.data.transforms import (
     Categorize,
     ColReader,
+    EncodedMultiCategorize,
     IndexSplitter,
     MultiCategorize,
     get_text_files,
@@ -29,11 +30,11 @@ from fastai.data.transforms import (
 from fastai.text.data import LMDataLoader, SortedDL
 from fastcore.basics import instantiate
 from fastcore.foundation import L
+from pandas.api.types import is_list_like
 from typing_extensions import Self
 
 from fastai_lmfast.common.arguments import arguments_for, delegates, in_python, spelt
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.common.report import counted
 from fastai_lmfast.data.lm_dataloaders import FastLMDataLoaders, lm_pair
 from fastai_lmfast.data.options import (
     BLOCK_NAMES,
@@ -44,8 +45,7 @@ from fastai_lmfast.data.options import (
     loader_arguments,
 )
 from fastai_lmfast.data.sorted_dl import FastSortedDL
-from fastai_lmfast.data.splits import check_folders, first_rows, folder_and_file, rows_marked_valid
-from fastai_lmfast.data.store_text import file_texts, folder_name, is_missing, text_keys
+from fastai_lmfast.data.store_text import file_texts, folder_name, transformed
 from fastai_lmfast.data.text_block import FastTextBlock
 from fastai_lmfast.errors import SourceError, check_fraction
 from fastai_lmfast.read.columns import (
@@ -54,34 +54,32 @@ from fastai_lmfast.read.columns import (
     choose_columns,
     is_by_default,
     wanted_columns,
+    with_dotted_columns,
 )
 from fastai_lmfast.read.files import Files
+from fastai_lmfast.read.frames import as_frame, checked_frame, frame_of
+from fastai_lmfast.read.given_splits import rows_marked_valid
 from fastai_lmfast.read.items import Items, is_frame
-from fastai_lmfast.read.labels import Labels
+from fastai_lmfast.read.labels import Labels, is_missing, label_text, without_unlabelled
 from fastai_lmfast.read.notes import Notes
 from fastai_lmfast.read.reading import TABLE_ARGUMENTS, Reading, reading_of
-from fastai_lmfast.settings import resolve_seed
-from fastai_lmfast.store.core import VALID_PCT, check_has_valid, split_order
+from fastai_lmfast.settings import use_settings
+from fastai_lmfast.store.core import VALID_PCT
 from fastai_lmfast.store.options import build_options
-from fastai_lmfast.store.ranking import is_held_out
+from fastai_lmfast.store.splitting import check_has_valid, random_split, text_keys
 from fastai_lmfast.stream.plan import SEQ_LEN
 
 # %% ../../nbs/data/text_dataloaders.ipynb #0b7611dc
 def random_splitter(
-    valid_pct: float, seed: int | None, texts_of: Callable[[Any], Iterable[str]] | None
+    valid_pct: float, seed: int | None, stable: bool | None, texts_of: Callable[[Any], Iterable[str]]
 ) -> Callable[[Any], Any]:
-    "fastai's `RandomSplitter`, or a stable split if it is given the items' texts."
-    fraction, number = check_fraction("valid_pct", valid_pct, zero=True), resolve_seed(seed)
+    "fastai's `RandomSplitter`, with the copies of a text on one side. `texts_of` gives the items' texts."
+    check_fraction("valid_pct", valid_pct, zero=True)
 
     def split(items: Any) -> tuple[list[int], list[int]]:
-        if texts_of:
-            is_valid = is_held_out(text_keys(texts_of(items)), number, fraction)
-            train, valid = np.flatnonzero(~is_valid).tolist(), np.flatnonzero(is_valid).tolist()
-        else:
-            order, cut = split_order(len(items), seed).tolist(), int(fraction * len(items))
-            train, valid = order[cut:], order[:cut]
-        check_has_valid(fraction, len(valid), len(train))
-        return train, valid
+        train, valid, _ = random_split(text_keys(texts_of(items)), valid_pct, seed, stable)
+        check_has_valid(valid_pct, len(valid), len(train))
+        return train.tolist(), valid.tolist()
 
     return split
 
@@ -105,6 +103,14 @@ def block_and_loader_arguments(
     return FastTextBlock(**arguments_for(FastTextBlock, arguments), **block_arguments), given
 
 
+def _check_folders(path: Path, names: Any) -> None:
+    if missing := [path / name for name in names if not (path / name).is_dir()]:
+        raise SourceError(
+            f"There is no folder {missing[0]}. Name the folders with train= and valid=, "
+            "or split all the text at random with valid_pct=0.1."
+        )
+
+
 def folder_block(
     path: Path, train: Any, valid: Any, all_files: bool, splitter: Any, blocks: list[Any], batch_tfms: Any
 ) -> Any:
@@ -112,7 +118,7 @@ def folder_block(
     if not path.is_dir():
         raise SourceError(f"There is no folder {path}.")
     if splitter is None:
-        check_folders(path, L(train) + L(valid))
+        _check_folders(path, L(train) + L(valid))
         splitter = partial(_by_folder, None if blocks[1:] else path, train, valid)
     get_items = partial(get_text_files, folders=None if all_files else L(train) + L(valid))
     return DataBlock(
@@ -130,69 +136,45 @@ def _by_folder(top: Path | None, train: Any, valid: Any, files: Sequence[Path]) 
     return [[i for name in L(names) for i, folder in enumerate(folders) if folder == name] for names in (train, valid)]
 
 # %% ../../nbs/data/text_dataloaders.ipynb #9774b1bf
-def _label_text(cell: Any) -> str:
-    "A cell that holds labels between delimiters. pandas makes numbers of a column that has one label in each."
-    if is_missing(cell):
-        return ""
-    return str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+def _label_transforms(y_block: Any) -> list[type]:
+    blocks = [block() if callable(block) else block for block in L(y_block)]
+    return [type(f) for block in blocks for f in block.type_tfms.map(instantiate)]
 
 
 def are_categories(y_block: Any) -> bool:
     "Whether the labels for `y_block` are names, and not numbers to predict."
-    blocks = [block() if callable(block) else block for block in L(y_block)]
-    return not blocks or any(
-        type(f) in (Categorize, MultiCategorize) for block in blocks for f in block.type_tfms.map(instantiate)
-    )
+    return y_block is None or bool({Categorize, MultiCategorize} & set(_label_transforms(y_block)))
+
+
+def labelled_rows(df: Any, getter: ColReader, transforms: Iterable[type]) -> Any:
+    "The rows of `df` that have a label, for the user's own block of `transforms`, which says how the cells are read."
+    if not {Categorize, MultiCategorize, EncodedMultiCategorize} & set(transforms):
+        return df  # a missing number may be meant, for a masked loss
+    df, names = df.copy(), [name if name in df else df.columns[name] for name in getter.cols]
+    has_label = [not (is_missing(row) or (row == ("",) and not getter.label_delim)) for row in zip(*map(df.get, names))]
+    for name in names:
+        if getter.label_delim is not None:  # pandas makes numbers of a column that has one label in each cell
+            df[name] = df[name].astype(object).map(label_text)
+        elif any(isinstance(cell, set | frozenset | tuple | np.ndarray) for cell in df[name]):
+            df[name] = [list(cell) if is_list_like(cell) else cell for cell in df[name]]
+    return without_unlabelled(df, has_label)
+
+
+def _block_for(labels: Labels) -> Any:
+    if labels.are_columns:
+        return MultiCategoryBlock(encoded=True, vocab=labels.columns)
+    return MultiCategoryBlock if labels.is_multi else CategoryBlock
 
 
 def label_parts(df: Any, label_col: Any, label_delim: str | None, y_block: Any) -> tuple[Any, Any, Any]:
-    "`df` with its labels checked, the getter for them, and their block."
+    "The labelled rows of `df`, the getter for their labels, and their block."
     positions = choose_columns(list(df.columns), wanted_columns(label_col, "label_col"), "the DataFrame", "label_col")
-    names = [df.columns[i] for i in positions]
-    labels, has_several = df[names], label_delim is not None or len(names) > 1
-    if len(names) == 1 and any(isinstance(cell, list | tuple | np.ndarray) for cell in df[names[0]]):
-        df, label_delim, has_several = df.copy(), None, True
-        df[names[0]] = [list(L(cell, use_list=True)) if not is_missing(cell) else [] for cell in df[names[0]]]
-    elif label_delim is not None:
-        df = df.copy()
-        df[names] = labels.apply(lambda column: column.astype(object).map(_label_text))
-    elif are_categories(y_block) and len(missing := df.index[labels.isna().any(axis=1)]):
-        raise ValueError(
-            f"The label of row {missing[0]} is missing ({counted(len(missing), 'row')} in all). Give each one, "
-            "or drop those rows."
-        )
-    elif len(names) > 1 and labels.isin([0, 1]).all(axis=None):  # each column says whether a text has that label
-        y_block = y_block or MultiCategoryBlock(encoded=True, vocab=names)
-    return (
-        df,
-        ColReader(names, label_delim=label_delim),
-        y_block or (MultiCategoryBlock if has_several else CategoryBlock),
-    )
-
-
-def frame_of(source: Files, label_col: Any, label_delim: str | None) -> tuple[Any, Any]:
-    "A table's file as a DataFrame, and its `label_col` there. Without one, no column is read as labels."
-    if not (rows := [row for row in source.rows() if any(str(cell or "").strip() for cell in row.cells.values())]):
-        raise SourceError(f"{source.name} holds no rows.")
-    source.warn()
-    frame, as_csv = pd.DataFrame([row.cells for row in rows], dtype=object), io.StringIO()
-    # pandas would take the text `NA` for a missing value, so it is asked only for the types of the other columns.
-    others = [name for name in frame if name not in rows[0].text_names]
-    frame[others].assign(**{"": 0}).to_csv(as_csv, header=False, index=False)
-    typed = pd.read_csv(io.StringIO(as_csv.getvalue()), header=None)
-    for i, name in enumerate(others):
-        frame[name] = typed[i]
-    if label_col is not None:
-        labels = Labels.of(rows, label_col, label_delim, source.name, lambda i: source.place(rows[i].origin))
-        for name in labels.columns:
-            frame[name] = [int(name in names) for names in labels.of_texts] if labels.are_columns else None
-        if not labels.are_columns:
-            label_col = list(frame).index(labels.columns[0])
-            typed_labels = labels.of_texts if label_delim else labels.typed()  # as fastai splits a cell into strings
-            cells = typed_labels if labels.is_multi else [next(iter(names), None) for names in typed_labels]
-            frame[labels.columns[0]] = cells
-    has_names = source.reading.dialect.header is not None or source.formats[0] not in ("csv", "tsv")
-    return frame if has_names else frame.set_axis(range(frame.shape[1]), axis=1), label_col
+    if y_block is not None:
+        getter = ColReader(list(df.columns[positions]), label_delim=label_delim)
+        return labelled_rows(df, getter, _label_transforms(y_block)), getter, y_block
+    labels = Labels.of_frame(df, positions, label_delim)
+    df, names = labels.put_into(df, label_delim)
+    return df, ColReader(names, label_delim=label_delim), _block_for(labels)
 
 
 def row_texts(df: Any, text_col: TextCol) -> Iterator[str]:
@@ -200,7 +182,26 @@ def row_texts(df: Any, text_col: TextCol) -> Iterator[str]:
 
 
 def column_splitter(valid_col: Any) -> Callable[[Any], Any]:
-    return lambda df: IndexSplitter(rows_marked_valid(Items(df, Reading.of({"text_col": valid_col}))))(df)
+    return lambda df: IndexSplitter(rows_marked_valid(df, valid_col))(df)
+
+
+def _texts_of_block(dblock: Any, items: Any) -> Iterable[str]:
+    "The text of each of a data block's items."
+    transform = dblock.type_tfms[0][0]
+    if is_frame(items) and (text_cols := getattr(transform, "text_cols", None)):
+        return row_texts(items, text_cols)
+    values = transformed(items, [Transform(dblock.getters[0])], None)
+    return file_texts(values, Reading.of({})) if values and isinstance(values[0], Path) else map(str, values)
+
+
+def _with_our_rules(dblock: Any, source: Any, seed: int | None) -> tuple[Any, Any]:
+    "A data block and its source, without unlabelled rows, and with our split in place of fastai's default one."
+    source, dblock = as_frame(source), copy(dblock)
+    if is_frame(source) and dblock.get_items is None and dblock.getters[1:] and type(dblock.getters[-1]) is ColReader:
+        source = labelled_rows(source, dblock.getters[-1], map(type, dblock.type_tfms[-1]))
+    if dblock.splitter is None:
+        dblock.splitter = random_splitter(VALID_PCT, seed, False, partial(_texts_of_block, dblock))
+    return dblock, source
 
 # %% ../../nbs/data/text_dataloaders.ipynb #dcee9824
 class FastTextDataLoaders(DataLoaders):
@@ -209,11 +210,17 @@ class FastTextDataLoaders(DataLoaders):
     @classmethod
     def from_dblock(cls, dblock: Any, source: Any, *args: Any, **kwargs: Any) -> Self:
         "Fast loaders from any text `DataBlock`. With a `FastTextBlock`, the tokenising is fast too."
-        if dblock.dl_type is LMDataLoader and "dl_type" not in kwargs:
-            dls = FastLMDataLoaders.from_dblock(dblock, source, *args, **kwargs)
-        else:
-            loader_type = {"dl_type": FastSortedDL} if dblock.dl_type is SortedDL else {}
-            dls = super().from_dblock(dblock, source, *args, **(loader_type | kwargs))
+        dblock, source = _with_our_rules(dblock, source, kwargs.get("seed"))
+        return cls._of_block(dblock, source, *args, **kwargs)
+
+    @classmethod
+    def _of_block(cls, dblock: Any, source: Any, *args: Any, n_workers: int | None = None, **kwargs: Any) -> Self:
+        with use_settings(**({} if n_workers is None else {"n_workers": n_workers})):
+            if dblock.dl_type is LMDataLoader and "dl_type" not in kwargs:
+                dls = FastLMDataLoaders.from_dblock(dblock, source, *args, **kwargs)
+            else:
+                loader_type = {"dl_type": FastSortedDL} if dblock.dl_type is SortedDL else {}
+                dls = super().from_dblock(dblock, source, *args, **(loader_type | kwargs))
         return cls(*dls.loaders, path=dls.path, device=dls.device)
 
     @classmethod
@@ -246,13 +253,13 @@ class FastTextDataLoaders(DataLoaders):
         }
         text, for_loaders = block_and_loader_arguments(kwargs, **for_block)
         if splitter is None and valid_pct is not None:
-            texts_of = partial(file_texts, reading=Reading.of(kwargs)) if kwargs.get("stable_split") else None
-            splitter = random_splitter(valid_pct, seed, texts_of)
+            texts_of = partial(file_texts, reading=Reading.of(kwargs))
+            splitter = random_splitter(valid_pct, seed, kwargs.get("stable_split"), texts_of)
         if valid_pct is None:
             text.counting(path)
         blocks = [text] if is_lm else [text, CategoryBlock(vocab=vocab)]
         block = folder_block(path, train, valid, valid_pct is not None, splitter, blocks, kwargs.get("after_batch"))
-        return cls.from_dblock(block, path, path, seed=seed, **for_loaders)
+        return cls._of_block(block, path, path, seed=seed, **for_loaders)
 
     @classmethod
     @spelt(_in_fastais_words)
@@ -277,8 +284,7 @@ class FastTextDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders on the texts and labels of a DataFrame."
-        if not is_frame(df):
-            raise TypeError(f"df must be a DataFrame, not {repr(df)[:60]}")
+        df = with_dotted_columns(checked_frame(df), wanted_columns(text_col) + wanted_columns(label_col, "label_col"))
         for_block = {
             "tok_tfm": tok_tfm,
             "vocab": text_vocab,
@@ -291,16 +297,23 @@ class FastTextDataLoaders(DataLoaders):
         )
         blocks, get_y = [text], None
         if is_by_default(text_col):
-            check_first_column(first_rows(df), "the DataFrame")
+            rows = df.head(100).itertuples(index=False, name=None)
+            check_first_column([dict(zip(df.columns, map(str, row))) for row in rows], "the DataFrame")
         if not is_lm:
             df, get_y, y_block = label_parts(df, label_col, label_delim, y_block)
             blocks += L(y_block)
-        texts_of = partial(row_texts, text_col=text_col) if kwargs.get("stable_split") else None
-        splitter = random_splitter(valid_pct, seed, texts_of) if valid_col is None else column_splitter(valid_col)
+        elif label_col not in (1, None):  # a language model has no use for it, but a name that is wrong may be a slip
+            choose_columns(list(df.columns), wanted_columns(label_col, "label_col"), "the DataFrame", "label_col")
+        if valid_col is None:
+            splitter = random_splitter(
+                valid_pct, seed, kwargs.get("stable_split"), partial(row_texts, text_col=text_col)
+            )
+        else:
+            splitter = column_splitter(valid_col)
         block = DataBlock(
             blocks, get_x=ColReader(tok_text_col), get_y=get_y, splitter=splitter, batch_tfms=kwargs.get("after_batch")
         )
-        return cls.from_dblock(block, df, path, seed=seed, **for_loaders)
+        return cls._of_block(block, df, path, seed=seed, **for_loaders)
 
     @classmethod
     @delegates(from_df.__func__, also=DATALOADERS_KWARGS | BLOCK_NAMES)  # type: ignore[attr-defined]
@@ -314,7 +327,8 @@ class FastTextDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders on the texts and labels of a CSV file."
-        folder, file = folder_and_file(path, csv_fname)
+        path = Path(path).expanduser()
+        folder, file = (path.parent, path) if path.is_file() else (path, path / csv_fname)
         reading = Reading.of({"text_col": 0, **kwargs}, header=header, delimiter=delimiter, quoting=quoting)
         label_col, label_delim = kwargs.get("label_col", 1), kwargs.get("label_delim")
         reading = reading if kwargs.get("is_lm") else reading.with_labels(label_delim)
@@ -322,7 +336,13 @@ class FastTextDataLoaders(DataLoaders):
         if is_by_default(kwargs.get("text_col", 0)):
             check_first_column([row.cells for row in islice(source.rows(), 100)], file)
             kwargs["text_col"], source.notes = [0], Notes()
-        if kwargs.get("is_lm") or not are_categories(kwargs.get("y_block")):
-            return cls.from_df(frame_of(source, None, None)[0], folder, **kwargs)
-        frame, kwargs["label_col"] = frame_of(source, label_col, kwargs.pop("label_delim", None))
+        has_names = not kwargs.get("is_lm") and are_categories(y_block := kwargs.get("y_block"))
+        frame, labels = frame_of(source, label_col if has_names else None, label_delim)
+        if labels:
+            labels = labels._replace(is_multi=labels.is_multi or MultiCategorize in _label_transforms(y_block))
+            frame, names = labels.put_into(frame)
+            kwargs |= {"label_col": list(map(list(frame).index, names)), "y_block": y_block or _block_for(labels)}
+            kwargs.pop("label_delim", None)
+        if header is None and source.formats[0] in ("csv", "tsv"):
+            frame = frame.set_axis(range(frame.shape[1]), axis=1)
         return cls.from_df(frame, folder, **kwargs)

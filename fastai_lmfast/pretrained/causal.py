@@ -63,7 +63,10 @@ def model_metadata(model: Any) -> dict[str, Any]:
     "What a checkpoint records so that a transformers model can be made again; empty for any other."
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         return {}
-    return {"config": json.loads(model.config.to_json_string()), "end ids": end_ids(model), **adapter_metadata(model)}
+    metadata = {"config": json.loads(model.config.to_json_string()), "end ids": end_ids(model)}
+    if generation := getattr(model, "generation_config", None):
+        metadata["generation_config"] = json.loads(generation.to_json_string())
+    return metadata | adapter_metadata(model)
 
 
 def preprocessor_with(checkpoint: Checkpoint, model: Any) -> Preprocessor | None:
@@ -92,6 +95,8 @@ def causal_model_in(checkpoint: Checkpoint, halves: Sequence[torch.dtype] = ()) 
         with transformers_bars(shown=False):
             return kind.from_pretrained(checkpoint.path, config=config, use_kernels=False, **options)
     model = kind.from_config(config, **options)
+    if generation := checkpoint.record.get("generation_config"):
+        model.generation_config = transformers.GenerationConfig.from_dict(generation)
     model.generation_config.eos_token_id = checkpoint.record.get("end ids")
     if "adapter" in checkpoint.record:
         model = with_adapters(model, checkpoint.record)

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/pretrained/encoder.ipynb #1964ac9c
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
@@ -17,14 +18,13 @@ import torch
 from torch import nn
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.foreign.pretrained import ADAPTER_FILE, is_pretrained, is_sequence_classifier
+from fastai_lmfast.checkpoint.foreign.pretrained import ADAPTER_FILE, is_pretrained, is_sequence_classifier, settings_in
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import CheckpointError, import_extra
 from fastai_lmfast.pretrained.adapters import has_adapter
 from fastai_lmfast.pretrained.encoder_input import EncoderInput
 from fastai_lmfast.pretrained.head import relabelled
-from fastai_lmfast.pretrained.loading import block_groups, config_of, load_pretrained, writing_in
+from fastai_lmfast.pretrained.loading import POOLED, block_groups, config_of, load_pretrained, writing_in
 
 # %% ../../nbs/pretrained/encoder.ipynb #3c030a10
 def head_layers(model: Any) -> list[nn.Module]:
@@ -72,9 +72,13 @@ def _from_config(config: Any) -> Any:
     return kind.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
+def _in_float32(embeddings: nn.Module, ids: Any, rows: torch.Tensor) -> torch.Tensor:
+    return rows.float()
+
+
 def encoder_in(checkpoint: Checkpoint, compact: bool = False) -> Any:
     "The model of a checkpoint. With `compact`, large embeddings stay in the precision that they are stored in."
-    config = config_of(checkpoint.classifier["config"])
+    config = config_of(checkpoint.classifier.get("config") or checkpoint.config)
     n_tokens = config.vocab_size if compact else 0
     if is_large := n_tokens > LARGE_VOCAB:  # drawing that many random rows would take more memory than all the rest
         config.vocab_size = (config.pad_token_id or 0) + 1
@@ -87,7 +91,7 @@ def encoder_in(checkpoint: Checkpoint, compact: bool = False) -> Any:
     name = next(name for name, p in model.named_parameters() if p is embeddings.weight)
     embeddings.weight = nn.Parameter(checkpoint.weights[name])
     embeddings.num_embeddings = model.config.vocab_size = n_tokens
-    embeddings.register_forward_hook(lambda module, ids, rows: rows.float())
+    embeddings.register_forward_hook(_in_float32)
     for other, tensor in model.state_dict().items():
         if other != name:
             tensor.copy_(checkpoint.weights[other])
@@ -106,12 +110,14 @@ def narrowed(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {name: narrow(tensor) for name, tensor in weights.items()}
 
 
-def load_encoder(name: StrPath) -> tuple[Any, bool]:
+def load_encoder(name: StrPath, compact: bool = False) -> tuple[Any, bool]:
     "The model of a name, a folder, a run or an export, and whether its head has been trained."
     if (path := Path(name).expanduser()).exists() and not is_pretrained(path):
         if "config" not in (checkpoint := Checkpoint.open(path)).classifier:
             raise CheckpointError(f"{name} holds no transformers classifier. Give a pretrained encoder, or its run.")
         return encoder_in(checkpoint), True
+    if compact and settings_in(path, "config.json").get("lmfast", {}).get("narrowed"):
+        return encoder_in(Checkpoint.open(path), compact), True
     logging = import_extra("transformers", "hf").logging
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # it would print a table to say that the head is new
@@ -137,9 +143,9 @@ def with_head(model: Any) -> tuple[Any, bool]:
 
 
 _POOLED_README = """\
-This classifier reads the {pooling} of its encoder's outputs, as the encoder was trained to be read. transformers'
-`pipeline` and `AutoModelForSequenceClassification` read a single token's, so their scores for it are wrong.
-Use it with `fastai_lmfast.Classifier.open(folder)`, or with `lmfast predict`.
+This classifier pools its encoder's outputs by "{pooling}", as the encoder was trained to be read.
+transformers' `pipeline` would pool them another way, so the `model_type` in `config.json` is one that it refuses.
+Use `fastai_lmfast.Classifier.open(folder)` or `lmfast predict`, or export it with `onnx=True`.
 """
 
 
@@ -147,17 +153,17 @@ def save_encoder(model: Any, encoder_input: EncoderInput, metadata: Mapping[str,
     "Write a folder for `from_pretrained`. Its config keeps the `metadata` of the table and the labels."
     if (folder / ADAPTER_FILE).exists():
         raise CheckpointError(f"{folder} holds an adapter, which would be loaded instead. Choose another folder.")
-    embeddings = model.get_input_embeddings().weight
-    # transformers takes the embeddings' precision for the model's.
-    compact, embeddings.data = embeddings.data, embeddings.data.float()
-    model.config.lmfast = {name: value for name, value in metadata.items() if name != "config"}
-    try:
-        with writing_in(folder):
-            model.save_pretrained(folder)
-            encoder_input.for_transformers().save_pretrained(folder)
-            if encoder_input.pooling:
-                (folder / "README.md").write_text(readme := _POOLED_README.format(pooling=encoder_input.pooling))
-                warn(" ".join(readme.split()))
-    finally:
-        embeddings.data = compact
-        del model.config.lmfast
+    weights, embeddings = narrowed(model.state_dict()), model.get_input_embeddings().weight
+    with writing_in(folder):
+        model.save_pretrained(folder, state_dict=dict(weights))
+        encoder_input.for_transformers().save_pretrained(folder)
+        config = settings_in(folder, "config.json")
+        config["dtype"] = "float32"  # whatever precision they are stored in
+        config["lmfast"] = {name: value for name, value in metadata.items() if name not in ("config", "narrowed")}
+        if len(embeddings) > LARGE_VOCAB and set(weights) == set(Checkpoint.open(folder).weights):
+            config["lmfast"]["narrowed"] = True  # transformers has renamed none, so they can be read as they are
+        if encoder_input.pooling:
+            config |= {"model_type": POOLED, "encoder_type": config["model_type"]}
+            (folder / "README.md").write_text(_POOLED_README.format(pooling=encoder_input.pooling), encoding="utf-8")
+        (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    model.config.dtype = torch.float32  # which `save_pretrained` has set to the embeddings'

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/pretrained/encoder_input.ipynb #8442a3cd
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ import torch
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, is_sequence_classifier
-from fastai_lmfast.common.arguments import option
+from fastai_lmfast.common.arguments import for_python, option
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.hub import loading_options
@@ -29,8 +30,10 @@ from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.pretrained.causal import context_of
 from fastai_lmfast.pretrained.loading import evaluating, transformers_bars
+from fastai_lmfast.read.frames import Text
 from fastai_lmfast.step.layers import FastLayers
 from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.padded import Padding
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
 from fastai_lmfast.text.preprocessor import Preprocessor
@@ -52,6 +55,23 @@ def _json_file(name: str, file_name: str) -> Any:
     return None
 
 
+_POOLINGS = {"cls": "first", "mean": "mean", "max": "max", "weightedmean": "weightedmean", "lasttoken": "last"}
+
+
+def _declared_pooling(name: str, config: dict[str, Any]) -> str:
+    "The pooling in sentence-transformers' `config`, which has a flag for each mode, or names the mode."
+    flags = [key.removeprefix("pooling_mode_") for key, is_on in config.items() if is_on is True and "_mode_" in key]
+    modes = [re.sub("_tokens?$", "", mode) for mode in flags or np.ravel(config.get("pooling_mode", "mean")).tolist()]
+    if len(modes) != 1 or modes[0] not in _POOLINGS:
+        raise _cant_follow(name, f"pools its tokens by {' and '.join(modes)}")
+    return _POOLINGS[modes[0]]
+
+
+def _cant_follow(name: str, what: str) -> ValueError:
+    remedy = for_python(' To read it another way, give sequence_classifier_learner a pooling, such as "mean".')
+    return ValueError(f"The encoder {name} {what}, which isn't supported. Choose another encoder.{remedy}")
+
+
 def declared_reading(model: Any, source: StrPath | None) -> DeclaredReading:
     "The declared pooling and length of `model`, which was loaded from `source` if it wasn't made in memory."
     path = Path(source or model.name_or_path).expanduser()
@@ -64,26 +84,27 @@ def declared_reading(model: Any, source: StrPath | None) -> DeclaredReading:
     if not model.name_or_path or is_sequence_classifier(model.config.to_dict()):  # its head was trained on one token
         return DeclaredReading()
     name = model.name_or_path
-    folders = [part["path"] for part in _json_file(name, "modules.json") or [] if part["type"].endswith("Pooling")]
-    if not folders:
+    modules = {part["type"].rpartition(".")[2]: part["path"] for part in _json_file(name, "modules.json") or []}
+    if others := sorted(set(modules) - {"Transformer", "Pooling", "Normalize"}):
+        raise _cant_follow(name, f"has a {others[0]} module")
+    if "Pooling" not in modules:
         return DeclaredReading()
-    config = _json_file(name, f"{folders[0]}/config.json") or {}
-    modes = [
-        mode
-        for mode in ("mean", "max")
-        if config.get(f"pooling_mode_{mode}_tokens") or config.get("pooling_mode") == mode
-    ]
+    pooling = _declared_pooling(name, _json_file(name, f"{modules['Pooling']}/config.json") or {})
     max_len = (_json_file(name, "sentence_bert_config.json") or {}).get("max_seq_length")
-    return DeclaredReading(modes[0] if modes else "token", max_len and int(min(max_len, _positions_in(model))))
+    return DeclaredReading(pooling, max_len and int(min(max_len, _positions_in(model))))
 
 # %% ../../nbs/pretrained/encoder_input.ipynb #c950a6e9
 def _pool(pooling: str, mask: torch.Tensor, encoder: Any, inputs: Any, output: Any) -> Any:
     "A forward hook for a classifier's encoder."
     hidden, is_real = output.last_hidden_state, mask[..., None] > 0
-    if pooling == "mean":
-        pooled = hidden.masked_fill(~is_real, 0).sum(1) / is_real.sum(1).clamp(min=1)
-    else:
+    if pooling == "max":
         pooled = hidden.masked_fill(~is_real, -math.inf).amax(1)
+    else:
+        place = is_real.cumsum(1)  # from 1
+        last = place.amax(1, keepdim=True)
+        by_place = {"mean": is_real, "weightedmean": place, "first": place == 1, "last": place == last}
+        weights = is_real * by_place[pooling]
+        pooled = (hidden.masked_fill(~is_real, 0) * weights).sum(1) / weights.sum(1).clamp(min=1)
     output.last_hidden_state = pooled[:, None].expand_as(hidden)
     if getattr(output, "pooler_output", None) is not None:  # BERT's pooler is inside the encoder, and has already run
         if hasattr(encoder, "pooler_activation"):  # ALBERT's is a bare layer
@@ -93,7 +114,6 @@ def _pool(pooling: str, mask: torch.Tensor, encoder: Any, inputs: Any, output: A
     return output
 
 # %% ../../nbs/pretrained/encoder_input.ipynb #47b2203b
-Text = str | tuple[str, str]
 TOKENS_AT_ONCE = 2048  # in a batch without gradients; more would only leave a CPU's cache
 
 
@@ -127,17 +147,23 @@ class EncoderInput:
     max_len: int
     pad_idx: int
     is_pair: bool
-    pooling: str | None = None  # "mean" or "max"; `None` leaves it to the model's head
+    pooling: str | None = None  # `None` leaves it to the model's head
     n_truncated: int = 0  # texts, since `warn_of_truncation`
 
     @classmethod
     def of(
-        cls, model: Any, preprocessor: Preprocessor, is_pair: bool, max_len: int | None = None, pooling: str = "token"
+        cls,
+        model: Any,
+        preprocessor: Preprocessor,
+        is_pair: bool,
+        max_len: int | None = None,
+        pooling: str = "token",
+        pad_idx: int | None = None,
     ) -> "EncoderInput":
         "For `model`, with the tokenizer's own limit unless there is a `max_len`."
         tok_spec, most = cast(HuggingFaceSpec, preprocessor.tok_spec), _positions_in(model)
-        if pooling not in ("token", "mean", "max"):
-            raise ValueError(f"pooling must be 'token', 'mean' or 'max', not {pooling!r}")
+        if pooling not in (poolings := ["token", *_POOLINGS.values()]):
+            raise ValueError(f"pooling must be one of {', '.join(map(repr, poolings))}, not {pooling!r}")
         if getattr(model.config, "summary_type", None) == "last":
             raise ValueError(
                 f"{type(model).__name__} needs its batches padded on the left, which isn't supported. Choose another "
@@ -145,11 +171,29 @@ class EncoderInput:
             )
         if max_len is not None and check_int("max_len", max_len, 8) > most:
             raise ValueError(f"{option('max_len', max_len)} is past the model's limit of {most:,} tokens. Lower it.")
-        pad = tok_spec.settings.get("pad_token")
-        pad_idx = preprocessor.vocab.index(pad) if pad else getattr(model.config, "pad_token_id", None)
+        if pad_idx is None:
+            pad = tok_spec.settings.get("pad_token")
+            pad_idx = preprocessor.vocab.index(pad) if pad else getattr(model.config, "pad_token_id", None)
         limit = max_len or min(most, tok_spec.settings.get("model_max_length", math.inf), 1 << 20)
         pad_idx = tok_spec.eos_id if pad_idx is None else pad_idx
         return cls(preprocessor, int(limit), pad_idx, is_pair, None if pooling == "token" else pooling)
+
+    def adapt_to(self, model: Any) -> None:
+        "Agree with `model` on the padding, and leave the pooling to its head if that pools alike, as `pipeline` needs."
+        ends = self.tokenizer.encode("a").ids[-1:]
+        if self.pooling == "last" and ends == [self.pad_idx]:  # the token that is read would pass for padding
+            special = [i for i, token in self.tokenizer.get_added_tokens_decoder().items() if token.special]
+            if not (others := [i for i in special if i != self.pad_idx]):
+                raise ValueError("The encoder is read at its end token, and has no other to pad with. Add a pad_token.")
+            self.pad_idx = others[0]
+        model.config.pad_token_id = self.pad_idx
+        if self.pooling:
+            texts: list[Any] = [(text, text) if self.is_pair else text for text in ("a", "the a b, 1 and 2")]
+            trial = TokenStore(Arrays.in_memory(list(self.ids(texts)), 0, None))
+            pooled, pooling, self.pooling, self.n_truncated = self.outputs(model, trial), self.pooling, None, 0
+            tolerance = 1e-5 * float(pooled.abs().max())
+            if not (tolerance and torch.allclose(pooled, self.outputs(model, trial), rtol=0, atol=tolerance)):
+                self.pooling = pooling
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -169,6 +213,17 @@ class EncoderInput:
         pooling = {"pooling": self.pooling} if self.pooling else {}
         return {"max_len": self.max_len, "pad_idx": self.pad_idx, "pair": self.is_pair, **pooling}
 
+    def shortened(self, text: Any) -> Any:
+        "A text or a pair, without most of what truncation would drop. Tokenising takes 100 bytes for a character."
+        if not isinstance(text, str):
+            return tuple(map(self.shortened, text))
+        length, keeps_end = 32 * self.max_len, self.tokenizer.truncation["direction"] == "left"
+        while 2 * length < len(text):
+            if self.tokenizer.encode(text[-length:] if keeps_end else text[:length]).overflowing:
+                return text[-2 * length :] if keeps_end else text[: 2 * length]  # far from any word that is read
+            length *= 4
+        return text
+
     def ids(self, texts: Sequence[Text]) -> Iterator[Array]:
         "The tokenizer's own ids, truncated as it truncates them."
         for start in range(0, len(texts), 1000):
@@ -176,7 +231,7 @@ class EncoderInput:
             if wrong := [text for text in group if isinstance(text, str) == self.is_pair]:
                 wanted = "a pair of texts" if self.is_pair else "one text"
                 raise TypeError(f"This classifier reads {wanted}, not {repr(wrong[0])[:60]}")
-            for encoding in self.tokenizer.encode_batch(group):
+            for encoding in self.tokenizer.encode_batch(list(map(self.shortened, group))):
                 ids = np.array(encoding.ids, np.uint32)
                 self.n_truncated += bool(encoding.overflowing)
                 if self.is_pair and self._separator is not None:
@@ -186,7 +241,9 @@ class EncoderInput:
 
     def warn_of_truncation(self) -> None:
         if self.n_truncated:
-            warn(f"Truncated {counted(self.n_truncated, 'text')} at the model's limit of {self.max_len:,} tokens.")
+            warn(
+                f"Truncated {counted(self.n_truncated, 'text')} to {self.max_len:,} tokens, which is all that is read."
+            )
         self.n_truncated = 0
 
     @cached_property

@@ -27,11 +27,26 @@ def places_by_label(labels: Sequence[Any], keys: Array, seed: int) -> Array:
     return np.lexsort([ranks(distinct, seed), kinds]).argsort()[inverse]
 
 # %% ../../nbs/pretrained/head.ipynb #b6f66483
-def _loss(logits: torch.Tensor, targets: torch.Tensor, is_multi: bool) -> torch.Tensor:
-    "The mean for a row. `targets` has a column for each label."
+def log_priors(targets: torch.Tensor, is_multi: bool) -> torch.Tensor:
+    "Each label's logit before a text is read, by how often it is among the `targets`."
+    counts = targets.sum(0).clamp(min=0.5)
+    return (counts / (len(targets) - counts).clamp(min=0.5) if is_multi else counts / counts.sum()).log()
+
+
+def _weights(targets: torch.Tensor, is_multi: bool, is_balanced: bool) -> torch.Tensor:
+    "A weight for each row, or with several labels for each cell, whose mean is 1. Balanced, each label has the same."
+    if not is_balanced:
+        return torch.ones(len(targets), 1)
+    weights = targets / targets.sum(0).clamp(min=1)
+    weights = weights + (1 - targets) / (1 - targets).sum(0).clamp(min=1) if is_multi else weights.sum(1, keepdim=True)
+    return weights / weights.mean()
+
+
+def _loss(logits: torch.Tensor, targets: torch.Tensor, is_multi: bool, weights: torch.Tensor) -> torch.Tensor:
+    "The weighted mean for a row. `targets` has a column for each label."
     if is_multi:
-        return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / len(logits)
-    return F.cross_entropy(logits, targets)
+        return F.binary_cross_entropy_with_logits(logits, targets, weights, reduction="sum") / len(logits)
+    return (F.cross_entropy(logits, targets, reduction="none") * weights[:, 0]).mean()
 
 
 def probs_of(logits: torch.Tensor, is_multi: bool) -> torch.Tensor:
@@ -48,14 +63,17 @@ def _most_confidence(n_rows: int) -> float:
     return 1 - 1 / (n_rows + 2)
 
 
-def calibration(logits: torch.Tensor, targets: torch.Tensor, is_multi: bool) -> tuple[float, float]:
+def calibration(
+    logits: torch.Tensor, targets: torch.Tensor, is_multi: bool, is_balanced: bool = False
+) -> tuple[float, float]:
     "The lowest Brier score that an inverse temperature gives on held-out `logits`, and that inverse temperature."
     candidates: list[tuple[float, float]] = []
+    weights = _weights(targets, is_multi, is_balanced)
     for inverse_temperature in np.geomspace(0.1, 10, 101).tolist():
         probs = probs_of(logits * inverse_temperature, is_multi)
         if candidates and _confidence(probs, is_multi).mean() > _most_confidence(len(targets)):
             break
-        candidates.append((float((probs - targets).square().sum(1).mean()), inverse_temperature))
+        candidates.append((float(((probs - targets).square() * weights).sum(1).mean()), inverse_temperature))
     return min(candidates)
 
 
@@ -98,6 +116,7 @@ class Head:
     is_multi: bool
     inverse_penalty: float = _INVERSE_PENALTIES[0]
     inverse_temperature: float = 1.0
+    is_balanced: bool = False  # whether every label is to be equally likely before a text is read
 
     def __call__(self, features: torch.Tensor) -> torch.Tensor:
         return F.linear(features, self.weight, self.bias)
@@ -113,10 +132,14 @@ class Head:
         bias.requires_grad_(self.bias is not None)
         opt = torch.optim.LBFGS([weight, bias], max_iter=100, history_size=20, line_search_fn="strong_wolfe")
 
+        weights = _weights(targets, self.is_multi, self.is_balanced)
+
         def loss() -> torch.Tensor:
             opt.zero_grad()
             penalty = (weight.square().sum() + 1e-3 * bias.square().sum()) / (2 * self.inverse_penalty * len(inputs))
-            (value := _loss(start + F.linear(inputs, weight, bias), targets, self.is_multi) + penalty).backward()
+            (
+                value := _loss(start + F.linear(inputs, weight, bias), targets, self.is_multi, weights) + penalty
+            ).backward()
             return value
 
         opt.step(loss)
@@ -132,26 +155,12 @@ class Head:
             for fold in np.unique(folds[folds >= 0]):
                 is_out = torch.from_numpy(folds == fold)
                 logits[is_out] = head.fitted(examples.at(~is_out))(examples.features[is_out])
-            brier_score, factor = calibration(logits[is_held], examples.targets[is_held], self.is_multi)
+            brier_score, factor = calibration(
+                logits[is_held], examples.targets[is_held], self.is_multi, self.is_balanced
+            )
             if brier_score < lowest:
                 best, lowest = (replace(head, inverse_temperature=factor), logits * factor), brier_score
         return best
-
-    def is_right(self, examples: Examples) -> torch.Tensor:
-        "For each example, whether the head gives it its labels."
-        logits = self(examples.features)
-        preds = logits > 0 if self.is_multi else logits == logits.amax(1, keepdim=True)
-        return (preds == examples.targets.bool()).all(1)
-
-    def fitted_with(self, examples: Examples, corrected: Examples) -> "Head":
-        "`fitted`, with as much more weight on the `corrected` examples as it takes to unlearn their old labels."
-        head = self.fitted(examples)
-        for _ in range(6):
-            if (is_right := head.is_right(corrected)).all():
-                break
-            corrected = corrected.followed_by(corrected.at(~is_right))
-            head = self.fitted(examples.followed_by(corrected))
-        return head
 
     def times(self, factor: float) -> "Head":
         return replace(self, weight=self.weight * factor, bias=None if self.bias is None else self.bias * factor)

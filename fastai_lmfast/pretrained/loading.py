@@ -9,6 +9,7 @@ __all__ = []
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
@@ -80,6 +81,8 @@ def load_pretrained(
             finding = {key: value for key, value in loading.items() if key != "trust_remote_code"}
             config = transformers.PretrainedConfig.get_config_dict(where, **finding)[0]
             _check_names_no_kernel(config, where)
+            if config.get("model_type") == POOLED:
+                options["config"] = config_of(config)
             options |= {"dtype": dtype_for(config, halves), "use_kernels": False}
             return getattr(transformers, kind).from_pretrained(where, **loading, **options)
     except OSError as e:
@@ -106,6 +109,8 @@ def writing_in(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         with transformers_bars(shown=False):
             yield
+        for weights in folder.glob("*.safetensors"):  # safetensors writes them for their owner alone
+            shutil.copymode(next(folder.glob("*config.json")), weights)
     except Exception as e:
         # safetensors, tokenizers and torch each report a full disk by an error of their own.
         if not (isinstance(e, OSError) or re.search("os error|file write failed|unexpected pos", str(e))):
@@ -123,11 +128,16 @@ def without_code_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+# transformers has no such model, so `pipeline` refuses an export whose pooling it would get wrong.
+POOLED = "fastai_lmfast_pooled_classifier"
+
+
 def config_of(settings: Mapping[str, Any]) -> Any:
     "transformers' configuration for what it wrote as JSON, where infinity is an object."
     decoded = json.loads(
         json.dumps(settings), object_hook=lambda value: float(value["__float__"]) if "__float__" in value else value
     )
+    decoded["model_type"] = decoded.pop("encoder_type", decoded["model_type"])
     return import_extra("transformers", "hf").AutoConfig.for_model(**without_code_settings(decoded))
 
 # %% ../../nbs/pretrained/loading.ipynb #feb163df

@@ -61,6 +61,34 @@ def choose_columns(columns: Sequence[Any], wanted: list[Column], where: object, 
     return positions
 
 
+def _reached(value: Any, keys: Sequence[str]) -> Any:
+    if not keys:
+        return value
+    if isinstance(value, Mapping):
+        return _reached(value.get(keys[0]), keys[1:])
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return None
+    if keys[0].isdigit():
+        return _reached(next(islice(value, int(keys[0]), None), None), keys[1:])
+    return [part for item in value if (part := _reached(item, keys)) is not None] or None
+
+
+def with_dotted(record: Any, wanted: Sequence[Column]) -> Any:
+    "`record`, with a cell for each name such as `data.text` that reaches into it. A number picks an item of a list."
+    for name in wanted if isinstance(record, Mapping) else ():
+        if isinstance(name, str) and name not in record and name.partition(".")[0] in record:
+            record = {**record, name: _reached(record, name.split("."))}
+    return record
+
+
+def with_dotted_columns(df: Any, wanted: Sequence[Column]) -> Any:
+    "`with_dotted` for each row of a DataFrame."
+    for name in wanted:
+        if isinstance(name, str) and name not in df and (keys := name.split("."))[0] in df:
+            df = df.assign(**{name: [_reached(cell, keys[1:]) for cell in df[keys[0]]]})
+    return df
+
+
 def is_by_default(text_col: object) -> bool:
     return isinstance(text_col, int) and text_col == 0
 
@@ -91,6 +119,8 @@ def is_conversation(cell: Any) -> bool:
 
 def one_text_a_record(records: Iterable[tuple[int, Any]], wanted: list[Column]) -> Iterator[tuple[int, Any]]:
     "`records`, with a copy of a record for each text that it lists, as a chatbot's intent lists its phrases."
+    if any("." in str(name) for name in wanted):
+        records = ((number, with_dotted(record, wanted)) for number, record in records)
     records = iter(records)
     head, names = list(islice(records, 1000)), set(map(loose, wanted or ["text"]))
 

@@ -115,12 +115,17 @@ def _is_mostly_utf8(sample: bytes) -> bool:
     return not n_faults or len(text) - len(text.encode("ascii", "ignore")) >= 2 * n_faults
 
 # %% ../../nbs/read/decoding.ipynb #1319ee8f
+def other_format(where: str, kind: str) -> SourceError:
+    "The one error for a format that has no reader."
+    return SourceError(
+        f"{where} seems to be {kind}, which isn't read here. Save it as text, CSV, JSON or Parquet, or load it "
+        "yourself: from Python, a DataFrame is taken."
+    )
+
+
 def _not_text(where: str, mime_type: str | None) -> SourceError:
     if mime_type not in _NO_FORMAT:
-        return SourceError(
-            f"{where} is an archive, an Office document or the like ({mime_type}), not text. Unpack it, "
-            "or save it as text or CSV."
-        )
+        return other_format(where, f"an archive, an Office document or the like ({mime_type})")
     return SourceError(
         f"{where} is binary data with NUL or control bytes, not text. If it is text, "
         f"pass {option('encoding', 'utf-8')}, "

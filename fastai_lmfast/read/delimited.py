@@ -234,6 +234,14 @@ def _check_first_row(first: Row, sample: list[Row], delimiter: str, where: objec
         raise _too_wide(first, f"the other rows have {widths[0]}", delimiter, where)
 
 
+def _checked_ends(rows: Iterator[Row], width: int, used: int, delimiter: str, where: object) -> Iterator[Row]:
+    "Where every row ends in the delimiter, a stray one pushes a cell past the `used` ones without filling the last."
+    for row in rows:
+        if used < width < len(row[1]) and _filled(row[1][used:]):
+            raise _too_wide(row, f"the first row has {width}", delimiter, where)
+        yield row
+
+
 def _body(
     rows: Iterator[Row], header: list[str], width: int, delimiter: str, where: object, note: Note
 ) -> Iterator[Row]:
@@ -289,7 +297,9 @@ def delimited_table(
                 f"If it parts cells, pass {option('delimiter', delimiter)}; if not, {option('delimiter', chr(9))}."
             )
         _check_first_row((number, header), sample, delimiter, where)
-        rows = chain([(number, header)], rows)
+        rows = _checked_ends(
+            chain([(number, header)], rows), len(header), _named_width(header, sample), delimiter, where
+        )
         header = [_NO_DELIMITER] * len(header)  # which no row repeats
         return [str(i) for i in range(len(header))], _body(rows, header, len(header), delimiter, where, note)
     if dialect.header == "infer" and not named and "text" not in map(loose, header):

@@ -7,29 +7,40 @@ __all__ = []
 
 # %% ../../nbs/read/files.ipynb #ae90a500
 import errno
+import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, chain, tee
+from importlib import import_module
+from itertools import accumulate, tee
 from stat import S_ISREG
 from typing import IO, Any, NamedTuple
 
 import xxhash
 
-from fastai_lmfast.common.arguments import for_python
+from fastai_lmfast.common.arguments import for_python, option
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import SourceError, import_extra, without_credentials
-from fastai_lmfast.read.columns import Column, choose_columns, joined_text, loose, one_text_a_record, record_rows
+from fastai_lmfast.read.columns import (
+    Column,
+    choose_columns,
+    joined_text,
+    loose,
+    one_text_a_record,
+    record_rows,
+    with_dotted,
+)
 from fastai_lmfast.read.cutting import CUTTERS, between_markers, lines_of, split_at
-from fastai_lmfast.read.decoding import CHUNK_BYTES, chunks_of, text_of
+from fastai_lmfast.read.decoding import CHUNK_BYTES, check_growth, chunks_of, text_of
 from fastai_lmfast.read.delimited import delimited_table
 from fastai_lmfast.read.json_values import json_records
-from fastai_lmfast.read.listing import TABLES, Fetcher, File, ending, text_files
+from fastai_lmfast.read.listing import TABLES, Fetcher, File, check_formats, ending, text_files
 from fastai_lmfast.read.notes import END_OF_TEXT, FILE_SHIFT, WHOLE_FILE, Note, Records
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source, without_half_pairs
@@ -73,8 +84,9 @@ def _json(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cells: b
 
 
 def is_fasttext(raw: IO[bytes], where: str) -> bool:
-    "Whether each line starts with its labels and a space, as in `__label__boat The sail is up`."
-    return bool(re.match(rb"(\xef\xbb\xbf)?\s*__label__[^\s,;|]+[ \t]", next(chunks_of(raw, where), b"")))
+    "Whether the first line has a label before or after its text, as in `__label__boat The sail is up`."
+    line = next(chunks_of(raw, where), b"").removeprefix(b"\xef\xbb\xbf").lstrip().partition(b"\n")[0].rstrip()
+    return bool(re.search(rb"^__label__[^\s,;|]+[ \t]|[^\s,;|] +__label__[^\s,;|]+$", line))
 
 
 def _fasttext(raw: IO[bytes], reading: Reading, where: str, note: Note) -> Rows:
@@ -103,18 +115,64 @@ def _delimited(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cel
         yield number, [cells[i] for i in positions], dict(zip(names, cells)) if all_cells else {}, of_texts
 
 
-def _parquet(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cells: bool) -> Rows:
+def _table_rows(records: Iterable[tuple[int, Any]], columns: list[str], reading: Reading, where: str) -> Rows:
+    "The rows of a table whose `columns` are known."
+    columns = list(with_dotted(dict.fromkeys(columns), reading.columns))
+    names = [columns[i] for i in choose_columns(columns, reading.columns, where)]
+    for number, cells in one_text_a_record(records, list(names)):
+        yield number, [cells[name] for name in names], cells, names
+
+
+def _with_label_names(record: dict[str, Any], features: Mapping[str, Any]) -> dict[str, Any]:
+    "Hugging Face's `datasets` keeps a `ClassLabel` as its number, with -1 for none, and the names in the schema."
+
+    def named(cell: Any, names: list[str]) -> Any:
+        if isinstance(cell, list):
+            return [named(number, names) for number in cell]
+        return names[cell] if isinstance(cell, int) and 0 <= cell < len(names) else None
+
+    for column, feature in features.items():
+        if column in record and isinstance(feature, dict) and (names := feature.get("feature", feature).get("names")):
+            record[column] = named(record[column], names)
+    return record
+
+
+def _arrow(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cells: bool, is_parquet: bool) -> Rows:
+    "Parquet, or the stream of Arrow that `save_to_disk` writes."
     parquet, arrow = import_extra("pyarrow.parquet", "parquet"), import_extra("pyarrow", "parquet")
     try:
-        table = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        columns = [c for c in table.schema_arrow.names if not c.startswith("__index_level_")]
-        names = [columns[i] for i in choose_columns(columns, reading.columns, where)]
-        batches = table.iter_batches(256, columns=columns if all_cells else list(set(names)))
-        records = enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1)
-        for number, cells in one_text_a_record(records, list(names)):
-            yield number, [cells[name] for name in names], cells, names
+        table = (
+            parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+            if is_parquet
+            else arrow.ipc.open_stream(raw)
+        )
+        schema = table.schema_arrow if is_parquet else table.schema
+        columns = [c for c in schema.names if not c.startswith("__index_level_")]
+        is_nested = any("." in str(name) for name in reading.columns)
+        needed = (
+            columns if all_cells or is_nested else {columns[i] for i in choose_columns(columns, reading.columns, where)}
+        )
+        batches = table.iter_batches(256, columns=list(needed)) if is_parquet else table
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+        records = (_with_label_names(record, features) for batch in batches for record in batch.to_pylist())
+        yield from _table_rows(enumerate(records, 1), columns, reading, where)
     except (arrow.ArrowException, OSError) as e:
-        raise SourceError(f"Can't read {where} as Parquet: {e}") from None
+        raise SourceError(f"Can't read {where} as {'Parquet' if is_parquet else 'Arrow'}: {e}") from None
+
+
+def _workbook(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cells: bool) -> Rows:
+    "The one sheet that has cells, or the one that `field` names."
+    header = 0 if reading.dialect.header == "infer" else reading.dialect.header
+    try:
+        check_growth(sum(entry.file_size for entry in zipfile.ZipFile(raw).infolist()), raw.seek(0, 2), where)
+        sheets = import_module("pandas").read_excel(raw, None, header=header, dtype=object, keep_default_na=False)
+    except (zipfile.BadZipFile, ValueError, KeyError, OSError) as e:
+        raise SourceError(f"Can't read {where} as a workbook: {e}") from None
+    filled = [name for name, sheet in sheets.items() if len(sheet)]
+    if len(chosen := [name for name in filled if reading.field in (None, name)]) != 1:
+        raise SourceError(f"The sheets of {where} that have rows are {filled}. Choose one with {option('field')}.")
+    sheet, first_row = sheets[chosen[0]].rename(columns=str), 1 if header is None else int(header) + 2
+    yield from _table_rows(enumerate(sheet.to_dict("records"), first_row), list(sheet), reading, where)
 
 # %% ../../nbs/read/files.ipynb #d664b148
 def table_kind(raw: IO[bytes], reading: Reading, where: str) -> str:
@@ -129,8 +187,14 @@ READERS: dict[str, Callable[[IO[bytes], Reading, str, Note, bool], Rows]] = {
     "json": _json,
     "csv": partial(_delimited, is_tsv=False),
     "tsv": partial(_delimited, is_tsv=True),
-    "parquet": _parquet,
+    "parquet": partial(_arrow, is_parquet=True),
+    "arrow": partial(_arrow, is_parquet=False),
+    "workbook": _workbook,
 }
+
+
+def _unit(kind: str) -> str:
+    return "row" if kind in ("parquet", "arrow", "workbook") else "line"
 
 # %% ../../nbs/read/files.ipynb #9ef78620
 def _status(path: str) -> tuple[int, ...]:
@@ -145,9 +209,8 @@ def _status(path: str) -> tuple[int, ...]:
             raise SourceError(f"{path} is {kind}. Fix or remove the link.") from None
         if isinstance(e, PermissionError):
             raise SourceError(f"Can't read {path}: {e.strerror}.") from None
-        raise SourceError(
-            f"There is no file or folder {path[:200]}.{for_python(' A str is a path; pass texts in a list.')}"
-        ) from None
+        hint = for_python(" If that is a text, give a DataFrame, or for a language model a list of str.")
+        raise SourceError(f"There is no file or folder {path[:200]}.{hint}") from None
     if not S_ISREG(stat.st_mode):
         raise SourceError(f"{path} is not an ordinary file. Save it to one, or pass its texts as an iterable.")
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino
@@ -200,7 +263,7 @@ class Files(Source):
             with self.open(file) as raw:
                 self._current, base, number = (i, raw), i << FILE_SHIFT, None
                 kind = table_kind(raw, reading, file.name) if kind == "table" else kind
-                where = f"{file.name}, {'row' if kind == 'parquet' else 'line'}"
+                where = f"{file.name}, {_unit(kind)}"
                 for number, texts, cells, names in READERS[kind](raw, reading, file.name, self._note, all_cells):
                     yield base + number, joined_text(texts, reading.mark_fields, where, number), cells, names
                 if number is None and not all_cells:
@@ -238,8 +301,7 @@ class Files(Source):
 
     def place(self, origin: int) -> str:
         i, number = divmod(origin, 1 << FILE_SHIFT)
-        unit = "row" if self.formats[i] == "parquet" else "line"
-        return f"{self.files[i].name}, {unit} {number:,}" if number else self.files[i].name
+        return f"{self.files[i].name}, {_unit(self.formats[i])} {number:,}" if number else self.files[i].name
 
     def fraction_read(self) -> float:
         i, raw = self._current
@@ -271,6 +333,8 @@ def open_files(given: Sequence[StrPath], reading: Reading) -> Files:
     "The source for some paths, globs or URLs."
     files = [file for name in given for file in text_files(name, reading.wants_table)]
     name = without_credentials(os.fspath(given[0])) + (f" and {counted(len(given) - 1, 'other')}" if given[1:] else "")
+    if reading.wants_table:
+        check_formats(files)
     is_table = reading.wants_table and not any(ending(file.name) in TABLES for file in files)
     source = Files(name, reading, files, "table" if is_table else "text")
     if not source.has_text_files:

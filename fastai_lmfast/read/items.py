@@ -27,6 +27,8 @@ from fastai_lmfast.read.columns import (
     joined_text,
     one_text_a_record,
     record_rows,
+    with_dotted,
+    with_dotted_columns,
 )
 from fastai_lmfast.read.files import Row, open_files
 from fastai_lmfast.read.json_values import plain
@@ -78,7 +80,8 @@ class Items(Source):
     def __init__(self, items: Any, reading: Reading) -> None:
         super().__init__("the DataFrame" if is_frame(items) else "the source", reading)
         reading.check_has_no_cut("here")
-        self._items, self._at, self.is_frame = items, 0, is_frame(items)
+        self._items = with_dotted_columns(items, reading.columns) if is_frame(items) else items
+        self._at, self.is_frame = 0, is_frame(items)
         self._total = len(items) if isinstance(items, Sized) else 0
         self.one_pass = not can_be_read_again(items)
         self._unit = "row" if is_frame(items) else "item"
@@ -92,7 +95,7 @@ class Items(Source):
         items, wanted = self._items, self.reading.columns
         if is_frame(items):
             return enumerate(zip(*(items.iloc[:, i] for i in choose_columns(list(items.columns), wanted, self.name))))
-        return record_rows(enumerate(map(_checked_item, items)), wanted, self.name)
+        return record_rows(enumerate(with_dotted(_checked_item(item), wanted) for item in items), wanted, self.name)
 
     def records(self) -> Records:
         if self._spool:
@@ -108,7 +111,8 @@ class Items(Source):
         "Each row of a DataFrame with all its cells, also if its text is blank."
         names = list(map(str, self._items.columns))
         text_names = [names[i] for i in choose_columns(names, self.reading.columns, self.name)]
-        records = (dict(zip(names, map(plain, cells))) for cells in self._items.itertuples(index=False, name=None))
+        records = (dict(zip(names, cells)) for cells in self._items.itertuples(index=False, name=None))
+        records = (record | {name: plain(record[name]) for name in text_names} for record in records)
         for number, cells in one_text_a_record(enumerate(records), list(text_names)):
             text = joined_text(
                 [cells[name] for name in text_names], self.reading.mark_fields, f"{self.name}, row", number
@@ -161,6 +165,8 @@ def open_source(source: Any, reading: Reading) -> Source:
         return open_files([source], reading)
     if isinstance(source, Locations):
         return open_files(source, reading)
+    if hasattr(source, "to_pandas") and not hasattr(source, "features"):  # a `Dataset` is read a record at a time
+        source = source.to_pandas()
     if isinstance(source, bytes | Mapping) or not isinstance(source, Iterable):
         raise TypeError(f"source must be a path, a list of Paths, a DataFrame or texts, not {repr(source)[:60]}")
     if is_frame(source):

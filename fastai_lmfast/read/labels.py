@@ -12,27 +12,42 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from fastai_lmfast.common.arguments import option
+from fastai_lmfast.common.report import counted, notice, warn
 from fastai_lmfast.errors import YES_OR_NO, SourceError
-from fastai_lmfast.read.columns import choose_columns, wanted_columns
+from fastai_lmfast.read.columns import choose_columns, wanted_columns, with_dotted
 from fastai_lmfast.read.files import Row
-from fastai_lmfast.read.json_values import plain
 
 # %% ../../nbs/read/labels.ipynb #04080fbe
 _STRING = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
+def is_missing(cell: Any) -> bool:
+    "Whether a cell is pandas' missing value, or a list of nothing else."
+    if pd.api.types.is_list_like(cell) and not isinstance(cell, dict):
+        return len(cell) > 0 and all(map(is_missing, cell))
+    return bool(pd.api.types.is_scalar(cell) and pd.isna(cell))
+
+
+def label_text(label: Any) -> str:
+    "A label as a file would have it. A missing value turns a column's 1 into 1.0, so those two are one."
+    return re.sub(r"^(-?\d+)\.0$", r"\1", str(label))
+
+
 def _parsed(cell: Any) -> Any:
     "A cell as a list or a dict, if it is or spells one. pandas writes an array without commas, and wraps a long one."
     if not isinstance(cell, str):
-        if pd.api.types.is_list_like(cell):
-            return cell if isinstance(cell, dict) else plain(list(cell))
-        return None if pd.isna(cell) else cell
+        if is_missing(cell):
+            return None
+        if pd.api.types.is_list_like(cell) and not isinstance(cell, dict):
+            return [part if isinstance(part, str) else _parsed(part) for part in cell]
+        return cell.item() if isinstance(cell, np.generic) else cell
     if not cell.lstrip().startswith(("[", "{")):
         return cell
     text = re.sub(rf"np\.\w+\(({_STRING}|[^()]*)\)", r"\1", cell.strip())  # numpy 2 spells its scalars out
@@ -59,32 +74,56 @@ def _chosen_by_score(scores: dict[Any, Any]) -> list[str]:
     return [max(numbers, key=numbers.__getitem__)] if not chosen and abs(sum(numbers.values()) - 1) < 0.02 else chosen
 
 
-def _labels_in(cell: Any, delimiter: str | None) -> list[str]:
+def _labels_in(cell: Any, delimiter: str | None, as_text: bool) -> list[Any]:
     if isinstance(cell, dict):
         return _chosen_by_score(cell)
     if isinstance(cell, list):
-        return [label for part in cell for label in _labels_in(part, None)]
-    text = "" if cell is None or cell != cell else str(cell)
-    labels = filter(None, map(str.strip, text.split(delimiter) if delimiter else [text]))
-    return [re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in labels]  # a missing value turns a column's 1 into 1.0
+        return [label for part in cell for label in _labels_in(part, None, as_text)]
+    if cell is None or not str(cell).strip():
+        return []
+    if not (as_text or delimiter):
+        return [cell]
+    return [
+        label_text(part.strip()) for part in (str(cell).split(delimiter) if delimiter else [str(cell)]) if part.strip()
+    ]
 
 
-def in_one_spelling(rows: Sequence[list[str]], known: Sequence[str] = ()) -> list[list[str]]:
-    "Each label as it is `known`, or else as it is most often spelt."
+def _in_one_spelling(rows: Sequence[list[str]], known: Sequence[Any]) -> list[list[str]]:
+    "Each label of a file as it is `known`, or else as it is most often spelt."
 
     def key(label: str) -> str:
         return " ".join(label.casefold().replace("_", " ").split()) or label
 
-    commonest = {key(label): label for label in known}
-    commonest |= {key(read): label for label in known for read in _labels_in(label, None)}  # its 1.0 is a file's 1
+    known_texts = list(map(label_text, known))
+    commonest = {key(label): label for label in known_texts}
     spellings = {label: commonest.setdefault(key(label), label) for label, _ in Counter(chain(*rows)).most_common()}
-    spellings |= {label: label for label in known}  # a model may tell two spellings apart
-    return [sorted({spellings[label] for label in row}) for row in rows]
+    spellings |= {label: label for label in known_texts}  # a model may tell two spellings apart
+    if merged := [f"{label!r} as {spelt!r}" for label, spelt in spellings.items() if label != spelt]:
+        notice(f"Read the label{'s' * (len(merged) > 1)} {', '.join(merged)}.")
+    return [[spellings[label] for label in row] for row in rows]
 
 
-def check_are_classes(labels: list[str], column: object) -> None:
+def _typed(rows: list[list[str]]) -> list[list[Any]]:
+    "A file's labels as numbers or booleans, if that changes none of them."
+    distinct = set(chain(*rows))
+    for kind in int, float, {"True": True, "False": False}.__getitem__:
+        with suppress(ValueError, KeyError):
+            if all(label == label_text(kind(label)) and label not in ("nan", "inf") for label in distinct):
+                return [list(map(kind, row)) for row in rows]
+    return rows
+
+
+def named_labels(rows: list[list[Any]], known: Sequence[Any], is_file: bool) -> list[list[Any]]:
+    "The final labels of each row. One that has the text of a `known` label is that label, in its type."
+    rows = _typed(_in_one_spelling(rows, known)) if is_file else rows
+    by_text = {label_text(label): label for label in known}
+    final = {label: label if label in known else by_text.get(label_text(label), label) for label in set(chain(*rows))}
+    return [in_order(map(final.get, row)) if row[1:] else [final[label] for label in row] for row in rows]
+
+
+def check_are_classes(labels: list[Any], column: object) -> None:
     "Raise if the `labels` of a column are measurements, which would give nearly every text a class of its own."
-    classes = set(labels)
+    classes = set(map(label_text, set(labels)))
     if not all(re.fullmatch(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?", label) for label in classes):
         return
     are_integers = all(label.lstrip("-+").isdigit() for label in classes)
@@ -97,15 +136,19 @@ def check_are_classes(labels: list[str], column: object) -> None:
         )
 
 
-def in_order(labels: Iterable[str]) -> list[str]:
-    "The distinct `labels`, sorted as numbers if they all are."
-    distinct = sorted(set(labels))
-    return sorted(distinct, key=float) if all(re.fullmatch(r"-?\d+(\.\d+)?", label) for label in distinct) else distinct
+def in_order(labels: Iterable[Any]) -> list[Any]:
+    "The distinct `labels`, sorted as numbers if they all are, and otherwise as text."
+    distinct = sorted(set(labels), key=str)
+    are_numbers = all(re.fullmatch(r"-?\d+(\.\d+)?", str(label)) for label in distinct)
+    return sorted(distinct, key=float) if are_numbers else distinct
 
 # %% ../../nbs/read/labels.ipynb #391054d9
-def _flags(table: list[list[list[str]]], names: Sequence[str], place: Callable[[int], str]) -> list[list[str]] | None:
+def _flags(table: list[list[list[Any]]], names: Sequence[Any], place: Callable[[int], str]) -> list[list[Any]] | None:
     "For each row, the `names` of the columns that say yes; `None` if they aren't columns of yes and no."
-    meanings, words = YES_OR_NO | {"": False, "na": False}, [["".join(cell).lower() for cell in row] for row in table]
+    meanings, words = (
+        YES_OR_NO | {"": False, "na": False},
+        [["".join(map(str, cell)).strip().lower() for cell in row] for row in table],
+    )
     others = Counter(word for row in words for word in row if word not in meanings)
     if len(others) > 1 or (others and not any(meanings.get(word) for row in words for word in row)):
         return None
@@ -119,20 +162,24 @@ def _flags(table: list[list[list[str]]], names: Sequence[str], place: Callable[[
     return [[name for name, word in zip(names, row) if meanings[word]] for row in words]
 
 
-def _needs_column_names(table: list[list[list[str]]], names: Sequence[str], known: Sequence[str]) -> bool:
+def _needs_column_names(table: list[list[list[Any]]], names: Sequence[Any], known: Sequence[Any]) -> bool:
     "Whether a label means something else in each of the columns `names`."
     if known:
-        return any(label.casefold().startswith(f"{name}=".casefold()) for label in known for name in names)
-    if len({re.sub(r"[\W\d_]+$", "", name).casefold() for name in names}) == 1:  # `tag1`, `tag2`
+        return any(str(label).casefold().startswith(f"{name}=".casefold()) for label in known for name in names)
+    if len({re.sub(r"[\W\d_]+$", "", str(name)).casefold() for name in names}) == 1:  # `tag1`, `tag2`
         return False
-    columns = [{label.casefold() for cell in column for label in cell} for column in zip(*table)]
+    columns = [{str(label).casefold() for cell in column for label in cell} for column in zip(*table)]
     return sum(map(len, columns)) > len(set(chain(*columns)))
 
 
-def _is_one_hot(rows: list[list[str]], known: Sequence[str], recorded: bool | None) -> bool:
+def _is_one_hot(rows: list[list[Any]], known: Sequence[Any], recorded: bool | None) -> bool:
     "Whether lists of 0 and 1 mark positions. `[0, 1]` could also be the labels 0 and 1."
     lengths = {len(row) for row in rows if row}
-    if len(lengths) != 1 or lengths == {1} or not set(chain(*rows)) <= {"0", "1", "False", "True"}:
+    if (
+        len(lengths) != 1
+        or lengths == {1}
+        or not set(map(label_text, set(chain(*rows)))) <= {"0", "1", "False", "True"}
+    ):
         return False
     if recorded is not None:
         return recorded
@@ -142,9 +189,10 @@ def _is_one_hot(rows: list[list[str]], known: Sequence[str], recorded: bool | No
 class Labels(NamedTuple):
     "The labels of some texts."
 
-    of_texts: list[list[str]]
+    of_texts: list[list[Any]]
+    has_label: list[bool]  # false for a text that nobody has labelled yet, which differs from one that has none
     is_multi: bool  # whether a text may have any number
-    columns: list[str]
+    columns: list[Any]
     are_columns: bool = False  # whether each label is the name of one
     one_hot: bool | None = None  # whether the cells' lists marked positions; `None` if there were no lists
 
@@ -157,47 +205,83 @@ class Labels(NamedTuple):
         where: str,
         place: Callable[[int], str],
         metadata: Any = None,
+        is_file: bool = True,
     ) -> "Labels":
         "The labels in the columns `label_col` of `rows`, read as they were for any classifier with that `metadata`."
-        columns = list(dict.fromkeys(chain.from_iterable(row.cells for row in rows)))
-        positions = choose_columns(columns, wanted_columns(label_col, "label_col"), where, "label_col")
-        names = [columns[i] for i in positions]
+        wanted = wanted_columns(label_col, "label_col")
+        records = [with_dotted(row.cells, wanted) for row in rows]
+        columns = list(dict.fromkeys(chain.from_iterable(records)))
+        names = [columns[i] for i in choose_columns(columns, wanted, where, "label_col")]
         if set(names) & set(rows[0].text_names):
             raise ValueError(f"{option('label_col')} and {option('text_col')} name the same column, {names[0]!r}.")
-        cells = [[row.cells.get(name) for name in names] for row in rows]
-        return cls.of_cells(cells, names, label_delim, place, metadata)
+        cells = [[record.get(name) for name in names] for record in records]
+        return cls.of_cells(cells, names, label_delim, place, metadata, is_file)
+
+    @classmethod
+    def of_frame(cls, df: pd.DataFrame, label_col: Any, label_delim: str | None) -> "Labels":
+        "The labels in the columns `label_col` of a DataFrame."
+        positions = choose_columns(
+            list(df.columns), wanted_columns(label_col, "label_col"), "the DataFrame", "label_col"
+        )
+        cells = list(df.iloc[:, positions].itertuples(index=False, name=None))
+        return cls.of_cells(cells, list(df.columns[positions]), label_delim, lambda i: f"Row {df.index[i]}")
 
     @classmethod
     def of_cells(
-        cls, cells: list[list[Any]], names: list[str], delimiter: str | None, place: Callable[[int], str], metadata: Any
+        cls,
+        cells: Sequence[Sequence[Any]],  # A row for each text, and a column for each of `names`
+        names: list[Any],
+        delimiter: str | None,
+        place: Callable[[int], str],
+        metadata: Any = None,
+        is_file: bool = False,
     ) -> "Labels":
-        "The labels in `cells`, which has a row for each text and a column for each of `names`."
-        known, recorded = list(map(str, (metadata or {}).get("labels", []))), (metadata or {}).get("one_hot")
+        "The one reader of labels."
+        known, recorded = list((metadata or {}).get("labels", [])), (metadata or {}).get("one_hot")
         cells = [list(map(_parsed, row)) for row in cells]
-        table = [[_labels_in(cell, delimiter) for cell in row] for row in cells]
+        table = [[_labels_in(cell, delimiter, is_file) for cell in row] for row in cells]
+        # A file has no other way than a blank to say that a cell is missing.
+        says_none = (list, dict) if is_file or delimiter is None else (list, dict, str)
+        has_label = [any(row) or any(isinstance(cell, says_none) for cell in raw) for row, raw in zip(table, cells)]
         if len(names) > 1:
-            if (flags := _flags(table, names, place)) is not None and not (
-                known and _needs_column_names(table, names, known)
-            ):
-                return cls(in_one_spelling(flags, known), True, names, are_columns=True)
-            if _needs_column_names(table, names, known):
+            flags, needs_names = _flags(table, names, place), _needs_column_names(table, names, known)
+            if flags is not None and not (known and needs_names):
+                return cls(named_labels(flags, known, False), has_label, True, names, are_columns=True)
+            if needs_names:
                 table = [[[f"{name}={label}" for label in cell] for name, cell in zip(names, row)] for row in table]
         labels, one_hot = [list(chain(*row)) for row in table], None
-        has_lists = any(isinstance(cell, list) for cell in chain(*cells))
-        if has_lists and (one_hot := _is_one_hot(labels, known, recorded)):
-            labels = [[str(i) for i, flag in enumerate(row) if flag in ("1", "True")] for row in labels]
-        has_several_scores = any(isinstance(row[0], dict) and len(chosen) != 1 for row, chosen in zip(cells, labels))
-        is_multi = has_lists or has_several_scores or len(names) > 1 or delimiter is not None
-        return cls(in_one_spelling(labels, known), is_multi, names, one_hot=one_hot)
+        if any(isinstance(cell, list) for cell in chain(*cells)) and (one_hot := _is_one_hot(labels, known, recorded)):
+            labels = [[i for i, flag in enumerate(row) if label_text(flag) in ("1", "True")] for row in labels]
+        elif not all(has_label) and all(isinstance(label, float) and label.is_integer() for label in chain(*labels)):
+            labels = [list(map(int, row)) for row in labels]  # pandas makes floats of integers beside a missing value
+        labels = named_labels(labels, known, is_file and not one_hot)
+        if is_file and delimiter is not None and not known:  # as fastai splits a cell into strings
+            labels = [list(map(label_text, row)) for row in labels]
+        is_multi = len(names) > 1 or delimiter is not None or any(len(row) != 1 for row in compress(labels, has_label))
+        return cls(labels, has_label, is_multi, names, one_hot=one_hot)
 
-    def typed(self) -> list[list[Any]]:
-        "`of_texts` as numbers or booleans, as pandas would give them to fastai, if that changes no label."
-        distinct, kinds = set(chain(*self.of_texts)), (int, float, {"True": True, "False": False}.__getitem__)
-        for kind in kinds:
-            with suppress(ValueError, KeyError):
-                if all(
-                    label in (str(kind(label)), str(kind(label)).removesuffix(".0")) and label != "nan"
-                    for label in distinct
-                ):
-                    return [list(map(kind, row)) for row in self.of_texts]
-        return self.of_texts
+    def put_into(self, df: pd.DataFrame, delimiter: str | None = None) -> tuple[pd.DataFrame, list[Any]]:
+        "The labelled rows of `df`, with these labels as either fastai reads them, and the columns that hold them."
+        df, names = df.copy(), self.columns if self.are_columns else self.columns[:1]
+        for name in names:
+            if self.are_columns:
+                cells: list[Any] = [int(name in labels) for labels in self.of_texts]
+            elif delimiter is not None:
+                cells = [delimiter.join(map(str, labels)) for labels in self.of_texts]
+            else:
+                cells = [labels if self.is_multi else next(iter(labels), None) for labels in self.of_texts]
+            df[name] = pd.Series(cells, df.index, None if self.are_columns else object)
+        return without_unlabelled(df, self.has_label), names
+
+
+def without_unlabelled(df: pd.DataFrame, has_label: Sequence[bool]) -> pd.DataFrame:
+    "`df` without the rows that aren't labelled yet, which are counted in a warning."
+    warn_of_unlabelled(has_label)
+    return df if all(has_label) else df[np.array(has_label)]
+
+
+def warn_of_unlabelled(has_label: Sequence[bool]) -> None:
+    if not any(has_label) and len(has_label):
+        raise ValueError(f"No text has a label. Check {option('label_col')}.")
+    if n_missing := len(has_label) - sum(has_label):
+        warn(f"Left out {counted(n_missing, 'text')} without a label. An empty list, [], says that no label applies.")

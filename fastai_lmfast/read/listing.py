@@ -12,7 +12,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from importlib import import_module
@@ -24,10 +24,13 @@ from fastai_lmfast.common.arguments import for_python, option
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import LMFastError, SourceError, import_extra, without_credentials
-from fastai_lmfast.read.decoding import PACKED_ENDINGS
+from fastai_lmfast.read.decoding import PACKED_ENDINGS, check_growth, other_format
 
 # %% ../../nbs/read/listing.ipynb #dc7feb9f
 TABLES = {".csv": "csv", ".tsv": "tsv", ".json": "json", ".jsonl": "json", ".ndjson": "json", ".parquet": "parquet"}
+TABLES |= {".arrow": "arrow", ".xlsx": "workbook"}
+# These are text, which the reader of delimited tables would take for a table of one column.
+_OTHER_FORMATS = {".yml": "YAML", ".yaml": "YAML", ".toml": "TOML", ".xml": "XML", ".html": "HTML", ".sql": "SQL"}
 
 
 def ending(name: str) -> str:
@@ -59,16 +62,36 @@ def _walk(folder: str, above: frozenset[str] = frozenset()) -> list[str]:
 
 # %% ../../nbs/read/listing.ipynb #40040615
 def _without_bookkeeping(folder: str, names: list[str]) -> list[str]:
-    "`names` without the files of our own stores and checkpoints, and those that Spark and pyarrow keep beside Parquet."
+    "`names` without the files of our own stores and checkpoints, and those that other tools keep beside their tables."
     saved_folders = {os.path.dirname(name) for name in names if name.endswith(("/offsets.bin", "/weights.safetensors"))}
     if saved_folders:
         names = [name for name in names if os.path.dirname(name) not in saved_folders or ending(name) == ".txt"]
+    if any(os.path.basename(name) == "dataset_info.json" for name in names):
+        own_files = r"(dataset_info|dataset_dict|state)\.json|cache-\w+\.arrow"  # of `save_to_disk`
+        names = [name for name in names if not re.fullmatch(own_files, os.path.basename(name))]
     if any(name.endswith(".parquet") for name in names):
         names = [name for name in names if "/_" not in "/" + name[len(folder) :].lstrip("/")]
     return names
 
 
 _ABOUT_THE_DATA = re.compile(r"(licen[cs]e|read_?me|notice|copying|citation|authors|changelog)([-_.].*)?\.txt", re.I)
+
+
+def split_of(folder: str, name: str) -> str | None:
+    "`train`, `valid` or `test`, if the table `name` or its folder is called so, as in `train-00000.parquet`."
+    parts = re.split(r"[/\\]", name[len(folder) :].lower())
+    names = (re.fullmatch(r"(train|test|valid|validation|dev)([-_]\d[^.]*)?(\..*)?", part) for part in parts)
+    found = next((match[1] for match in names if match), None)
+    return "valid" if found in ("validation", "dev") else found
+
+
+def _without_test(folder: str, tables: list[str]) -> list[str]:
+    splits = [split_of(folder, name) for name in tables]
+    if not {"train", "test"} <= set(splits):
+        return tables
+    first = without_credentials(tables[splits.index("test")])
+    warn(f"Left out the test set, {first}, so that nothing is trained on it. To read it, name it.")
+    return [name for name, split in zip(tables, splits) if split != "test"]
 
 
 def _choose(folder: str, names: list[str], prefer_tables: bool | None) -> list[str]:
@@ -93,7 +116,8 @@ def _choose(folder: str, names: list[str], prefer_tables: bool | None) -> list[s
             remedy += f"; {option('text_col')} reads the tables"
         first = os.path.basename(without_credentials(left[0]))
         warn(f"Left out {counted(len(left), 'file')} of {folder}, first {first}. {remedy}.")
-    return [name for name, end in zip(names, endings) if end in wanted]
+    chosen = [name for name, end in zip(names, endings) if end in wanted]
+    return _without_test(folder, chosen) if wanted is TABLES else chosen
 
 
 def files_in(folder: StrPath) -> list[str]:
@@ -175,18 +199,38 @@ def _matches(name: str, list_folder: Callable[[str, list[str]], list[str]]) -> l
     return [File(without_credentials(system.unstrip_protocol(p)), p, system) for p in paths]
 
 
+def _zipped(name: str, list_folder: Callable[[str, list[str]], list[str]]) -> list[File]:
+    "The files of a zip archive, which is read as a folder."
+    with reaching(name):
+        archive = import_module("fsspec").filesystem("zip", fo=name)
+        listing = archive.find("", detail=True)
+    check_growth(sum(entry["size"] for entry in listing.values()), os.path.getsize(name), name)
+    chosen = list_folder(name, [f"{name}/{path}" for path in _visible_files(listing, "", is_local=False)])
+    return [File(path, path[len(name) + 1 :], archive) for path in chosen]
+
+
+def check_formats(files: Sequence[File]) -> None:
+    "Raise for a file whose ending names a format that is no table of ours."
+    for file in files:
+        if kind := _OTHER_FORMATS.get(ending(file.name)):
+            raise other_format(file.name, kind)
+
+
 def list_files(given: StrPath, list_folder: Callable[[str, list[str]], list[str]]) -> list[File]:
     "The files that `given` names. Of a folder's files, `list_folder` chooses."
     name = os.path.expanduser(given)
     if os.path.isdir(name):
         return [File(path, path) for path in list_folder(name, _walk(name))]
+    if name.lower().endswith(".zip") and os.path.isfile(name):
+        return _zipped(name, list_folder)
     if os.path.lexists(name) or not (isinstance(given, str) and re.search(r"^[\w+:.-]+://|[*?\[]", name)):
         return [File(name, name)]
     with reaching(name):
         files = _matches(name, list_folder)
     if not files:
         shown = without_credentials(name)[:200]
-        raise SourceError(f"No file matches {shown}.{for_python(' A str is a path; pass texts in a list.')}")
+        hint = for_python(" If that is a text, give a DataFrame, or for a language model a list of str.")
+        raise SourceError(f"No file matches {shown}.{hint}")
     return files
 
 

@@ -26,7 +26,7 @@ class Reading:
     encoding: Annotated[str | None, "The files' encoding; by default it is recognised"] = None
     errors: Annotated[str, 'What to do about a wrong byte: "replace" or "ignore" reads on'] = "strict"
     separator: Annotated[str | None, "Cut text files at this marker"] = None
-    field: Annotated[str | None, "The list of records in a JSON object"] = None
+    field: Annotated[str | None, "The list of records in a JSON object, or a workbook's sheet"] = None
     mark_fields: Annotated[
         bool | None, "Put `xxfld` before each column; by default for fastai's tokenizer, if several"
     ] = None

@@ -47,6 +47,11 @@ def _is_key(name: str) -> bool:
     return len(key) == 16 and set(key) <= set("0123456789abcdef")
 
 
+def is_cached(store: Path) -> bool:
+    "Whether the folder `store` lies in a cache, which may be cleared, and which another machine lacks."
+    return store.parent.name == "stores" and _is_key(store.name)
+
+
 @dataclass(frozen=True)
 class StoreCache:
     "The cache in `root`."

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/store/chat_build.ipynb #53017550
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, cast
@@ -81,14 +80,3 @@ def build_conversations(source: Conversations, tok: Any) -> Built:
     source.warn()
     built.store.arrays.preprocessor = preprocessor
     return built
-
-# %% ../../nbs/store/chat_build.ipynb #791bdad5
-def split_with_copies(
-    store: TokenStore, split: Callable[[TokenStore], tuple[TokenStore, TokenStore]]
-) -> tuple[TokenStore, TokenStore]:
-    "`split` the distinct conversations of `store`, and put each copy with its original."
-    firsts = np.sort(np.unique(store.article_keys, return_index=True)[1])
-    if len(firsts) == len(store):
-        return split(store)
-    is_valid = np.isin(store.article_keys, split(store.select(firsts))[1].article_keys)
-    return store.select(~is_valid), store.select(is_valid)

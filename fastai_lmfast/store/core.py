@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property, partial
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any, overload
 
@@ -18,16 +19,16 @@ import numpy as np
 import xxhash
 from typing_extensions import Self
 
-from fastai_lmfast.common.arguments import for_python, option
 from fastai_lmfast.common.arrays import Array, digest_of, frozen
 from fastai_lmfast.common.files import StrPath, as_path
-from fastai_lmfast.common.report import as_html, as_text, counted, warn
+from fastai_lmfast.common.report import as_html, as_text, counted
 from fastai_lmfast.errors import StoreError, check_fraction, check_switch
-from fastai_lmfast.settings import get_settings, resolve_seed, users_seed
-from fastai_lmfast.store.cache import StoreCache, load_array, save_array
+from fastai_lmfast.settings import for_a_worker, get_settings, resolve_seed
+from fastai_lmfast.store.cache import StoreCache, is_cached, load_array, save_array
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.store.joining import joined, times_in_mixture
-from fastai_lmfast.store.ranking import exact, is_held_out, window
+from fastai_lmfast.store.ranking import exact, window
+from fastai_lmfast.store.splitting import check_has_valid, random_order, random_split
 from fastai_lmfast.store.token_files import imported
 from fastai_lmfast.store.writer import add_ids, new_store
 from fastai_lmfast.text.preprocessor import Preprocessor, preprocessor_for
@@ -54,34 +55,6 @@ def positions_of(indices: Iterable[int], n: int) -> Array:
     positions: Array = given.astype(np.int64)
     positions[positions < 0] += n
     return positions
-
-
-def random_order(n: int, seed: int) -> Array:
-    "The permutation of fastai's `RandomSplitter`, without seeding torch's global generator as it does."
-    import torch
-
-    return torch.randperm(n, generator=torch.Generator().manual_seed(seed), device="cpu").numpy()
-
-
-def follows_set_seed(seed: int | None) -> bool:
-    "Whether a split that fastai has too is to come from torch's own generator, as fastai's does."
-    return seed is None and users_seed() is not None
-
-
-def split_order(n: int, seed: int | None) -> Array:
-    "The permutation that decides a random split of `n` items."
-    import torch
-
-    return torch.randperm(n, device="cpu").numpy() if follows_set_seed(seed) else random_order(n, resolve_seed(seed))
-
-
-def warn_of_repeats(store: "TokenStore") -> None:
-    keys = np.sort(store.article_keys)
-    if n_repeats := int((keys[1:] == keys[:-1]).sum()):
-        warn(
-            f"The store has {counted(n_repeats, 'repeated article')}, and a random split may separate the copies. "
-            f"{option('stable_split', True)} keeps them together{for_python(', as does split(stable=True)')}."
-        )
 
 # %% ../../nbs/store/core.ipynb #17c588fb
 def _unknown_fraction(arrays: Arrays, indices: Array, n_tokens: int) -> str:
@@ -268,14 +241,21 @@ class TokenStore:
         step = "select", (indices if isinstance(indices, range) else positions,)
         return self._view(positions, step, xxhash.xxh3_64_hexdigest(positions.data))
 
-    def random_split(self, cut: int, seed: int, valid: bool, order: Array | None = None) -> Self:
-        order = random_order(len(self), seed) if order is None else order
-        step = "_side", (cut, seed, valid)
+    def drawn_side(self, cut: int, seed: int, valid: bool) -> Self:
+        # One side of a draw, wherever its copies are. Stored pickles make their views so.
+        order, step = random_order(len(self), seed), ("_side", (cut, seed, valid))
         return self._view(order[:cut] if valid else order[cut:], step, step)
 
-    def stable_split(self, fraction: float, seed: int, valid: bool) -> Self:
-        step = "stable side", (fraction, seed, valid)
-        return self._view(np.flatnonzero(is_held_out(self.article_keys, seed, fraction) == valid), step, step)
+    def sides(self, fraction: float, seed: int, stable: bool) -> tuple[Self, Self]:
+        split = random_split(self.article_keys, fraction, seed, stable)
+
+        views = []
+        for valid, rows in (False, split.train), (True, split.valid):
+            step = "stable side" if stable else "side", (fraction, seed, valid)
+            # Where no copy has moved, it has the identity of the draw, by which stored runs know their data.
+            name = step if stable or split.n_moved else ("_side", (len(split.valid), seed, valid))
+            views.append(self._view(rows, step, name))
+        return views[0], views[1]
 
     def stretch(self, start: Fraction, fraction: Fraction, seed: int, cache_dir: Path) -> Self:
         # A window of the ranking. It is cached under the store's identity, so it can't outlive its data.
@@ -304,14 +284,10 @@ class TokenStore:
         seed: int | None = None,  # By default that of `set_seed`, or the settings'
         stable: bool | None = None,  # Decide each article's split by its content; by default if the store was joined
     ) -> tuple[Self, Self]:
-        "Training and validation views: those that fastai's `RandomSplitter` would choose, or stable ones."
-        valid_fraction, seed = check_fraction("valid_pct", valid_pct, zero=True), resolve_seed(seed)
-        if self.splits_stably(stable):
-            return self.stable_split(valid_fraction, seed, False), self.stable_split(valid_fraction, seed, True)
-        cut, order = int(valid_fraction * len(self)), random_order(len(self), seed)
-        if 0 < cut < len(self):
-            warn_of_repeats(self)
-        return self.random_split(cut, seed, False, order), self.random_split(cut, seed, True, order)
+        "Training and validation views. They are `RandomSplitter`'s, except that copies of an article stay together."
+        return self.sides(
+            check_fraction("valid_pct", valid_pct, zero=True), resolve_seed(seed), self.splits_stably(stable)
+        )
 
     def fraction(self, fraction: float, seed: int | None = None) -> Self:
         "A view with `fraction` of the tokens, in whole articles. With one seed, smaller fractions lie inside larger."
@@ -342,14 +318,19 @@ class TokenStore:
     def _repr_html_(self) -> str:
         return as_html(self.summary())
 
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # it never changes
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (type(self), self.path or self.arrays, self.arrays.identity, self.steps)
+        is_carried = self.path and is_cached(self.path) and not for_a_worker.get()
+        return _reduced(self, self.arrays.carried if is_carried else None)
 
 # %% ../../nbs/store/core.ipynb #89fefd4a
 _STEPS: dict[str, Callable[..., Any]] = {
     "select": TokenStore.select,
-    "_side": TokenStore.random_split,
-    "stable side": TokenStore.stable_split,
+    "_side": TokenStore.drawn_side,
+    "side": lambda store, fraction, seed, valid: store.sides(fraction, seed, False)[valid],
+    "stable side": lambda store, fraction, seed, valid: store.sides(fraction, seed, True)[valid],
     "_window": TokenStore.stretch,
     "_with_ids": TokenStore.with_n_ids,
 }
@@ -369,6 +350,13 @@ def _reopen(kind: type[TokenStore], source: Path | Arrays, identity: str, steps:
         view = _STEPS[name](view, *arguments)
     return view
 
+
+def _reduced(store: TokenStore, carried: Any = None) -> tuple[Any, ...]:
+    return _reopen, (type(store), carried or store.path or store.arrays, store.arrays.identity, store.steps)
+
+
+ForkingPickler.register(TokenStore, _reduced)  # multiprocessing's workers, and so torch's, get the path
+
 # %% ../../nbs/store/core.ipynb #2f3ceaae
 def check_store(name: str, store: object) -> TokenStore:
     "`store`, if it is one."
@@ -378,14 +366,6 @@ def check_store(name: str, store: object) -> TokenStore:
             "Get one from build_store, TokenStore.from_ids or TokenStore.open."
         )
     return store
-
-
-def check_has_valid(valid_pct: float, n_valid: int, n_train: int) -> None:
-    if valid_pct and n_train and not n_valid:
-        raise ValueError(
-            f"{option('valid_pct', valid_pct)} of {counted(n_train, 'text')} leaves none for validation. Raise it, "
-            f"give more texts, or train without validation with {option('valid_pct', 0)}."
-        )
 
 
 def train_and_valid(

@@ -6,20 +6,25 @@
 __all__ = []
 
 # %% ../../nbs/store/format.ipynb #ef484368
+import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from fastai_lmfast.common.arrays import Array, digest_of
 from fastai_lmfast.common.blobs import FileBlob
+from fastai_lmfast.common.files import drafted
 from fastai_lmfast.common.manifest import MANIFEST, Format
 from fastai_lmfast.errors import StoreError
+from fastai_lmfast.settings import get_settings
+from fastai_lmfast.store.cache import StoreCache
 from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor
 from fastai_lmfast.text.spec import HF_SETTINGS
 
@@ -51,6 +56,32 @@ def is_store(name: str) -> bool:
     return os.path.exists(os.path.join(name, TOKENS))
 
 # %% ../../nbs/store/format.ipynb #c945a247
+def _unpacked(key: str, identity: str, files: Mapping[str, bytes]) -> Path:
+    "The folder in this cache of a store that a pickle has carried. It is written unless it is there."
+    stores = StoreCache(get_settings().cache_dir).stores
+    for name in key, identity:
+        with suppress(StoreError):
+            if identity_in(STORE.open(stores / name)[0]) == identity:
+                return stores / name
+    with drafted(stores, StoreError) as draft:
+        for name, data in files.items():
+            (draft.folder / name).write_bytes(data)
+        draft.publish(stores / identity)
+    return stores / identity
+
+
+class Carried(NamedTuple):
+    "A cached store that is pickled as its files, and unpickled as a path."
+
+    path: Path
+    identity: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        manifest, blobs = STORE.open(self.path)
+        files = {name: blob.read() for name, blob in blobs.items()} | {MANIFEST: json.dumps(manifest).encode()}
+        return _unpacked, (self.path.name, self.identity, files)
+
+
 @dataclass(eq=False)
 class Arrays:
     "What a store and all its views share."
@@ -107,6 +138,11 @@ class Arrays:
         "The articles' keys, checked when first used."
         self._check(KEYS, self.unchecked_keys)
         return self.unchecked_keys
+
+    @cached_property
+    def carried(self) -> Carried | None:
+        "One object for all the views, so that a pickle has the tokens once."
+        return Carried(self.path, self.identity) if self.path else None
 
     def verify(self) -> None:
         "Check every byte of the arrays."

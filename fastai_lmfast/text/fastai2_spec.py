@@ -48,6 +48,9 @@ class Fastai2Spec(TokenizerSpec):
     def _splitter(self, is_small: bool) -> Splitter:
         raise NotImplementedError
 
+    def live_tok(self) -> Any:
+        return self.tok or self._splitter(is_small=True)
+
     def engine(self, is_small: bool = True) -> Engine:
         check_fastai(2)
         rules, core = self.live_rules(), import_module(HOMES[2])
@@ -102,6 +105,9 @@ class SpacySpec(Fastai2Spec):
 
     def _splitter(self, is_small: bool) -> Splitter:
         return spacy_splitter(self._spacy(), is_small)
+
+    def live_tok(self) -> Any:
+        return import_module(HOMES[2]).SpacyTokenizer(self.spec["lang"], self.spec["special_toks"])
 
     @property
     def _has_default_rules(self) -> bool:

@@ -131,6 +131,10 @@ class TokenizerSpec:
         names = DEFAULT_RULES if rules is None else rule_names(rules, self.spec["fastai"] or 2)
         return replace(self, spec={**self.spec, "rules": names}, rules=rules if has_own(names) else None)
 
+    def live_tok(self) -> Any:
+        "The tokenizer, which splits texts after the rules."
+        return self.tok
+
     def live_rules(self) -> list[Rule]:
         "The rules, as functions."
         return rules_named(self.spec["rules"], self.spec["fastai"] or 2) if self.rules is None else list(self.rules)

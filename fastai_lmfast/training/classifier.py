@@ -12,20 +12,22 @@ require_fastai(2)
 
 # %% ../../nbs/training/classifier.ipynb #4b55119f
 import os
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fastai_lmfast.checkpoint.run import LM
 from fastai_lmfast.classifying.classifier import Classifier
-from fastai_lmfast.common.arguments import delegates, option
-from fastai_lmfast.common.files import as_path
+from fastai_lmfast.common.arguments import described_by, option
+from fastai_lmfast.common.files import StrPath, as_path
+from fastai_lmfast.read.columns import Column, TextCol
+from fastai_lmfast.read.frames import as_frame
 from fastai_lmfast.read.reading import reading_of
-from fastai_lmfast.store.options import build_options
+from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ, build_options
+from fastai_lmfast.text.rules import Rule
 from fastai_lmfast.training.encoder import EncoderTraining
 from fastai_lmfast.training.fitting import training_call
-from fastai_lmfast.training.options import FOR_CHATS, FOR_TOKENISING, FOR_ULMFIT, TrainOptions
+from fastai_lmfast.training.options import TrainOptions
 from fastai_lmfast.training.start import Start
-from fastai_lmfast.training.ulmfit import continue_lstm_classifier, train_ulmfit
+from fastai_lmfast.training.ulmfit import train_on_lstm_classifier, train_ulmfit
 
 # %% ../../nbs/training/classifier.ipynb #f81cdbb5
 def _check_options(start: Start, options: TrainOptions) -> None:
@@ -35,30 +37,15 @@ def _check_options(start: Start, options: TrainOptions) -> None:
             f"{option('model', start.name or ...)} is a trained causal transformer. For a classifier give a pretrained "
             f"encoder, wt103, an AWD-LSTM or scratch; or leave {option('model')} out."
         )
-    start.refuse(options, ["lora", *FOR_CHATS], "It is for a language model, so it can't go with labels.")
-    start.check_sizes(options)
-    if start.kind == "encoder":
-        remedy = f"It is for an AWD-LSTM, so leave it out, or pass {option('model', 'scratch')}."
-        start.refuse(options, [*FOR_ULMFIT, *FOR_TOKENISING, "negatives"], remedy)
-        if options.epochs == 0:
-            unused = ["lr", "bs", *(["fraction"] if options.fractions[1:] else [])]
-            options.refuse(unused, f"is for fine-tuning the {option('model')}, which {option('epochs', 0)} leaves out.")
-    if start.kind == "lstm classifier":
-        lm = f"{start.name}/{LM}" if start.name and Path(start.name, LM).expanduser().is_dir() else None
-        remedy = f"The classifier has {option('classifier_epochs')} and {option('classifier_lr')}"
-        remedy += f"; or start from its language model, as {option('model', lm)}." if lm else "."
-        start.refuse(
-            options, ["unlabelled", "epochs", "lr", "fraction", "seq_len", "negatives", *FOR_TOKENISING], remedy
-        )
-    if start.kind in ("encoder", "lstm classifier") and options.valid is not None:
-        options.refuse(
-            ["valid_pct", "stable_split"], f"splits the texts, which {option('valid')} has done. Leave one of them out."
-        )
+    start.check(options)
+    if start.kind == "encoder" and options.epochs == 0:
+        unused = ["lr", "bs", *(["fraction"] if options.fractions[1:] else [])]
+        options.refuse(unused, f"is for fine-tuning the {option('model')}, which {option('epochs', 0)} leaves out.")
 
 
 def _check_keeps(start: Start, options: TrainOptions) -> None:
     "Raise if the run would take the place of the classifier that it starts from."
-    if start.labels and start.name and options.out is not None:
+    if start.classifier and start.name and options.out is not None:
         model = as_path(start.name)
         if as_path(options.out, "out") in (model, model.parent if model.name.isdigit() else None):
             raise ValueError(
@@ -67,21 +54,67 @@ def _check_keeps(start: Start, options: TrainOptions) -> None:
             )
 
 # %% ../../nbs/training/classifier.ipynb #0dea8ffa
-@delegates(
-    TrainOptions, reading_of, build_options, but=["build_arguments", "lora", *FOR_CHATS], also=["lora", *FOR_CHATS]
-)
+@described_by(TrainOptions, reading_of, build_options)
 def train_classifier(
-    source: Any,  # A DataFrame; or a path, a glob or a URL of labelled texts, or a list of them
-    **kwargs: Any,
+    source: Any,  # A table in memory; or a path, a glob or a URL of labelled texts, or a list of them
+    *,
+    model: Any = None,
+    out: StrPath | None = None,
+    label_col: TextCol = None,
+    label_delim: str | None = None,
+    labels_from_folders: bool = False,
+    class_weight: str | None = None,
+    valid: Any = None,
+    valid_col: Column | None = None,
+    valid_pct: float | None = None,
+    stable_split: bool | None = None,
+    epochs: int | None = None,
+    lr: float | None = None,
+    bs: int | None = None,
+    seq_len: int | None = None,
+    fraction: float | Sequence[float] | None = None,
+    emb_sz: int | None = None,
+    n_hid: int | None = None,
+    n_layers: int | None = None,
+    negatives: int | None = None,
+    unlabelled: Any = None,
+    classifier_epochs: int | None = None,
+    classifier_lr: float | None = None,
+    seed: int | None = None,
+    resume: bool = True,
+    every: int = 500,
+    runs_dir: StrPath | None = None,
+    gpu: bool | None = None,
+    mixed_precision: bool | None = None,
+    fast_step: bool | None = None,
+    n_workers: int | None = None,
+    cache_dir: StrPath | None = None,
+    text_col: TextCol = None,
+    articles: str = "auto",
+    encoding: str | None = None,
+    errors: str = "strict",
+    separator: str | None = None,
+    field: str | None = None,
+    mark_fields: bool | None = None,
+    header: int | str | None = "infer",
+    delimiter: str | None = None,
+    quoting: int | None = None,
+    quotechar: str | None = None,
+    tok: Any = None,
+    rules: Sequence[Rule] | None = None,
+    lang: str = "en",
+    min_freq: int = MIN_FREQ,
+    max_vocab: int = MAX_VOCAB,
+    vocab: Iterable[str] | None = None,
+    sample: float = 1.0,
 ) -> Classifier:
     "Train a classifier on `source`. Its `validation` has its scores, and its `path` is where any run is kept."
-    options = TrainOptions.of(kwargs)
+    source, valid, unlabelled = map(as_frame, (source, valid, unlabelled))
+    source, options = TrainOptions.of(locals()).with_named_splits(source)
     with training_call(options, source, options.valid, options.unlabelled):
         start = Start.of(options, has_labels=True)
         _check_options(start, options)
         _check_keeps(start, options)
         if start.kind == "encoder":
             return EncoderTraining(source, start, options).run()
-        if start.kind == "lstm classifier":
-            return continue_lstm_classifier(source, start, options)
-        return train_ulmfit(source, start, options)
+        return (train_on_lstm_classifier if start.kind == "lstm classifier" else train_ulmfit)(source, start, options)

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/encoder.ipynb #51e5c842
+# %% ../../nbs/training/encoder.ipynb #4c05ea98
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -20,46 +21,35 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.run import CALL_STAGES, EXAMPLES, HEADS, NO_RUN, TUNING, TUNING_ALL, Run
-from fastai_lmfast.checkpoint.run_writer import CallStage
+from fastai_lmfast.checkpoint.run import CALL_STAGES, EXAMPLES, HEADS, NO_RUN, TUNING, TUNING_ALL
+from fastai_lmfast.checkpoint.run_writer import CallStage, RunWriter
 from fastai_lmfast.classifying.classifier import Classifier
 from fastai_lmfast.classifying.evaluation import Evaluation
 from fastai_lmfast.classifying.labelled_rows import LabelledRows, reading_like
 from fastai_lmfast.classifying.learner import ENCODER_LR, sequence_classifier_learner
 from fastai_lmfast.classifying.lstm import label_block
-from fastai_lmfast.classifying.memory import Memory, few_of_each, labelled_keys
+from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.devices import device_for
 from fastai_lmfast.common.files import remove_folder
 from fastai_lmfast.common.hub import NotLoadable
 from fastai_lmfast.common.report import counted, notice
-from fastai_lmfast.data.store_text import store_text_in, text_keys
+from fastai_lmfast.data.store_text import store_text_in
 from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders
 from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.pretrained.encoder import encoder_in, head_layers, narrowed
-from fastai_lmfast.pretrained.head import Examples, calibration, confidence_cap, folds_of, places_by_label
+from fastai_lmfast.pretrained.head import FEW_ROWS, calibration, confidence_cap, folds_of, places_by_label
 from fastai_lmfast.resume.history import refusal, retraining_notice
 from fastai_lmfast.resume.settings import differences
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.store.core import check_has_valid
-from fastai_lmfast.store.ranking import is_held_out
+from fastai_lmfast.store.format import ids_key
+from fastai_lmfast.store.splitting import Draw
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.training.fitting import fitting, fraction_callbacks
 from fastai_lmfast.training.options import TrainOptions
+from fastai_lmfast.training.rows import TrainingRows, read_rows
 from fastai_lmfast.training.run_folder import RunFolder, run_folder
-from fastai_lmfast.training.split import (
-    all_labels,
-    check_given_split,
-    drop_blank,
-    drop_unlabelled,
-    join_copies,
-    read_rows,
-    split_rows,
-    unknown_training_notes,
-    validation_scores,
-    warn_of_missing_labels,
-)
 from fastai_lmfast.training.start import Start
 
 # %% ../../nbs/training/encoder.ipynb #c9c1009c
@@ -83,49 +73,50 @@ def _is_little(n_rows: int, n_tokens: int) -> bool:
     "Whether the validation rows are worth one more epoch."
     return n_rows < SMALL_TABLE or n_tokens < 200_000
 
-# %% ../../nbs/training/encoder.ipynb #8ff22fe3
+# %% ../../nbs/training/encoder.ipynb #29f88405
+def stratified_draw(labels: list[Any], keys: Array) -> Draw:
+    def draw(rows: Array, fraction: float, seed: int | None) -> tuple[Array, int]:
+        places = places_by_label([labels[i] for i in rows], keys[rows], seed or 0)
+        is_valid = np.floor((places + 1) * fraction + 1e-9) > np.floor(places * fraction + 1e-9)
+        return np.argsort(~is_valid, kind="stable"), int(is_valid.sum())
+
+    return draw
+
+# %% ../../nbs/training/encoder.ipynb #4115bfcd
 def encoder_rows(source: Any, start: Start, options: TrainOptions) -> LabelledRows:
     "Every row of `source`, read as any starting classifier's own table was."
     reading = reading_like(start.classifier, source, options.build_arguments)
     return read_rows(source, reading.for_tokenizer(knows_marks=False), start, options)
 
 
-def _batch_size(rows: LabelledRows, options: TrainOptions) -> int:
-    "A first batch size, from the longest text's characters, since its tokens aren't known yet."
-    return options.bs or int(np.clip(16_000 // rows.frame.text.str.len().max(), 8, 32))
-
-
-def _loaders(rows: LabelledRows, labels: list[str], is_valid: Any, tok: Any, bs: int, options: TrainOptions) -> Any:
-    texts = pd.DataFrame(rows.texts).add_prefix("text_")
+def _loaders(
+    texts: list[Any], cells: Any, is_valid: Any, y_block: Any, tok: Any, bs: int, options: TrainOptions
+) -> Any:
+    table = pd.DataFrame(texts).add_prefix("text_")
     return FastTextDataLoaders.from_df(
-        texts.assign(label=rows.cells, is_valid=is_valid),
-        text_col=list(texts),
+        table.assign(label=cells, is_valid=is_valid),
+        text_col=list(table),
         label_col="label",
         valid_col="is_valid",
-        y_block=label_block(labels, rows.is_multi),
+        y_block=y_block,
         tok_tfm=tok,
-        bs=min(bs, len(texts) - int(np.sum(is_valid))),
+        bs=min(bs, len(table) - int(np.sum(is_valid))),
         seed=get_settings().seed,
         device=device_for(options.gpu),
     )
 
 
-def _learner(dls: Any, model: Any, rows: LabelledRows, **reading: Any) -> Any:
-    learn = sequence_classifier_learner(dls, model, metrics=accuracy_multi if rows.is_multi else accuracy, **reading)
-    cast(Any, store_text_in(learn.dls.train_ds.tls[0])).noted = {"text_col": ["text"]} | rows.metadata
-    return learn
-
-
-def encoder_learner(rows: LabelledRows, labels: list[str], start: Start, options: TrainOptions) -> Any:
-    "A Learner on the starting encoder."
+def first_learner(rows: LabelledRows, labels: list[Any], start: Start, options: TrainOptions) -> Any:
+    "A Learner on the starting encoder, and on none of the texts."
     saved = start.checkpoint if "config" in start.classifier else None  # otherwise transformers loads it by name
     tok = cast(Preprocessor, saved.get_preprocessor()).tok_spec if saved else start.name
     reading = {"max_len": options.seq_len or start.classifier.get("max_len")}
     if start.classifier:
         reading["pooling"] = start.classifier.get("pooling", "token")
+    text, y_block = ("a", "a") if "pair" in rows.frame else "a", label_block(labels, rows.is_multi)
     try:
-        dls = _loaders(rows, labels, rows.frame.get("is_valid", False), tok, _batch_size(rows, options), options)
-        return _learner(dls, encoder_in(saved) if saved else start.name, rows, **reading)
+        dls = _loaders([text], rows.cells[:1], False, y_block, tok, 1, options)
+        return sequence_classifier_learner(dls, encoder_in(saved) if saved else start.name, **reading)
     except NotLoadable as e:
         raise ValueError(
             f"Can't download the encoder {start.name}, and this machine doesn't have it. Check its name and the "
@@ -134,6 +125,22 @@ def encoder_learner(rows: LabelledRows, labels: list[str], start: Start, options
         ) from e
 
 
+def encoder_learner(
+    rows: LabelledRows, labels: list[Any], first: Any, is_valid: Any, options: TrainOptions, bs: int = 32
+) -> Any:
+    "A Learner on the model of the Learner `first`, whose head counts as new."
+    reading, y_block = first.encoder_input, label_block(labels, rows.is_multi)
+    texts = list(map(reading.shortened, rows.texts))
+    dls = _loaders(texts, rows.cells, is_valid, y_block, reading.preprocessor.tok_spec, bs, options)
+    metric = accuracy_multi if rows.is_multi else accuracy
+    learn = sequence_classifier_learner(
+        dls, first.model, metrics=metric, max_len=reading.max_len, pooling=reading.pooling or "token"
+    )
+    cast(Any, store_text_in(learn.dls.train_ds.tls[0])).noted = {"text_col": ["text"]} | rows.metadata
+    learn.has_new_head = True
+    return learn
+
+# %% ../../nbs/training/encoder.ipynb #80df3b3c
 def _put(vector: torch.Tensor, parameters: Iterable[torch.Tensor]) -> None:
     "Copy `vector` into `parameters`. torch's `vector_to_parameters` would make them views of it."
     parameters = list(parameters)
@@ -144,13 +151,37 @@ def _put(vector: torch.Tensor, parameters: Iterable[torch.Tensor]) -> None:
 def _head_parameters(learn: Any) -> Iterator[torch.Tensor]:
     return nn.ModuleList(head_layers(learn.model)).parameters()
 
-# %% ../../nbs/training/encoder.ipynb #c24e8f50
-_EARLIER_SCORES = {
-    "head": "These scores are the head's before it was fitted on the validation texts too, as the final model's is.",
-    "epoch": "These scores are the model's before its last epoch, in which it learnt from the validation texts too.",
+
+def fit_heads(
+    learn: Any, numbers: Array, keys: Array, learns_valid: bool, is_balanced: bool
+) -> dict[str, torch.Tensor]:
+    "A head on the training texts `numbers`, to `start` fine-tuning from; its validation `logits`; and a `final` head."
+    learn.clear_new_head()
+    train, valid = learn.examples(0, numbers), learn.examples(1)
+    learnt = train.followed_by(valid) if learns_valid else train
+    folds = folds_of(learnt.targets, keys, get_settings().seed)
+    head, _ = replace(learn.head, is_balanced=is_balanced).cross_validated(learnt, folds)
+    final, first, n_rows = head.fitted(learnt), head.fitted(train), len(set(keys.tolist()))
+    learn.head = final.times(confidence_cap(final(learnt.features), n_rows, head.is_multi))
+    results = {"final": parameters_to_vector(_head_parameters(learn))}
+    learn.head = first
+    results["start"] = parameters_to_vector(_head_parameters(learn))
+    return results | {"logits": first(valid.features) * confidence_cap(first(train.features), n_rows, head.is_multi)}
+
+# %% ../../nbs/training/encoder.ipynb #820e5650
+class Outcome(NamedTuple):
+    "The validation logits of the model that is kept, and what its checkpoint says of it."
+
+    logits: torch.Tensor
+    meta: dict[str, Any]
+
+
+_LEARNT_AFTERWARDS = {
+    "head": "After this test, the head was fitted again with the validation texts too.",
+    "epoch": "After this test, the model had one more epoch with the validation texts too.",
 }
 
-
+# %% ../../nbs/training/encoder.ipynb #051fe1df
 class EncoderTraining:
     "The training of an encoder on the labelled `source`."
 
@@ -160,111 +191,60 @@ class EncoderTraining:
 
     def __init__(self, source: Any, start: Start, options: TrainOptions) -> None:
         self.source, self.start, self.options = source, start, options
-        self.rows = encoder_rows(source, start, options)
-        drop_blank(self.rows)
-        self.labels = all_labels(self.rows, start)
-        drop_unlabelled(self.rows)
-        self.frame, self.keys = self.rows.frame, text_keys(self.rows.frame.text)
-        self.learns_valid = options.valid is None and max(options.fractions) == 1
-        if options.valid is None:
-            split_rows(self.frame, self._stratified_rows(), start.memory.trained_keys)
-            join_copies(self.frame, self.keys)
-            check_has_valid(options.valid_pct or 0, int(self.frame.is_valid.sum()), len(self.frame))
-        self.notes: list[str] = []  # for the report of its scores
+        self.training = TrainingRows(encoder_rows(source, start, options), start, options)
+        self.frame, self.is_multi = self.training.frame, self.training.rows.is_multi
+        self.learns_valid = not self.training.is_split_given and max(options.fractions) == 1
+        self.is_balanced = options.class_weight == "balanced"
+        self._split(self.training.keys)
 
-    def _stratified_rows(self) -> Array:
-        seed, fraction = get_settings().seed, self.options.valid_pct
-        fraction = _valid_fraction(len(self.frame)) if fraction is None else fraction
-        if self.options.stable_split:
-            return is_held_out(self.keys, seed, fraction)
-        places = places_by_label(self.frame.labels.tolist(), self.keys, seed)
-        return cast(Array, np.floor((places + 1) * fraction + 1e-9) > np.floor(places * fraction + 1e-9))
+    def _split(self, copy_keys: Array) -> None:
+        fraction = _valid_fraction(len(self.frame)) if self.options.valid_pct is None else self.options.valid_pct
+        self.training.split(copy_keys, fraction, stratified_draw(self.frame.labels.tolist(), self.training.keys))
 
-    def _relearner(self, is_valid: Any) -> Any:
-        "Another Learner on the same model, with another split."
-        encoder_input = self.learn.encoder_input
-        dls = _loaders(self.rows, self.labels, is_valid, encoder_input.preprocessor.tok_spec, self.bs, self.options)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Truncated")  # the first Learner has counted the same texts
-            reading = {"max_len": encoder_input.max_len, "pooling": encoder_input.pooling or "token"}
-            learn = _learner(dls, self.learn.model, self.rows, **reading)
-        learn.has_new_head = self.learn.has_new_head
+    def _learner(self, first: Any, is_valid: Any) -> Any:
+        learn = encoder_learner(self.training.rows, self.training.labels, first, is_valid, self.options, self.bs)
+        learn.loss_func = self.training.loss_for(learn)
         return learn
 
     def _make_learner(self) -> None:
-        "Make the Learner. The final split and the batch size go by its ids."
-        self.learn = encoder_learner(self.rows, self.labels, self.start, self.options)
-        train, valid = self.learn.dls.loaders
-        is_valid, self.bs = self.frame.is_valid.to_numpy(), _batch_size(self.rows, self.options)
-        self.id_keys = np.empty(len(self.frame), np.uint64)
-        self.id_keys[~is_valid], self.id_keys[is_valid] = train.store.article_keys, valid.store.article_keys
-        if self.options.valid is not None:
-            self.notes += check_given_split(self.frame, self.id_keys, self.start.memory.trained_keys)
-        else:
-            join_copies(self.frame, self.id_keys, self.start.memory.trained_keys)
-        if not self.options.bs:
-            longest = max(int(dl.store.lengths.max(initial=1)) for dl in (train, valid))
-            self.bs = min(self.bs, max(1, TOKENS_IN_A_BATCH // longest))
-        if self.bs < train.bs or (self.frame.is_valid != is_valid).any():
-            self.learn = self._relearner(self.frame.is_valid)
+        "Make the Learner. The final split and the batch size go by the ids that the model reads."
+        rows = self.training.rows
+        first = first_learner(rows, self.training.labels, self.start, self.options)
+        keys, lengths = zip(*((ids_key(ids), len(ids)) for ids in first.encoder_input.ids(rows.texts)))
+        self.id_keys = np.array(keys, np.uint64)
+        if not self.options.stable_split:  # which must not move with the tokenizer
+            self._split(self.id_keys)
+        by_characters = int(np.clip(16_000 // self.frame.text.str.len().max(), 8, 32))
+        self.bs = self.options.bs or min(by_characters, max(1, TOKENS_IN_A_BATCH // max(lengths)))
+        self.learn = self._learner(first, self.frame.is_valid)
 
-    def _training_rows(self) -> tuple[Array, Array]:
-        "The rows to train on, by their numbers in the training set and in the frame."
+    def _training_numbers(self) -> Array:
+        "The texts to train on, by their numbers in the training set."
         store, fraction = self.learn.dls.train.store, max(self.options.fractions)
         numbers = (
             np.sort(store.fraction(fraction, get_settings().seed).indices) if fraction < 1 else np.arange(len(store))
         )
         if not len(numbers):
             raise ValueError(f"{option('fraction', fraction)} leaves no text to train on. Raise it.")
-        return numbers, np.flatnonzero(~self.frame.is_valid)[numbers]
+        return numbers
 
     def _learnt_rows(self) -> Array:
-        "The rows of the frame that the final model learns from."
-        rows = self._training_rows()[1]
+        "The rows of the frame that the head learns from."
+        rows = np.flatnonzero(~self.frame.is_valid)[self._training_numbers()]
         return np.concatenate([rows, np.flatnonzero(self.frame.is_valid)]) if self.learns_valid else rows
 
-    def _cap(self, logits: torch.Tensor) -> float:
-        "`confidence_cap`, for all the texts that the model has ever learnt from."
-        if not (self.learn.has_new_head or len(self.start.memory.trained_keys)):
-            return 1.0  # a classifier from elsewhere may have learnt from any number
-        n_new = len(set(self.id_keys[self._learnt_rows()].tolist()) - set(self.start.memory.trained_keys.tolist()))
-        return confidence_cap(logits, n_new + len(self.start.memory.labelled_keys), self.rows.is_multi)
-
-    def _fit_heads(self) -> dict[str, torch.Tensor]:
-        "The first stage: a head for fine-tuning to `start` from, its validation `logits`, and a `final` head."
-        learn, memory, rows = self.learn, self.start.memory, self._learnt_rows()
-        learn.clear_new_head()
-        train, valid = learn.examples(0, self._training_rows()[0]), learn.examples(1)
-        learnt = train.followed_by(valid) if self.learns_valid else train
-        is_known = np.isin(self.keys[rows], memory.trained_keys) | np.isin(self.id_keys[rows], memory.trained_keys)
-        folds = folds_of(learnt.targets, self.id_keys[rows], get_settings().seed)
-        folds[is_known] = -1  # the head has seen those before
-        is_new_label = ~np.isin(labelled_keys(self.frame.text[rows], self.frame.labels[rows]), memory.labelled_keys)
-        corrected = learnt.at(is_known & is_new_label & ~learn.head.is_right(learnt).numpy())
-        remembered, remembered_keys = memory.examples_besides(self.keys[rows], learnt.features, self.labels)
-        if not memory.examples:
-            warn_of_missing_labels(self.labels, self.rows)
-        train, learnt = train.followed_by(remembered), learnt.followed_by(remembered)
-        head, _ = learn.head.cross_validated(learnt, np.pad(folds, (0, len(remembered_keys)), constant_values=-1))
-        final, first = head.fitted_with(learnt, corrected), head.fitted_with(train, corrected)
-        learn.head = final.times(self._cap(final(learnt.features)))
-        results = {"final": parameters_to_vector(_head_parameters(learn))}
-        learn.head = first
-        results["start"] = parameters_to_vector(_head_parameters(learn))
-        results["logits"] = first(valid.features) * self._cap(first(train.features))
-        results["features"], results["targets"] = learnt.at(kept := few_of_each(learnt.targets))
-        return results | {"keys": torch.tensor(np.concatenate([self.keys[rows], remembered_keys])[kept].view(np.int64))}
-
     def _heads(self, folder: RunFolder, is_resumed: bool) -> Mapping[str, torch.Tensor]:
-        "`_fit_heads`, as a stage of any run."
-        if not (writer := folder.writer):
-            return self._fit_heads()
+        "`fit_heads`, as a stage of any run."
+        writer, keys = folder.writer, self.id_keys[self._learnt_rows()]
         if not is_resumed:
-            heads = self._fit_heads()
+            heads = fit_heads(self.learn, self._training_numbers(), keys, self.learns_valid, self.is_balanced)
+        if not writer:
+            return heads
+        if not is_resumed:
             writer.make_room([])
             Checkpoint.save(writer.run.path / HEADS, heads, meta=folder.settings)
         writer.kept.add(writer.run.path / HEADS)
-        return Checkpoint.open(writer.run.path / HEADS).weights
+        return Checkpoint.open(writer.run.path / HEADS).to_dict()["weights"]  # type: ignore[no-any-return]
 
     def _epochs(self) -> int:
         "How many epochs to fine-tune. Judging its benefit takes rows of each label, and enough validation rows."
@@ -272,20 +252,19 @@ class EncoderTraining:
             return self.options.epochs
         if self.options.fractions[1:]:
             return len(self.options.fractions)
-        frame, store = self.frame, self.learn.dls.train.store.select(self._training_rows()[0])
-        is_complete = set(chain(*frame.labels)) == set(self.labels)
+        frame, store = self.frame, self.learn.dls.train.store
         # A later run validates on new rows alone, which may all be of one label.
         is_covered = frame.labels.map(set(chain(*frame.labels[frame.is_valid])).issuperset).mean() >= 0.9
-        can_judge = is_complete and is_covered and frame.is_valid.sum() >= 20 and len(store) >= 10 * len(self.labels)
-        if can_judge or self.options.given("lr", "bs"):
-            return _n_epochs(len(self.learn.dls.train.store), self.learn.dls.train.store.n_tokens)
+        has_rows = frame.is_valid.sum() >= 20 and len(self._training_numbers()) >= 10 * len(self.training.labels)
+        if (is_covered and has_rows) or self.options.given("lr", "bs"):
+            return _n_epochs(len(store), store.n_tokens)
         notice(
-            "These rows are too few to judge fine-tuning by, so only a head is fitted. "
+            f"These rows are too few to judge fine-tuning by, so only a head is fitted. "
             f"{option('epochs', 3)} does both."
         )
         return 0
 
-    def _fine_tune(self, learn: Any, n_epochs: int, lr: float, stage: CallStage | None, cbs: Any = None) -> None:
+    def _fit(self, learn: Any, n_epochs: int, lr: float, stage: CallStage | None, cbs: Any = None) -> None:
         for layer in learn.model.modules():
             if isinstance(layer, nn.Dropout):  # so short a fit is no better for it, and a sixth slower on a CPU
                 layer.p = 0.0
@@ -293,76 +272,60 @@ class EncoderTraining:
             learn.fit_under_head(n_epochs, lr, cbs=cbs)
         learn.opt = None  # its state is twice the size of the weights
 
-    def _fine_tuned_logits(
-        self, n_epochs: int, frozen: torch.Tensor, folder: RunFolder
-    ) -> tuple[torch.Tensor | None, bool]:
-        "The second stage: the validation logits, unless the `frozen` ones are better; and whether it then learnt them."
+    def _fine_tuned(self, n_epochs: int, frozen: torch.Tensor, folder: RunFolder) -> Outcome | None:
+        "Fine-tune. The result is `None` if the `frozen` encoder's validation logits are better."
         learn, lr, store = self.learn, self.options.lr or ENCODER_LR, self.learn.dls.train.store
         notice(f"Fine-tuning the whole model, on {counted(len(store), 'text')}")
-        if len(frozen) and not self.rows.is_multi:
+        if len(frozen) and not self.is_multi:
             # A fitted head is sure of its own rows, which leaves the encoder nothing to learn from most of them.
             # The validation rows put its confidence right again.
             learn.head = learn.head.times(SOFTENING)
-        self._fine_tune(learn, n_epochs, lr, folder.stage(TUNING), fraction_callbacks(self.options))
+        self._fit(learn, n_epochs, lr, folder.stage(TUNING), fraction_callbacks(self.options))
         if not len(frozen):
-            return frozen, False
+            return Outcome(frozen, {"fine-tuned": True})
         tuned = learn.head((valid := learn.examples(1)).features)
         # On a few rows the Brier score tells two models apart far more surely than the accuracy does.
-        (old, _), (new, factor) = (calibration(logits, valid.targets, self.rows.is_multi) for logits in (frozen, tuned))
-        notice(f"Brier score (lower is better): {old:.3f} with the head alone, and {new:.3f} fine-tuned")
+        (old, _), (new, factor) = (
+            calibration(x, valid.targets, self.is_multi, self.is_balanced) for x in (frozen, tuned)
+        )
+        kept = "the head alone" if new >= old else "the fine-tuned model"
+        notice(
+            f"Keeping {kept}. Brier score, where lower is better: {old:.4f} for the head alone, {new:.4f} fine-tuned"
+        )
         if new >= old:
-            return None, False
-        # When a classifier is trained further, no new row may be wasted.
-        if learns_valid := self.learns_valid and bool(self.start.labels or _is_little(len(store), store.n_tokens)):
+            return None
+        meta: dict[str, Any] = {"fine-tuned": True}
+        if self.learns_valid and _is_little(len(store), store.n_tokens):
             notice("One more epoch, with the validation rows too")
-            self._fine_tune(self._relearner(False), 1, lr / 2, folder.stage(TUNING_ALL))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Truncated")  # the first Learner has counted the same texts
+                on_all = self._learner(learn, False)
+            self._fit(on_all, 1, lr / 2, folder.stage(TUNING_ALL))
+            meta["scored before"] = "epoch"
         learn.head = learn.head.times(factor)
-        return tuned * factor, learns_valid
+        return Outcome(tuned * factor, meta)
 
-    def _memory(self, examples: Examples, example_keys: Array) -> Memory:
-        earlier, rows = self.start.memory, self._learnt_rows()
-        trained_keys = np.unique(np.concatenate([earlier.trained_keys, self.keys[rows], self.id_keys[rows]]))
-        labelled = np.union1d(earlier.labelled_keys, labelled_keys(self.frame.text[rows], self.frame.labels[rows]))
-        return Memory(trained_keys, labelled, examples, example_keys, self.labels)
-
-    def _memory_after_tuning(self, earlier: Examples, earlier_keys: Array) -> tuple[Memory, Examples]:
-        "What to remember of a fine-tuned model, and its new examples."
-        numbers, rows = self._training_rows()
-        kept = few_of_each(self.learn.targets_of(self.learn.dls.train)[numbers])
-        fresh = self.learn.examples(0, numbers[kept])
-        # A label without a text here keeps its examples. They are a little stale, but it would be lost without.
-        is_stale = (earlier.targets[:, fresh.targets.sum(0) == 0].sum(1) > 0).numpy()
-        keys = np.concatenate([self.keys[rows[kept]], earlier_keys[is_stale]])
-        return self._memory(fresh.followed_by(earlier.at(is_stale)), keys), fresh
-
-    def _train(self, folder: RunFolder, is_resumed: bool) -> tuple[Memory, torch.Tensor, dict[str, Any]]:
-        "Fit the head and fine-tune. Return what to remember, the validation logits, and the final checkpoint's meta."
+    def _train(self, folder: RunFolder, is_resumed: bool) -> Outcome:
+        "Fit the head and fine-tune, and leave the better model in the Learner."
         learn, heads = self.learn, self._heads(folder, is_resumed)
-        examples = Examples(heads["features"], heads["targets"])
-        keys = heads["keys"].numpy().view(np.uint64) if "keys" in heads else np.zeros(len(examples.targets), np.uint64)
         if n_epochs := self._epochs():
-            warn_of_missing_labels(self.labels, self.rows)
             _put(heads["start"], _head_parameters(learn))
             trained = [p for p in learn.model.parameters() if p.requires_grad]
             before = parameters_to_vector(trained)
-            logits, has_learnt_valid = self._fine_tuned_logits(n_epochs, heads["logits"], folder)
-            if logits is not None:
-                memory, fresh = self._memory_after_tuning(examples, keys)
-                learn.head = learn.head.times(cap := self._cap(learn.head(fresh.features)))
-                scored = {"scored before": "epoch"} if has_learnt_valid else {}
-                return memory, logits * cap, {"fine-tuned": True, **scored}
+            if outcome := self._fine_tuned(n_epochs, heads["logits"], folder):
+                some = learn.examples(0, self._training_numbers()[:FEW_ROWS])
+                cap = confidence_cap(learn.head(some.features), len(self._learnt_rows()), self.is_multi)
+                learn.head = learn.head.times(cap)
+                return outcome._replace(logits=outcome.logits * cap)
             _put(before, trained)
         _put(heads["final"], _head_parameters(learn))
-        scored = {"scored before": "head"} if self.learns_valid else {}
-        return self._memory(examples, keys), heads["logits"], {"fine-tuned": False, **scored}
+        return Outcome(
+            heads["logits"], {"fine-tuned": False} | ({"scored before": "head"} if self.learns_valid else {})
+        )
 
     def _scores(self, logits: torch.Tensor, meta: Mapping[str, Any]) -> Evaluation | None:
-        if not len(logits):
-            return None
-        notes = [_EARLIER_SCORES[meta["scored before"]]] if "scored before" in meta else []
-        return validation_scores(
-            self.rows, logits, self.labels, notes + self.notes + unknown_training_notes(self.start)
-        )
+        notes = [_LEARNT_AFTERWARDS[meta["scored before"]]] if "scored before" in meta else []
+        return self.training.scores(logits, *notes) if len(logits) else None
 
     def _finished(self, run: Path) -> Classifier:
         "The classifier of a run that had finished, with its scores if it has kept them."
@@ -375,50 +338,50 @@ class EncoderTraining:
 
     def _new(self, folder: RunFolder, is_resumed: bool = False) -> Classifier:
         "Train, or resume, and write the final checkpoint."
-        name = self.start.name or "The classifier"
-        notice(f"{name}, for {counted(len(self.labels), 'label')} on {counted(len(self.frame), 'text')}")
+        name, training = self.start.name or "The classifier", self.training
+        notice(f"{name}, for {counted(len(training.labels), 'label')} on {counted(len(self.frame), 'text')}")
         self._make_learner()
-        memory, logits, meta = self._train(folder, is_resumed)
+        logits, meta = self._train(folder, is_resumed)
         classifier = Classifier.open(self.learn, self.learn.dls.device)
-        classifier.memory, classifier.validation = memory, self._scores(logits, meta)
+        classifier.memory = Memory.of_rows(training.keys[self._learnt_rows()], self.start.memory.trained_keys)
+        classifier.validation = self._scores(logits, meta)
         if writer := folder.writer:
-            memory.save(writer.run.path, valid_logits=logits, is_valid=torch.tensor(self.frame.is_valid.to_numpy()))
-            meta = {"finished": True, **meta} | (
-                {"accuracy": classifier.validation.accuracy} if classifier.validation else {}
-            )
+            classifier.memory.save(writer.run.path)
+            is_valid = torch.tensor(self.frame.is_valid.to_numpy())
+            Checkpoint.save(writer.run.path / EXAMPLES, {"valid_logits": logits, "is_valid": is_valid})
+            scores = {"accuracy": classifier.validation.accuracy} if classifier.validation else {}
             record = {"fits": [folder.settings], "epoch": 0, "batch": 0, "finished": True}
             weights, preprocessor = narrowed(self.learn.model.state_dict()), self.learn.encoder_input.preprocessor
-            writer.add(weights, preprocessor, meta, record, None, self.learn.metadata)
+            writer.add(weights, preprocessor, {"finished": True, **meta, **scores}, record, None, self.learn.metadata)
         return classifier
 
-    def _open_or_train(self, folder: RunFolder, run: Run) -> Classifier:
+    def _open_or_train(self, folder: RunFolder, writer: RunWriter) -> Classifier:
         "The rule of `SaveCheckpoint` with `reuse=True`, for the call as one fit."
-        recorded, heads = run.recorded() if self.options.resume else NO_RUN, run.path / HEADS
-        if self.options.resume and not recorded.fits and heads.exists():
-            if changes := differences(Checkpoint.open(heads).meta, folder.settings):
+        run, resume = writer.run, self.options.resume
+        fits = (run.recorded() if resume else NO_RUN).fits
+        if resume and not fits and (run.path / HEADS).exists():
+            if changes := differences(Checkpoint.open(run.path / HEADS).meta, folder.settings):
                 raise refusal(run.path, changes)
             return self._new(folder, is_resumed=True)
-        if "--epochs" in (recorded.fits or [{}])[0]:
-            if not (changes := differences(recorded.fits[0], folder.settings)):
-                return self._finished(run.path)
-        else:
-            changes = ["the kind of model"]
-        if self.options.resume and run.is_interrupted(CALL_STAGES):
+        changes = differences(fits[0], folder.settings) if fits and "--epochs" in fits[0] else ["the kind of model"]
+        if not changes:
+            return self._finished(run.path)
+        if resume and run.is_interrupted(CALL_STAGES):
             raise refusal(run.path, changes)
-        if recorded.fits:
+        if writer.unwritable:
+            raise writer.unwritable
+        if fits:
             notice(retraining_notice(run.path, changes))
-        if folder.writer and folder.writer.unwritable:
-            raise folder.writer.unwritable
         return self._new(folder)
 
     def run(self) -> Classifier:
         "Train, resume, or open the finished run."
-        data = [self.rows.texts, self.frame.labels.tolist(), self.frame.is_valid.tolist()]
+        data = [self.training.rows.texts, self.frame.labels.tolist(), self.frame.is_valid.tolist()]
         with run_folder(self.options, self.source, self.start, data, is_encoder=True) as folder:
-            if not folder.writer:
+            if not (writer := folder.writer):
                 return self._new(folder)
-            classifier = self._open_or_train(folder, run := folder.writer.run)
-            if (run.path / TUNING).exists():
-                remove_folder(run.path / TUNING, CheckpointError)
+            classifier = self._open_or_train(folder, writer)
+            if (writer.run.path / TUNING).exists():
+                remove_folder(writer.run.path / TUNING, CheckpointError)
         classifier.path = folder.path
         return classifier

@@ -23,26 +23,28 @@ from fastai_lmfast.classifying.evaluation import confidence_in, predicted
 from fastai_lmfast.classifying.labelled_rows import LabelledRows
 from fastai_lmfast.common.arguments import delegates, option
 from fastai_lmfast.common.report import warn
-from fastai_lmfast.data.store_text import text_keys
 from fastai_lmfast.pretrained.head import five_folds, probs_of
 from fastai_lmfast.read.columns import TextCol
+from fastai_lmfast.read.frames import as_frame
 from fastai_lmfast.read.reading import reading_of
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.training.encoder import encoder_learner, encoder_rows
+from fastai_lmfast.store.splitting import text_keys
+from fastai_lmfast.training.encoder import encoder_learner, encoder_rows, first_learner
 from fastai_lmfast.training.fitting import training_call
 from fastai_lmfast.training.options import TrainOptions
-from fastai_lmfast.training.split import all_labels
+from fastai_lmfast.training.rows import all_labels
 from fastai_lmfast.training.start import Start
 
 # %% ../../nbs/training/label_errors.ipynb #3c0791da
-def _held_out_logits(rows: LabelledRows, labels: list[str], start: Start, options: TrainOptions) -> torch.Tensor:
+def _held_out_logits(rows: LabelledRows, labels: list[Any], start: Start, options: TrainOptions) -> torch.Tensor:
     "For each row with a text, the logits of a head that didn't see it. A row without a label is in no head's training."
     has_label = rows.has_label
     # fastai's loaders need a label for every row. These placeholders are never learnt.
     filled = rows.frame.assign(labels=[names or labels[: not rows.is_multi] for names in rows.frame.labels])
-    learn = encoder_learner(replace(rows, frame=filled), labels, start, options)
+    rows = replace(rows, frame=filled)
+    learn = encoder_learner(rows, labels, first_learner(rows, labels, start, options), False, options)
     learn.clear_new_head()
-    examples, head = learn.examples(0), learn.head.times(0)  # a trained head may have seen these rows
+    examples, head = learn.examples(0), learn.head
     labelled = examples.at(has_label)
     folds = five_folds(labelled.targets, learn.dls.train.store.article_keys[has_label], get_settings().seed)
     if len(set(folds.tolist())) < 2:
@@ -66,6 +68,7 @@ def find_label_errors(
     **kwargs: Any,
 ) -> pd.DataFrame:
     "Every row of `source`, the likeliest wrong label first."
+    source = as_frame(source)
     options = TrainOptions.of(
         kwargs | {"label_col": label_col, "model": model, "label_delim": label_delim, "seed": seed, "gpu": gpu}
     )
@@ -81,11 +84,11 @@ def find_label_errors(
                 f"The model was trained on {n_trained:,} of these texts. If it was fine-tuned, its encoder may have "
                 f"learnt their wrong labels. Leave {option('model')} out for one that hasn't."
             )
-        labels = all_labels(rows, start)
+        labels = all_labels(rows)
         probs = probs_of(_held_out_logits(rows, labels, start, options), rows.is_multi).double().numpy()
 
-    def cell(names: list[str]) -> Any:
-        return names if rows.is_multi else "".join(names)
+    def cell(names: list[Any]) -> Any:
+        return names if rows.is_multi else next(iter(names), "")
 
     targets = np.array([[label in names for label in labels] for names in rows.frame.labels])
     label_probs = confidence_in(probs, targets, True) if rows.is_multi else (probs * targets).sum(1)

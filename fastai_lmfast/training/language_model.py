@@ -6,18 +6,17 @@
 __all__ = ['train_language_model']
 
 # %% ../../nbs/training/language_model.ipynb #a4fb7749
-from functools import partial
-
 from fastai_lmfast.errors import require_fastai
 from fastai_lmfast.read.conversations import ChatOptions, has_layout
-from fastai_lmfast.store.chat_build import build_conversations, split_with_copies
+from fastai_lmfast.store.chat_build import build_conversations
 from fastai_lmfast.training.options import FOR_CHATS
 
 require_fastai(2)
 
 # %% ../../nbs/training/language_model.ipynb #5d86bd17
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from itertools import chain, islice
 from typing import Any, cast
@@ -32,31 +31,35 @@ from fastai_lmfast.callback.metrics import TokenPerplexity
 from fastai_lmfast.causal_lm import causal_lm_learner
 from fastai_lmfast.classifying.lstm import lstm_sizes
 from fastai_lmfast.classifying.memory import Memory
-from fastai_lmfast.common.arguments import delegates, for_python, option
+from fastai_lmfast.common.arguments import described_by, option
 from fastai_lmfast.common.devices import device_for, half_dtypes
+from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import as_text, notice
 from fastai_lmfast.data.chat_dataloaders import FastChatDataLoaders
 from fastai_lmfast.data.lm_dataloaders import FastLMDataLoaders
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.read.columns import is_conversation, loose
+from fastai_lmfast.pretrained.causal import context_of
+from fastai_lmfast.read.columns import Column, TextCol, is_conversation, loose
 from fastai_lmfast.read.conversations import Conversations
 from fastai_lmfast.read.files import Files
+from fastai_lmfast.read.given_splits import rows_marked_valid
 from fastai_lmfast.read.items import Items, locations_in, open_source
 from fastai_lmfast.read.json_values import plain
 from fastai_lmfast.read.reading import Reading, reading_of
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.store.build import build, build_alike, given_store
-from fastai_lmfast.store.core import TokenStore, check_has_valid, random_order
-from fastai_lmfast.store.options import BuildOptions, build_options, spec_and_options
+from fastai_lmfast.store.build import Built, build, build_alike, given_store
+from fastai_lmfast.store.core import TokenStore
+from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ, BuildOptions, build_options, spec_and_options
+from fastai_lmfast.store.splitting import check_has_valid, random_split
+from fastai_lmfast.text.rules import Rule
 from fastai_lmfast.text.spec import TokenizerSpec
 from fastai_lmfast.training.fitting import fitting, fraction_callbacks, training_call
 from fastai_lmfast.training.options import (
     CHAT_DEFAULTS,
     DEFAULTS,
-    FOR_LABELS,
-    FOR_ULMFIT,
     FOR_VOCAB,
     LSTM_SIZES,
+    TRANSFORMER_DEFAULTS,
     TrainOptions,
 )
 from fastai_lmfast.training.run_folder import RunFolder, run_folder
@@ -87,7 +90,7 @@ def _holds_conversations(source: Files | Items, start: Start) -> bool:
 
 def _chat_stores(
     source: Files | Items, tok: Any, start: Start, options: TrainOptions
-) -> tuple[TokenStore, TokenStore | None]:
+) -> tuple[Built, TokenStore | None]:
     if start.kind != "causal":
         raise ValueError(
             f"{source.name} holds conversations, which need a Hugging Face model, as in "
@@ -98,28 +101,41 @@ def _chat_stores(
         ["sample", "rules", "mark_fields"],
         f"is for plain text. For a part of the conversations, use {option('fraction')}.",
     )
-    start.refuse(options, FOR_VOCAB, "Its tokenizer has a vocabulary of its own, so leave that out.")
     chat = ChatOptions.of(vars(options))
-    store = build_conversations(Conversations(source, source.reading, chat), tok).store
+    built = build_conversations(Conversations(source, source.reading, chat), tok)
     if options.valid is None:
-        return store, None
-    return store, build_conversations(Conversations(options.valid, source.reading, chat), tok).store
+        return built, None
+    return built, build_conversations(Conversations(options.valid, source.reading, chat), tok).store
+
+
+def _valid_like(
+    store: TokenStore, reading: Reading, arguments: Mapping[str, Any], options: TrainOptions
+) -> TokenStore | None:
+    "The store of any `options.valid`, with the tokens of `store`."
+    if (valid := given_store(options.valid, {})) is None and options.valid is not None:
+        sampling = spec_and_options({"sample": arguments.get("sample", 1)})[1]
+        return build_alike(_opened(options.valid, reading), store, sampling)
+    return valid
 
 
 def _stores(source: Any, start: Start, options: TrainOptions) -> tuple[TokenStore, TokenStore | None]:
-    "The store of `source`, and that of `options.valid` if it is given."
+    "The store of `source`, and that of the validation texts if the user has chosen them."
     arguments, has_columns = start.build_arguments(options), options.given("prompt_col", "answer_col")
     reading = ChatOptions.of(vars(options)).reading(arguments) if has_columns else Reading.of(arguments)
-    if (store := given_store(source, options.build_arguments)) is None:
-        opened = _opened(source, reading)
-        if has_columns or _holds_conversations(opened, start):
-            return _chat_stores(opened, arguments["tok"], start, options)
-        store = build(opened, *checked_tokenising(arguments, start, options)).store
-    options.refuse(FOR_CHATS[:-1], "is for reading conversations, and this is plain text or a store. Leave it out.")
-    if (valid := given_store(options.valid, {})) is None and options.valid is not None:
-        sampling = spec_and_options({"sample": arguments.get("sample", 1)})[1]
-        valid = build_alike(_opened(options.valid, reading), store, sampling)
-    return store, valid
+    if (store := given_store(source, options.build_arguments)) is not None:
+        options.refuse(["valid_col", *FOR_CHATS[:-1]], "is for reading a table, and this is a store. Leave it out.")
+        return store, _valid_like(store, reading, arguments, options)
+    opened = _opened(source, reading)
+    if has_columns or _holds_conversations(opened, start):
+        (store, origins), valid = _chat_stores(opened, arguments["tok"], start, options)
+    else:
+        options.refuse(FOR_CHATS[:-1], "is for reading conversations, and this is plain text. Leave it out.")
+        store, origins = build(opened, *checked_tokenising(arguments, start, options))
+        valid = _valid_like(store, reading, arguments, options)
+    if options.valid_col is None:
+        return store, valid
+    is_valid = np.isin(origins, rows_marked_valid(locations_in(source) or source, options.valid_col, reading))
+    return store.select(~is_valid), store.select(is_valid)
 
 
 def checked_tokenising(
@@ -132,34 +148,27 @@ def checked_tokenising(
     return tok_spec, build_settings
 
 # %% ../../nbs/training/language_model.ipynb #d0cf5633
-def _split(store: TokenStore, options: Any) -> tuple[TokenStore, TokenStore]:
-    if store.splits_stably(options.stable_split):
-        return store.split(options.valid_pct, get_settings().seed, stable=True)
-    n_valid = max(1, int(options.valid_pct * len(store))) if options.valid_pct else 0
-    if n_valid >= len(store):
-        raise ValueError(
-            f"The text has too few articles ({len(store)}) to keep some for validation. "
-            f"Cut it with {option('articles', 'paragraph')} or {option('articles', 'line')}."
-        )
-    # `split` rounds down, and n / len * len can fall just short of n, so add half an article.
-    return store.split(min(1, (n_valid + 0.5) / len(store)) if n_valid else 0, get_settings().seed, stable=False)
-
-
 def split_articles(store: TokenStore, start: Start, options: Any) -> tuple[TokenStore, TokenStore]:
     "The training and validation articles. No validation article is one that `start` was trained on."
-    split = partial(_split, options=options)
-    train, valid = split(store) if store.arrays.mask is None else split_with_copies(store, split)
-    is_trained = np.isin(store.article_keys, start.memory.trained_keys)
-    if np.isin(valid.article_keys, store.article_keys[is_trained]).any():
-        order = random_order(len(store), get_settings().seed)
-        held_out = order[~is_trained[order]][: len(valid)]
-        if not len(held_out):
+    fraction, stable, seed = options.valid_pct, store.splits_stably(options.stable_split), get_settings().seed
+    if fraction and not stable:
+        if (n_valid := max(1, int(fraction * len(store)))) >= len(store):
             raise ValueError(
-                f"{option('model', start.name or ...)} was trained on all of these texts, so none can validate. "
-                f"Give other texts with {option('valid')}, or pass {option('valid_pct', 0)}."
+                f"The text has too few articles ({len(store)}) to keep some for validation. "
+                f"Cut it with {option('articles', 'paragraph')} or {option('articles', 'line')}."
             )
-        is_valid = np.isin(store.article_keys, store.article_keys[held_out])
-        train, valid = store.select(~is_valid), store.select(is_valid)
+        fraction = (n_valid + 0.5) / len(store)  # the split rounds down, and n / len * len can fall just short of n
+    if not (is_learnt := np.isin(store.article_keys, start.memory.trained_keys)).any():
+        train, valid = store.split(fraction, seed, stable)
+    elif fraction and is_learnt.all():
+        raise ValueError(
+            f"{option('model', start.name or ...)} was trained on all of these texts, so none can validate. "
+            f"Give other texts with {option('valid')}, or pass {option('valid_pct', 0)}."
+        )
+    else:
+        train, valid = map(
+            store.select, random_split(store.article_keys, fraction, seed, stable, is_learnt=is_learnt)[:2]
+        )
     check_has_valid(options.valid_pct, len(valid), len(train))
     return train, valid
 
@@ -175,13 +184,18 @@ def _loaders(train: TokenStore, valid: TokenStore, options: Any) -> Any:
     return FastLMDataLoaders.from_store(train, valid, val_bs=val_bs, **shape)
 
 
-def _learner(dls: Any, start: Start, options: Any) -> Any:
-    if start.kind == "causal":
-        keeps_half = options.lora and options.mixed_precision is not False
-        halves = half_dtypes(dls.device, for_training=True) if keeps_half else []
-        learn = causal_lm_learner(dls, start.causal_model(halves), lora=options.lora)
-        learn.lr = options.lr or learn.lr
-        return learn
+def _causal_learner(train: TokenStore, valid: TokenStore, start: Start, options: Any) -> Any:
+    keeps_half = options.lora and options.mixed_precision is not False
+    model = start.causal_model(half_dtypes(device_for(options.gpu), for_training=True) if keeps_half else [])
+    if options.seq_len == TRANSFORMER_DEFAULTS["seq_len"] > context_of(model):
+        options = replace(options, seq_len=int(context_of(model)))
+    learn = causal_lm_learner(_loaders(train, valid, options), model, lora=options.lora)
+    learn.lr = options.lr or learn.lr
+    return learn
+
+
+def _lstm_learner(train: TokenStore, valid: TokenStore, start: Start, options: Any) -> Any:
+    dls = _loaders(train, valid, options)
     sizes = lstm_sizes(start.checkpoint) if start.checkpoint else {name: getattr(options, name) for name in LSTM_SIZES}
     config = awd_lstm_lm_config | sizes
     learn = language_model_learner(dls, AWD_LSTM, config, drop_mult=0.3, pretrained=False, metrics=TokenPerplexity())
@@ -194,7 +208,7 @@ def fit_language_model(
 ) -> Any:
     "A Learner that has been trained on `train`, or has resumed its run and finished it."
     set_seed(get_settings().seed)
-    learn = _learner(_loaders(train, valid, options), start, options)
+    learn = (_causal_learner if start.kind == "causal" else _lstm_learner)(train, valid, start, options)
     memory = Memory(np.union1d(start.memory.trained_keys, train.article_keys))
     with fitting(learn, options, folder.stage(name, memory)):
         if start.kind == "lstm":  # the embeddings of new tokens catch up first
@@ -204,44 +218,78 @@ def fit_language_model(
         learn.fit_one_cycle(options.epochs, learn.lr, cbs=fraction_callbacks(options))
     return learn.remove_cb(LazyCheckpoint)
 
-# %% ../../nbs/training/language_model.ipynb #ec77f36f
-def _check_options(start: Start, options: TrainOptions) -> None:
-    options.refuse(
-        FOR_LABELS + FOR_ULMFIT,
-        f"is for a classifier. Leave it out, or {for_python('call train_classifier and ')}give {option('label_col')}.",
-    )
-    if start.kind in ("encoder", "lstm classifier"):
-        raise ValueError(f"{option('model', start.name or ...)} is a classifier, and has no language model to train.")
-    start.check_sizes(options)
-    if start.kind != "causal":
-        start.refuse(options, ["lora"], "LoRA needs a Hugging Face model.")
-    if options.valid is not None:
-        options.refuse(
-            ["valid_pct", "stable_split"], f"splits the texts, which {option('valid')} has done. Leave one of them out."
-        )
-
 # %% ../../nbs/training/language_model.ipynb #ee18cd0e
-@delegates(
-    TrainOptions,
-    reading_of,
-    build_options,
-    but=["build_arguments", *FOR_LABELS, *FOR_ULMFIT],
-    also=FOR_LABELS + FOR_ULMFIT,
-)
+@described_by(TrainOptions, reading_of, build_options)
 def train_language_model(
     source: Any = None,  # Files, a DataFrame, texts, conversations or a store; by default Python's own help topics
-    **kwargs: Any,
+    *,
+    model: Any = None,
+    out: StrPath | None = None,
+    valid: Any = None,
+    valid_col: Column | None = None,
+    valid_pct: float | None = None,
+    stable_split: bool | None = None,
+    epochs: int | None = None,
+    lr: float | None = None,
+    bs: int | None = None,
+    seq_len: int | None = None,
+    fraction: float | Sequence[float] | None = None,
+    lora: int | None = None,
+    emb_sz: int | None = None,
+    n_hid: int | None = None,
+    n_layers: int | None = None,
+    negatives: int | None = None,
+    prompt_col: TextCol = None,
+    answer_col: Column | None = None,
+    system_col: Column | None = None,
+    train_on: str | None = None,
+    template_kwargs: Any = None,
+    too_long: str | None = None,
+    seed: int | None = None,
+    resume: bool = True,
+    every: int = 500,
+    runs_dir: StrPath | None = None,
+    gpu: bool | None = None,
+    mixed_precision: bool | None = None,
+    fast_step: bool | None = None,
+    n_workers: int | None = None,
+    cache_dir: StrPath | None = None,
+    text_col: TextCol = None,
+    articles: str = "auto",
+    encoding: str | None = None,
+    errors: str = "strict",
+    separator: str | None = None,
+    field: str | None = None,
+    mark_fields: bool | None = None,
+    header: int | str | None = "infer",
+    delimiter: str | None = None,
+    quoting: int | None = None,
+    quotechar: str | None = None,
+    tok: Any = None,
+    rules: Sequence[Rule] | None = None,
+    lang: str = "en",
+    min_freq: int = MIN_FREQ,
+    max_vocab: int = MAX_VOCAB,
+    vocab: Iterable[str] | None = None,
+    sample: float = 1.0,
 ) -> Any:
     "Train a language model on `source`, and return its Learner. The Learner's `run_folder` is where the run is kept."
-    options = TrainOptions.of(kwargs)
+    source, options = TrainOptions.of(locals()).with_named_splits(source)
     with training_call(options, source, options.valid):
-        _check_options(start := Start.of(options, has_labels=False), options)
+        start = Start.of(options, has_labels=False)
+        if start.kind in ("encoder", "lstm classifier"):
+            raise ValueError(
+                f"{option('model', start.name or ...)} is a classifier, and has no language model to train."
+            )
+        start.check(options)
         store, given_valid = _stores(source, start, options)
         if not (is_chat := store.arrays.mask is not None):
             options.refuse(["too_long"], "is for conversations, and this is plain text. Leave it out.")
         elif start.kind != "causal":
             raise ValueError(f"Conversations need a Hugging Face model. Give one as {option('model')}.")
-        options = options.with_defaults(CHAT_DEFAULTS if is_chat else DEFAULTS)
+        options = options.with_defaults(
+            CHAT_DEFAULTS if is_chat else TRANSFORMER_DEFAULTS if start.kind == "causal" else DEFAULTS
+        )
         for line in as_text({"store": str(store.path), **store.summary()}).splitlines():
             notice(line)
         train, valid = split_articles(store, start, options) if given_valid is None else (store, given_valid)

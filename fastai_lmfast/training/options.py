@@ -17,30 +17,29 @@ from fastai_lmfast.common.arguments import arguments_for, changed_arguments, opt
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.errors import check_fraction, check_int, check_switch
 from fastai_lmfast.read.columns import Column, TextCol
+from fastai_lmfast.read.given_splits import named_splits
 from fastai_lmfast.read.reading import reading_of
 from fastai_lmfast.store.options import build_options
 
 # %% ../../nbs/training/options.ipynb #6ab5e1a0
-# The defaults of an AWD-LSTM, and of any model on plain text; and those that differ for conversations.
-DEFAULTS: dict[str, Any] = {
-    "epochs": 5,
-    "bs": 16,
-    "seq_len": 48,
-    "valid_pct": 0.1,
-    "emb_sz": 96,
-    "n_hid": 192,
-    "n_layers": 2,
-}
-DEFAULTS |= {"classifier_epochs": 6, "classifier_lr": 0.02}
-CHAT_DEFAULTS = DEFAULTS | {"epochs": 3, "bs": 2, "seq_len": None}
+# The defaults of an AWD-LSTM, and those that differ for a transformer on plain text or on conversations.
+DEFAULTS: dict[str, Any] = {"epochs": 5, "bs": 16, "seq_len": 48, "valid_pct": 0.1}
+DEFAULTS |= {"emb_sz": 96, "n_hid": 192, "n_layers": 2, "classifier_epochs": 6, "classifier_lr": 0.02}
+TRANSFORMER_DEFAULTS = DEFAULTS | {"epochs": 3, "bs": 4, "seq_len": 256}
+CHAT_DEFAULTS = TRANSFORMER_DEFAULTS | {"bs": 2, "seq_len": None}
 
-# The options that only some kinds of model or data can use.
 LSTM_SIZES = "emb_sz", "n_hid", "n_layers"
-FOR_LABELS = "label_col", "label_delim", "labels_from_folders"
-FOR_ULMFIT = "unlabelled", "classifier_epochs", "classifier_lr"
 FOR_CHATS = "prompt_col", "answer_col", "system_col", "train_on", "template_kwargs", "too_long"
 FOR_VOCAB = "lang", "min_freq", "max_vocab"
-FOR_TOKENISING = *FOR_VOCAB, "tok", "rules", "vocab", "sample"
+
+# The options that only some kinds of model take, and those kinds. An "lstm" is a trained language model.
+TAKEN_BY = {
+    **dict.fromkeys(["lora"], ("causal",)),
+    **dict.fromkeys(["unlabelled", *FOR_VOCAB], ("scratch", "lstm")),
+    **dict.fromkeys(["classifier_epochs", "classifier_lr"], ("scratch", "lstm", "lstm classifier")),
+    **dict.fromkeys(["negatives", "tok", "rules", "vocab", "sample"], ("scratch", "lstm", "causal")),
+    **dict.fromkeys(["epochs", "lr", "fraction", "seq_len"], ("scratch", "lstm", "causal", "encoder")),
+}
 
 
 def _check_rate(name: str, value: Any) -> float:
@@ -83,22 +82,28 @@ class TrainOptions:
     label_col: Annotated[TextCol, "The labels' column or columns"] = None
     label_delim: Annotated[str | None, "What stands between several labels in one cell"] = None
     labels_from_folders: Annotated[bool, "Label each file by its folder"] = False
+    class_weight: Annotated[str | None, '"balanced" makes every label equally likely before a text is read'] = None
     valid: Annotated[Any, "Another source, or a store, for validation"] = None
+    valid_col: Annotated[Column | None, "Or a column that is true for the validation rows"] = None
     valid_pct: Annotated[float | None, "Otherwise the fraction kept for validation (default: about 0.1)"] = None
     stable_split: Annotated[
         bool | None, "Keep each text in its split as the data grows (default: for joined stores)"
     ] = None
     epochs: Annotated[
         int | None,
-        "Passes over the data (default: 5; 3 for conversations; up to 3 for an encoder, where 0 fits the head alone)",
+        "Passes over the data (default: 5; 3 for a transformer; up to 3 for an encoder, where 0 fits the head alone)",
     ] = None
     lr: Annotated[
         float | None,
         "The peak learning rate (default: 0.02; 0.004 for a trained AWD-LSTM; 0.0001 for a Hugging Face language "
         "model; 0.0002 for an encoder; 0.0005 for an adapter)",
     ] = None
-    bs: Annotated[int | None, "Rows in a batch (default: 16; up to 32 for an encoder; 2 for conversations)"] = None
-    seq_len: Annotated[int | None, "Tokens in a row (default: 48; an encoder's limit; a long conversation's)"] = None
+    bs: Annotated[
+        int | None, "Rows in a batch (default: 16; up to 32 for an encoder; 4 for a transformer; 2 for conversations)"
+    ] = None
+    seq_len: Annotated[
+        int | None, "Tokens in a row (default: 48; 256 for a transformer; an encoder's limit; a long conversation's)"
+    ] = None
     fraction: Annotated[
         float | Sequence[float] | None, "Train on this fraction of the tokens, or on one for each epoch"
     ] = None
@@ -154,12 +159,23 @@ class TrainOptions:
         for name, check in _CHECKS.items():
             if (value := getattr(self, name)) is not None:
                 setattr(self, name, check(name, value))
+        if self.class_weight not in (None, "balanced"):
+            raise ValueError(f"class_weight must be 'balanced' or None, not {self.class_weight!r}")
+        if len(splits := self.given("valid", "valid_col") + self.given("valid_pct", "stable_split")[:1]) > 1:
+            raise ValueError(
+                f"{option(splits[1])} splits the texts, which {option(splits[0])} has done. Leave one out."
+            )
         if self.too_long not in (None, "drop", "cut"):
             raise ValueError(f"too_long must be 'drop' or 'cut', not {self.too_long!r}")
 
     @property
     def fractions(self) -> list[float]:
         return cast(list[float], self.fraction or [1.0])
+
+    def with_named_splits(self, source: Any) -> tuple[Any, "TrainOptions"]:
+        "The training source, and these options with the validation tables of a folder that has them."
+        source, valid = named_splits(source, self.valid)
+        return source, replace(self, valid=valid)
 
     def given(self, *names: str) -> list[str]:
         "Those of `names` that the user gave."

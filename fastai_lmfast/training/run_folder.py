@@ -31,7 +31,7 @@ from fastai_lmfast.training.start import Start
 
 # %% ../../nbs/training/run_folder.ipynb #7d87ef1c
 _DECIDING = ["epochs", "lr", "bs", "seq_len", "valid_pct", "stable_split", "lora", "negatives", "too_long"]
-_DECIDING += ["emb_sz", "n_hid", "n_layers", "classifier_epochs", "classifier_lr"]
+_DECIDING += ["emb_sz", "n_hid", "n_layers", "classifier_epochs", "classifier_lr", "class_weight"]
 
 
 def call_settings(options: TrainOptions, start: Start, data: Any) -> Settings:

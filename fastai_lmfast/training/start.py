@@ -20,18 +20,20 @@ from fastai.learner import Learner
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.inert import as_list, load_inert
-from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained
+from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, settings_in
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.checkpoint.stages import finished_classifier, language_model_in
-from fastai_lmfast.classifying.classifier import Classifier, learner_checkpoint
+from fastai_lmfast.classifying.classifier import Classifier
+from fastai_lmfast.classifying.learner import learner_checkpoint
 from fastai_lmfast.classifying.lstm import lstm_sizes
 from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arguments import option
+from fastai_lmfast.common.hub import not_a_transformer
 from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.pretrained.causal import causal_model_in, load_causal_model
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.spec import NoSpec
-from fastai_lmfast.training.options import LSTM_SIZES, TrainOptions
+from fastai_lmfast.training.options import LSTM_SIZES, TAKEN_BY, TrainOptions
 
 # %% ../../nbs/training/start.ipynb #021cb990
 ENCODER = "ibm-granite/granite-embedding-107m-multilingual"
@@ -95,6 +97,8 @@ class Start:
         name = os.fspath(model or ENCODER)
         if not (path := Path(name).expanduser()).exists():
             return cls("lstm", name, _wt103()) if name == "wt103" else cls("encoder" if has_labels else "causal", name)
+        if path.is_dir() and settings_in(path, "config.json").get("model_type") == "model2vec":
+            raise not_a_transformer(name)
         if has_labels and (checkpoint := finished_classifier(path)).labels:
             return cls._from(checkpoint, Memory.of(checkpoint), name)
         if is_pretrained(path):
@@ -124,18 +128,20 @@ class Start:
         "The metadata of the classifier that it is; empty for any other model."
         return self.checkpoint.classifier if self.checkpoint else {}
 
-    @property
-    def labels(self) -> list[str]:
-        return list(map(str, self.classifier.get("labels", [])))
-
     def refuse(self, options: TrainOptions, names: Sequence[str], remedy: str = "Leave it out.") -> None:
         "Raise if the user gave any of the arguments `names`, which this model can't use."
         model = option("model", self.name or "scratch") if self.name or self.kind == "scratch" else option("model")
         default = ", the default" if options.model is None else ""
         options.refuse(names, f"can't be used with {model}{default}, which is {_DESCRIPTIONS[self.kind]}. {remedy}")
 
-    def check_sizes(self, options: TrainOptions) -> None:
-        "Raise for a size that the user gave, if this model has another of its own."
+    def check(self, options: TrainOptions) -> None:
+        "Raise for an option that this kind of model doesn't take, and for a size that isn't its own."
+        remedy = "Leave it out."
+        if self.kind == "encoder":
+            remedy = f"It is for an AWD-LSTM, so leave it out, or pass {option('model', 'scratch')}."
+        elif self.kind == "lstm classifier":
+            remedy = f"The classifier has {option('classifier_epochs')} and {option('classifier_lr')}."
+        self.refuse(options, [name for name, kinds in TAKEN_BY.items() if self.kind not in kinds], remedy)
         if self.kind != "scratch":
             sizes = lstm_sizes(self.checkpoint) if self.checkpoint and self.kind.startswith("lstm") else {}
             differing = [name for name in LSTM_SIZES if getattr(options, name) != sizes.get(name)]

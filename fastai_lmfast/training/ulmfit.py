@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.metrics import accuracy, accuracy_multi
-from fastai.text.learner import TextLearner, text_classifier_learner
-from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_clas_config, awd_lstm_clas_split
+from fastai.text.learner import text_classifier_learner
+from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_clas_config
 from fastai.torch_core import set_seed
 from torch import nn
 
@@ -23,65 +23,41 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.run import LM
 from fastai_lmfast.checkpoint.run_writer import CallStage
 from fastai_lmfast.checkpoint.stages import N_ULMFIT_FITS
-from fastai_lmfast.classifying.classifier import Classifier, learner_checkpoint, readable
+from fastai_lmfast.classifying.classifier import Classifier, readable
 from fastai_lmfast.classifying.labelled_rows import LabelledRows, reading_like
+from fastai_lmfast.classifying.learner import learner_checkpoint
 from fastai_lmfast.classifying.lstm import StoredLSTM, label_block, lstm_sizes
 from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arguments import arguments_for
-from fastai_lmfast.common.arrays import split_by
+from fastai_lmfast.common.arrays import Array, split_by
 from fastai_lmfast.common.devices import device_for
 from fastai_lmfast.common.report import counted, notice
-from fastai_lmfast.data.control import label_names
-from fastai_lmfast.data.store_text import store_text_in, text_keys
-from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders, random_splitter
-from fastai_lmfast.pretrained.head import relabelled
+from fastai_lmfast.data.store_text import store_text_in
+from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders
 from fastai_lmfast.read.articles import read_articles
 from fastai_lmfast.read.files import open_files
 from fastai_lmfast.read.items import is_frame, locations_in, open_source
 from fastai_lmfast.read.reading import TABLE_ARGUMENTS, Reading, reading_of
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.build import build
-from fastai_lmfast.store.core import check_has_valid
 from fastai_lmfast.store.format import ids_key
+from fastai_lmfast.store.splitting import text_keys
 from fastai_lmfast.stream.plan import BS
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.training.fitting import fitting
 from fastai_lmfast.training.language_model import checked_tokenising, fit_language_model, split_articles
+from fastai_lmfast.training.rows import TrainingRows, read_rows
 from fastai_lmfast.training.run_folder import run_folder
-from fastai_lmfast.training.split import (
-    all_labels,
-    check_given_split,
-    drop_blank,
-    drop_unlabelled,
-    join_copies,
-    read_rows,
-    split_rows,
-    unknown_training_notes,
-    validation_scores,
-    warn_of_missing_labels,
-)
 from fastai_lmfast.training.start import Start
 
 # %% ../../nbs/training/ulmfit.ipynb #f67ecfee
-def _split(rows: LabelledRows, start: Start, options: Any) -> None:
-    if options.valid is None:
-        frame = rows.frame
-        splitter = random_splitter(options.valid_pct, get_settings().seed, list if options.stable_split else None)
-        split_rows(frame, np.isin(np.arange(len(frame)), splitter(frame.text)[1]), start.memory.trained_keys)
-        join_copies(frame, text_keys(frame.text))
-        check_has_valid(options.valid_pct, int(frame.is_valid.sum()), len(frame))
-
-
-def _join_equal_tokens(rows: LabelledRows, preprocessor: Preprocessor, start: Start, options: Any) -> list[str]:
-    "Keep texts that the model reads alike in one split, and return what a report of the scores should say."
+def _copy_keys(rows: TrainingRows, preprocessor: Preprocessor) -> Array:
+    "A key for each row, which is the same for texts that the model reads alike."
+    texts = rows.frame.text.tolist()
     if preprocessor.tok_spec.has_own_vocab:
-        keys = np.array(list(map(ids_key, split_by(*preprocessor.encode_all(rows.frame.text.tolist())))), np.uint64)
-    else:  # fastai's tokens keep the case. Its ids would also join texts that differ only in rare words
-        keys = text_keys(" ".join(text.split()) for text in rows.frame.text)
-    if options.valid is not None:
-        return check_given_split(rows.frame, keys, start.memory.trained_keys)
-    join_copies(rows.frame, keys, start.memory.trained_keys)
-    return []
+        return np.array(list(map(ids_key, split_by(*preprocessor.encode_all(texts)))), np.uint64)
+    # fastai's tokens keep the case. Its ids would also join texts that differ only in rare words.
+    return text_keys(" ".join(text.split()) for text in texts)
 
 
 def _loader_arguments(rows: LabelledRows, options: Any) -> tuple[pd.DataFrame, dict[str, Any]]:
@@ -102,10 +78,10 @@ def _unlabelled_texts(sources: Any, arguments: Mapping[str, Any]) -> list[str]:
     return texts
 
 # %% ../../nbs/training/ulmfit.ipynb #3d403b8d
-def _fit(
-    learn: Any, rows: LabelledRows, start: Start, options: Any, stage: CallStage | None, notes: list[str]
-) -> Classifier:
+def _fit(learn: Any, training: TrainingRows, start: Start, options: Any, stage: CallStage | None) -> Classifier:
     "Train the classifier, or resume it, and score it."
+    rows = training.rows
+    learn.loss_func = training.loss_for(learn)
     notice(f"The classifier, on {counted(int((~rows.frame.is_valid).sum()), 'text')}")
     cast(Any, store_text_in(learn.dls.train_ds.tls[0])).noted = rows.metadata | {"fits": N_ULMFIT_FITS}
     learn.metrics, lr, scores = accuracy_multi if rows.is_multi else accuracy, options.classifier_lr, None
@@ -115,21 +91,16 @@ def _fit(
             learn.fit_one_cycle(n_epochs, peak if start.kind == "scratch" else slice(peak / 2.6**4, peak))
         if rows.frame.is_valid.any():
             logits = learn.get_preds(act=torch.Tensor.float)[0].as_subclass(torch.Tensor)
-            scores = validation_scores(rows, logits, label_names(learn.dls) or [], notes)
+            scores = training.scores(logits)
     classifier = Classifier.open(learn, learn.dls.device)
     classifier.validation = scores
     return classifier
 
 
-def _classifier_on(lm: Checkpoint, rows: LabelledRows, labels: list[str], options: Any) -> Any:
-    "A Learner with the encoder of the language model `lm`."
-    set_seed(get_settings().seed)
-    preprocessor, (table, arguments) = lm.get_preprocessor(), _loader_arguments(rows, options)
-    assert preprocessor
-    arguments |= {"text_vocab": preprocessor.vocab, "tok_tfm": preprocessor.tok_spec}
-    dls = FastTextDataLoaders.from_df(table, y_block=label_block(labels, rows.is_multi), **arguments)
-    config = awd_lstm_clas_config | lstm_sizes(lm)
-    learn = text_classifier_learner(dls, AWD_LSTM, config=config, pretrained=False, cbs=LazyCheckpoint(lm))
+def _classifier_on(dls: Any, encoder: Checkpoint, **arguments: Any) -> Any:
+    "A Learner with a new head, and the sizes of the AWD-LSTM `encoder`."
+    config = awd_lstm_clas_config | lstm_sizes(encoder)
+    learn = text_classifier_learner(dls, AWD_LSTM, config=config, pretrained=False, **arguments)
     for layer in learn.model.modules():
         if isinstance(layer, nn.BatchNorm1d) and layer.running_var is not None:
             layer.running_var.zero_()  # torch's first guess of 1 would swamp the real, tiny variance in a short fit
@@ -141,58 +112,49 @@ def train_ulmfit(source: Any, start: Start, options: Any) -> Classifier:
     arguments = start.build_arguments(options)
     tok_spec, build_settings = checked_tokenising(arguments, start, options)
     options = options.with_defaults()
-    rows = read_rows(
-        source, Reading.of(arguments).for_tokenizer(knows_marks=not tok_spec.has_own_vocab), start, options
-    )
-    drop_blank(rows)
-    texts = (rows.frame.text if options.valid is None else rows.frame.text[~rows.frame.is_valid]).tolist()
-    texts += _unlabelled_texts(options.unlabelled, arguments)
-    labels = all_labels(rows, start)
-    drop_unlabelled(rows, "only the language model will see")
-    _split(rows, start, options)
-    frame, store = rows.frame, build(open_source(iter(texts), Reading.of({})), tok_spec, build_settings).store
+    reading = Reading.of(arguments).for_tokenizer(knows_marks=not tok_spec.has_own_vocab)
+    training = TrainingRows(read_rows(source, reading, start, options), start, options)
+    texts = training.texts_for_language_model + _unlabelled_texts(options.unlabelled, arguments)
+    frame, store = training.frame, build(open_source(iter(texts), Reading.of({})), tok_spec, build_settings).store
+    training.split(_copy_keys(training, store.any_preprocessor()), options.valid_pct)
     with run_folder(options, source, start, [store.identity, frame.labels.tolist(), frame.is_valid.tolist()]) as folder:
-        notes = _join_equal_tokens(rows, store.any_preprocessor(), start, options)
         notice(f"The language model, on {counted(len(store), 'text')} with {store.n_tokens:,} tokens")
         train, valid = split_articles(store, start, options)
-        if (is_held_out := np.isin(train.article_keys, text_keys(frame.text[frame.is_valid]))).any():
+        if (is_held_out := np.isin(train.article_keys, training.keys[frame.is_valid])).any():
             train = train.select(~is_held_out)
         lm_learner = fit_language_model(train, valid, start, options, folder, LM)
-        trained_keys = [start.memory.trained_keys, train.article_keys, text_keys(frame.text[~frame.is_valid])]
-        memory = Memory(np.unique(np.concatenate(trained_keys)))
         lm = Checkpoint.open(folder.path / LM) if folder.path else learner_checkpoint(lm_learner)[0]
         del lm_learner  # and its optimizer's state
-        learn = _classifier_on(lm, rows, labels, options)
-        classifier = _fit(learn, rows, start, options, folder.stage(".", memory), notes)
+        set_seed(get_settings().seed)
+        preprocessor, (table, for_loaders) = (
+            cast(Preprocessor, lm.get_preprocessor()),
+            _loader_arguments(training.rows, options),
+        )
+        for_loaders |= {"text_vocab": preprocessor.vocab, "tok_tfm": preprocessor.tok_spec}
+        dls = FastTextDataLoaders.from_df(
+            table, y_block=label_block(training.labels, training.rows.is_multi), **for_loaders
+        )
+        memory = Memory.of_rows(training.keys[~frame.is_valid], start.memory.trained_keys, train.article_keys)
+        learn = _classifier_on(dls, lm, cbs=LazyCheckpoint(lm))
+        classifier = _fit(learn, training, start, options, folder.stage(".", memory))
     classifier.memory, classifier.path = memory, folder.path
     return classifier
 
 
-def continue_lstm_classifier(source: Any, start: Start, options: Any) -> Classifier:
-    "Train an AWD-LSTM classifier further, on rows that may have new labels."
+def train_on_lstm_classifier(source: Any, start: Start, options: Any) -> Classifier:
+    "Train a classifier with a new head, on the encoder of an AWD-LSTM classifier."
     assert start.checkpoint
-    options = options.with_defaults()
-    rows = read_rows(source, reading_like(start.classifier, source, options.build_arguments), start, options)
-    drop_blank(rows)
-    labels = all_labels(rows, start)
-    drop_unlabelled(rows)
-    warn_of_missing_labels(labels, rows)
-    _split(rows, start, options)
-    stored = StoredLSTM(start.checkpoint, readable(start.checkpoint))
-
-    def loaders() -> Any:
-        table, arguments = _loader_arguments(rows, options)
-        return stored.loaders(table, labels, **arguments)
-
-    dls, is_valid, last = loaders(), rows.frame.is_valid, stored.model[1].layers[-1]
-    last[-1] = relabelled(last[-1], start.labels, labels)
-    data = [dls.train.store.identity, dls.valid.store.identity, rows.cells.tolist()]
+    options, stored = options.with_defaults(), StoredLSTM(start.checkpoint, readable(start.checkpoint))
+    reading = reading_like(start.classifier, source, options.build_arguments)
+    training = TrainingRows(read_rows(source, reading, start, options), start, options)
+    training.split(_copy_keys(training, stored.preprocessor), options.valid_pct)
+    table, for_loaders = _loader_arguments(training.rows, options)
+    dls = stored.loaders(table, training.labels, training.rows.is_multi, **for_loaders)
+    learn = _classifier_on(dls, start.checkpoint, **{name: start.classifier[name] for name in ("seq_len", "max_len")})
+    learn.model[0].load_state_dict(stored.model[0].state_dict())
+    memory = Memory.of_rows(training.keys[~training.frame.is_valid], start.memory.trained_keys)
+    data = [dls.train.store.identity, dls.valid.store.identity, training.frame.labels.tolist()]
     with run_folder(options, source, start, data) as folder:
-        notes = _join_equal_tokens(rows, stored.preprocessor, start, options) + unknown_training_notes(start)
-        learn = TextLearner(
-            dls if rows.frame.is_valid.equals(is_valid) else loaders(), stored.model, splitter=awd_lstm_clas_split
-        )
-        memory = Memory(np.union1d(start.memory.trained_keys, text_keys(rows.frame.text[~rows.frame.is_valid])))
-        classifier = _fit(learn, rows, start, options, folder.stage(".", memory), notes)
+        classifier = _fit(learn, training, start, options, folder.stage(".", memory))
     classifier.memory, classifier.path = memory, folder.path
     return classifier

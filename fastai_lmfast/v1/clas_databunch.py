@@ -6,7 +6,6 @@
 __all__ = ['FastClasDataBunch']
 
 # %% ../../nbs/v1/clas_databunch.ipynb #d4ed6ec3
-import io
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from fastai.core import is_listy, listify
+from fastai.core import listify
 from fastai.data_block import ItemLists, LabelLists, PreProcessor
 from fastai.text.data import (
     OpenFileProcessor,
@@ -31,15 +30,18 @@ from fastai_lmfast.common.arguments import arguments_for, delegates, spelt
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.errors import SourceError, check_int
 from fastai_lmfast.read.files import Files
+from fastai_lmfast.read.frames import checked_frame, frame_of
 from fastai_lmfast.read.items import Items
+from fastai_lmfast.read.labels import Labels, without_unlabelled
 from fastai_lmfast.read.reading import TABLE_ARGUMENTS, reading_of
 from fastai_lmfast.store.build import build, build_alike
 from fastai_lmfast.store.core import VALID_PCT, TokenStore
 from fastai_lmfast.store.options import build_options
+from fastai_lmfast.store.splitting import fastai1_draw, random_split, text_keys
 from fastai_lmfast.stream.plan import BS
 from fastai_lmfast.text.fastai1_spec import with_ends
 from fastai_lmfast.v1.lists import StoreItems, processors_for
-from fastai_lmfast.v1.options import MIN_FREQ_1, csv_order, in_fastai1, reading_for
+from fastai_lmfast.v1.options import MIN_FREQ_1, in_fastai1, reading_for
 from fastai_lmfast.v1.padded_loader import PaddedLoader, sampler_for
 
 # %% ../../nbs/v1/clas_databunch.ipynb #245e1596
@@ -111,18 +113,15 @@ class _FastClasLabelLists(LabelLists):
         return FastClasDataBunch.create(self.train, self.valid, self.test, path or self.path, **kwargs)
 
 
-def _read_csv(file: Path, reading: Any, label_cols: Any) -> pd.DataFrame:
-    "The texts as the language model's reader has them, and the labels with the types that pandas gives them."
-    table = Files(str(file), reading, [file], "csv")
-    df = pd.DataFrame([row.cells for row in table.rows()]).fillna("")
-    table.warn()
-    for name in (df.columns[col] if isinstance(col, int) else col for col in listify(label_cols)):
-        if name not in df:
-            raise SourceError(
-                f"{file} has no column {name!r}, but has {list(df.columns)}. Choose one with label_cols=."
-            )
-        df[name] = pd.read_csv(io.StringIO(df[[name]].to_csv(index=False)), skip_blank_lines=False).iloc[:, 0]
-    return df
+def _with_labels(frames: list[Any], label_cols: Any, label_delim: str | None) -> tuple[list[Any], list[Any]]:
+    "The labelled rows of the training and validation `frames`, and the columns of their labels."
+    both = pd.concat(frames, keys=range(len(frames)))
+    labels = Labels.of_frame(both, listify(label_cols), label_delim)
+    if labels.columns[1:] and not labels.are_columns:  # numbers to predict, to fastai 1
+        both, names = without_unlabelled(both, labels.has_label), labels.columns
+    else:
+        both, names = labels.put_into(both, label_delim)
+    return [both[both.index.get_level_values(0) == i].droplevel(0) for i in range(len(frames))], names
 
 
 # fastai 1 hands these to torch's `DataLoader` or to its tokenizer, and they change nothing here.
@@ -223,13 +222,16 @@ class FastClasDataBunch(TextClasDataBunch):
     ) -> Self:
         "A bunch from the texts and the labels of DataFrames."
         processor = cls._processor(tokenizer, vocab, kwargs)
-        if classes is None and is_listy(label_cols) and len(label_cols) > 1:
+        frames = [checked_frame(train_df), checked_frame(valid_df)]
+        (train_df, valid_df), names = _with_labels(frames, label_cols, label_delim)
+        if classes is None and len(names) > 1:
             classes = label_cols
+        label_cols = list(map(list(train_df).index, names))
         splits = (TextList.from_df(df, path, cols=text_cols, processor=processor) for df in (train_df, valid_df))
         delimiter = {} if label_delim is None else {"label_delim": label_delim}
         lists = ItemLists(path, *splits).label_from_df(cols=label_cols, classes=classes, **delimiter)
         if test_df is not None:
-            lists.add_test(TextList.from_df(test_df, path, cols=text_cols))
+            lists.add_test(TextList.from_df(checked_frame(test_df), path, cols=text_cols))
         processor.hand_over(lists)
         return cls.create(lists.train, lists.valid, lists.test, path, bs, **arguments_for(cls.create, kwargs))
 
@@ -257,9 +259,15 @@ class FastClasDataBunch(TextClasDataBunch):
     ) -> Self:
         "A bunch from a CSV file, split as fastai would."
         reading = reading_for(kwargs, text_col=text_cols, header=header, delimiter=delimiter)
-        df = _read_csv(Path(path) / csv_name, reading, label_cols)
-        test_df = None if test is None else _read_csv(Path(path) / test, reading, [])
-        train, valid = (df.iloc[rows] for rows in csv_order(len(df), valid_pct, seed))
+        table, *tests = (
+            Files(str(file), reading, [file], "csv") for file in (Path(path) / n for n in (csv_name, test) if n)
+        )
+        df, labels = frame_of(table, listify(label_cols), label_delim)
+        if labels and (labels.are_columns or not labels.columns[1:]):
+            df = labels.put_into(df, label_delim)[0]
+        test_df = frame_of(tests[0], None, None)[0] if tests else None
+        keys = text_keys(text for _, text in Items(df, reading).records())
+        train, valid = (df.iloc[rows] for rows in random_split(keys, valid_pct, seed, draw=fastai1_draw)[:2])
         columns = text_cols, label_cols, label_delim
         return cls.from_df(path, train, valid, test_df, tokenizer, vocab, classes, *columns, bs=bs, **kwargs)
 

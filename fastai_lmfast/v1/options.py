@@ -13,14 +13,12 @@ from typing import Any
 import numpy as np
 
 from fastai_lmfast.common.arguments import delegates, in_python
-from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.errors import check_fraction
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source, Subset
-from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.store.build import build, build_alike
 from fastai_lmfast.store.options import build_options
+from fastai_lmfast.store.splitting import fastai1_draw, random_split, text_keys
 from fastai_lmfast.text.fastai1_spec import with_ends
 from fastai_lmfast.v1.lists import label_list
 
@@ -37,19 +35,13 @@ def reading_for(arguments: Mapping[str, Any], **more: object) -> Reading:
     return Reading.of(arguments, mark_fields=bool(arguments.get("mark_fields")), **more)
 
 
-def csv_order(n_rows: int, valid_pct: float, seed: int | None) -> tuple[Array, Array]:
-    "The training and validation rows, as fastai 1 would choose them now, or after `np.random.seed(seed)`."
-    generator = np.random if seed is None else np.random.RandomState(resolve_seed(seed) % 2**32)
-    order, cut = generator.permutation(n_rows), int(check_fraction("valid_pct", valid_pct, zero=True) * n_rows) + 1
-    return order[cut:], order[:cut]
-
-
 def csv_splits(table: Source, valid_pct: float, seed: int | None) -> list[Source]:
     "The training and validation texts, each in the file's order."
-    has_text = np.array([bool(text.strip()) for _, text in table.records()])
+    keys = text_keys(text if text.strip() else "" for _, text in table.records())
     deque(table, maxlen=0)  # reads every row, to collect the reader's warnings
     table.warn()
-    is_valid = np.isin(np.flatnonzero(has_text), csv_order(len(has_text), valid_pct, seed)[1])
+    with_text = np.flatnonzero(keys != text_keys([""]))
+    is_valid = np.isin(with_text, random_split(keys, valid_pct, seed, draw=fastai1_draw).valid)
     return [Subset(table, ~is_valid), Subset(table, is_valid)]
 
 

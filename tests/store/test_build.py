@@ -253,7 +253,8 @@ def test_a_script_needs_no_main_guard(start_method):
         store = build_store(sentences(4000), tok=lambda texts: ([str(os.getpid())] for _ in texts), rules=[])
         print(sum(token.isdigit() for token in store.vocab), str(os.getpid()) in store.vocab)
     """
-    assert run(script) == "2 False\n"
+    # A worker that takes seconds to start may find that the other has done it all.
+    assert run(script) in ["2 False\n", *["1 False\n"] * (start_method != "fork")]
 
 
 def test_a_child_does_not_wait_for_its_parents_lock():
