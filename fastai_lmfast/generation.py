@@ -107,11 +107,11 @@ def _opened(model: Any, device: Any) -> tuple[Stepper, list[int], Preprocessor, 
             raise ValueError("The Learner's data has no vocabulary, so it can't turn a prompt into ids")
         return *_stepper_of(unwrapped(model.model)), preprocessor, isinstance(model.dls.train, ChatLoader)
     if hasattr(model, "data") and hasattr(model, "model") and fastai_major() == 1:
-        from fastai_lmfast.v1.lists import preprocessor_of as preprocessor_of_list
+        from fastai_lmfast.v1.lists import preprocessor_for_prompts
 
         if getattr(model.data, "backwards", False):
             raise ValueError("The Learner reads its texts backwards, so it can't continue a prompt")
-        if not (preprocessor := preprocessor_of_list(model.data.valid_ds)):
+        if not (preprocessor := preprocessor_for_prompts(model.data.valid_ds)):
             raise ValueError("The Learner's data has no vocabulary, so it can't turn a prompt into ids")
         return *_stepper_of(unwrapped(model.model)), preprocessor, False
     if isinstance(model, torch.nn.Module):
@@ -187,7 +187,8 @@ def generate(
         given, end_of_turn = _asking(prompt, preprocessor)
         ends += end_of_turn
     tok_spec, vocab = preprocessor.tok_spec, preprocessor.vocab
-    special = {} if tok_spec.has_own_vocab else {i: token for i, token in enumerate(vocab) if token.startswith("xx")}
+    tokens = () if tok_spec.has_own_vocab else (token.removeprefix("▁") for token in vocab)  # SentencePiece's space
+    special = {i: token for i, token in enumerate(tokens) if token.startswith("xx")}
     unwanted = [i for i, token in special.items() if token in ("xxunk", "xxpad", "xxfake")]
     stops = {*ends, tok_spec.eos_id, *(i for i, token in special.items() if token in ("xxbos", "xxeos"))}
     given = given or [tok_spec.eos_id or 0]

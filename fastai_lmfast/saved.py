@@ -17,8 +17,7 @@ from fastai_lmfast.checkpoint.run import CALL_STAGES, LM, ROW_KEYS, TRAINED_KEYS
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, SUPERSEDED, numbered, superseded_runs
 from fastai_lmfast.checkpoint.stages import finished_classifier, latest_stage
 from fastai_lmfast.common.arguments import option
-from fastai_lmfast.common.files import StrPath, drafted
-from fastai_lmfast.common.manifest import MANIFEST
+from fastai_lmfast.common.files import MANIFEST, StrPath, drafted
 from fastai_lmfast.common.report import as_text
 from fastai_lmfast.errors import CheckpointError, StoreError
 from fastai_lmfast.store.cache import load_array

@@ -17,6 +17,7 @@ from typing import Any
 
 from platformdirs import user_cache_path
 
+from fastai_lmfast.common.files import long_path
 from fastai_lmfast.errors import YES_OR_NO, check_int
 
 # %% ../nbs/settings.ipynb #04129de8
@@ -49,7 +50,7 @@ class Settings:
         if not isinstance(self.progress, bool):
             raise TypeError(f"progress must be True or False, not {self.progress!r}")
         # Absolute, since a worker may run in another folder.
-        object.__setattr__(self, "cache_dir", Path(self.cache_dir).expanduser().absolute())
+        object.__setattr__(self, "cache_dir", long_path(Path(self.cache_dir).expanduser().absolute()))
         for name, least in ("seed", 0), ("n_workers", 0), ("prefetch", 1):
             object.__setattr__(self, name, check_int(name, getattr(self, name), least))
 

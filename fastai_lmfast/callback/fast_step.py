@@ -6,8 +6,9 @@
 __all__ = ['FastStep']
 
 # %% ../../nbs/callback/fast_step.ipynb #5bc84f3c
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal, cast
 
@@ -23,7 +24,7 @@ from torch import nn
 
 from fastai_lmfast.callback.loop import FitCallback, LoopCallback, precision_of, real_loader
 from fastai_lmfast.common.devices import device_of, has_bfloat16
-from fastai_lmfast.common.patch import Patch
+from fastai_lmfast.common.patch import Patch, undoing_leftovers
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.data.chat_dataloaders import ChatLoader
 from fastai_lmfast.data.sorted_dl import FastSortedDL
@@ -32,7 +33,7 @@ from fastai_lmfast.resume.callbacks import only_known_callbacks
 from fastai_lmfast.step.adam import fused_adam_step
 from fastai_lmfast.step.cuda.options import CudaOptions
 from fastai_lmfast.step.embedding import accumulating
-from fastai_lmfast.step.layers import FastLayers
+from fastai_lmfast.step.layers import FastLayers, n_rows_in
 from fastai_lmfast.step.logits import LazyLogits, Logits, head_of, real_logits
 from fastai_lmfast.step.loss import CrossEntropy, Fusion
 from fastai_lmfast.step.regularization import activation_penalty
@@ -48,6 +49,15 @@ def cross_entropy_of(loss_func: Any) -> CrossEntropy | None:
     if type(loss) is LabelSmoothingCrossEntropy and loss.weight is None and loss.reduction in ("mean", "sum"):
         return CrossEntropy(smoothing=loss.eps, reduction=loss.reduction, smooths_ignored=True)
     return CrossEntropy.of(loss)
+
+
+def _call_one(learn: Any, event: str) -> None:
+    "fastai's `to_bf16` asks for CUDA's autocast, and torch then warns that it is off, though the CPU's is on."
+    is_quiet = event == "before_fit" and precision_of(learn) == "bf16" and hasattr(learn, "fast_step")
+    with warnings.catch_warnings() if is_quiet else nullcontext():
+        if is_quiet:
+            warnings.filterwarnings("ignore", ".*CUDA is not available.*Disabling")
+        type(learn)._call_one(learn, event)
 
 
 def is_adam(opt: Any) -> bool:
@@ -83,6 +93,11 @@ class FastStep(LoopCallback, FitCallback):
         self.kernel = None if kernel is None else check_switch("kernel", kernel)
         self._told: set[str] = set()
 
+    def _join(self, learn: Any) -> None:
+        super()._join(learn)
+        if learn is not None and not isinstance(vars(learn).get("_call_one"), Patch):
+            Patch(learn, "_call_one", partial(_call_one, learn)).apply()
+
     @property
     def _is_replaced(self) -> bool:
         "Whether another one was added later, as the user's may be after `causal_lm_learner`'s."
@@ -109,14 +124,15 @@ class FastStep(LoopCallback, FitCallback):
 
     def do_train(self, body: Callable[[], None]) -> None:
         self._look_at_model()
-        body()
+        with undoing_leftovers():
+            body()
 
     do_validate = do_train
 
     def _look_at_model(self) -> None:
         model, self._is_watched = self.learn.model, not only_known_callbacks(self.learn)
         self._head = head_of(model)
-        self._layers = FastLayers(model, self._can_take_bfloat16(device_of(model)), len(self.dls.train))
+        self._layers = FastLayers(model, self._can_take_bfloat16(device_of(model)), n_rows_in(self.dls.train))
         # One pass, or one predicted word, wouldn't repay a recording.
         self._cuda.choose(model, may_record=not self.in_validation)
 
@@ -155,7 +171,7 @@ class FastStep(LoopCallback, FitCallback):
         return LazyLogits.of(logits)
 
     def _forward_patches(self, fuses_loss: bool) -> Iterator[AbstractContextManager[Any]]:
-        yield from self._layers.forward_patches()
+        yield self._layers.precision()
         yield from self._cuda.forward_patches()
         if fuses_loss and self._head is not None:
             yield Patch(self._head, "forward", partial(self._lazy_head, self._head))
@@ -184,6 +200,7 @@ class FastStep(LoopCallback, FitCallback):
             self._scale(targets[0].device) if self.training else 1.0,
             negatives=self._negatives_for(criterion),
             drops_ignored=isinstance(self.learn.dl, ChatLoader) and not criterion.smooths_ignored,
+            has_kernels=self._layers.has_kernels,
         )
         loss_of = partial(logits.fused_loss, targets[0], notes_argmax=not (self.training or fusion.drops_ignored))
         return self._cuda.with_softmax(loss_of, fusion).float()  # as fastai's flat losses are, even in float64
@@ -199,8 +216,11 @@ class FastStep(LoopCallback, FitCallback):
 
     def do_batch(self, body: Callable[[], None]) -> None:
         learn = self.learn
-        if self._is_replaced or any(isinstance(cb, GatherPredsCallback) for cb in learn.cbs.items):
+        if self._is_replaced:
             return body()
+        if any(isinstance(cb, GatherPredsCallback) for cb in learn.cbs.items):
+            with self._layers.patches():
+                return body()
         if self._is_watched and (self._cuda.graphs or self._layers.bfloat16):
             # Since the last batch, a callback may have hooked a recorded layer, or changed a weight that was cast.
             self._look_at_model()
@@ -216,7 +236,7 @@ class FastStep(LoopCallback, FitCallback):
                 if type(cb) is RNNRegularizer and "after_loss" not in vars(cb) and cb.alpha and cb.beta:
                     after_loss.enter_context(Patch(cb, "after_loss", partial(self._regularize, after_loss, cb)))
 
-        with self._layers.batch_patches(), ExitStack() as patches, ExitStack() as after_loss:
+        with self._layers.patches(), ExitStack() as patches, ExitStack() as after_loss:
             for patch in self._forward_patches(fuses_loss):
                 patches.enter_context(patch)
             patches.enter_context(Patch(learn, "_call_one", after_forward))  # the next event is `after_pred`

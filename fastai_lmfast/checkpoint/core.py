@@ -31,8 +31,7 @@ from fastai_lmfast.checkpoint.sources import (
     tensors_of,
 )
 from fastai_lmfast.common.blobs import BytesBlob, write_zip
-from fastai_lmfast.common.files import StrPath, as_path, drafted
-from fastai_lmfast.common.manifest import MANIFEST
+from fastai_lmfast.common.files import MANIFEST, StrPath, as_path, drafted
 from fastai_lmfast.common.report import as_html, as_text
 from fastai_lmfast.errors import CheckpointError
 from fastai_lmfast.text.preprocessor import Preprocessor, write_preprocessor

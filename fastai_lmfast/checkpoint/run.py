@@ -16,8 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.sources import SUPERSEDED, first_intact, numbered, superseded_runs
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.common.files import drafted, duplicate
-from fastai_lmfast.common.manifest import MANIFEST
+from fastai_lmfast.common.files import MANIFEST, drafted, duplicate
 from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import CheckpointError
 

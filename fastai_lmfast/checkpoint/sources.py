@@ -26,7 +26,8 @@ from fastai_lmfast.checkpoint.foreign.pretrained import (
 from fastai_lmfast.checkpoint.foreign.torch_file import TorchFile
 from fastai_lmfast.checkpoint.weights import Weights
 from fastai_lmfast.common.blobs import Blob, FileBlob, read_zip
-from fastai_lmfast.common.manifest import MANIFEST, Format
+from fastai_lmfast.common.files import MANIFEST
+from fastai_lmfast.common.manifest import Format
 from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import CheckpointError, NewerCheckpoint
 from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor

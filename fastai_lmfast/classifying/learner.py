@@ -97,7 +97,7 @@ class CallEncoder(LoopCallback):
             return encoder_input.logits(model, forward, encoder_input.arguments(*batch))
 
         # Training takes the faster layers only when `FastStep` asks for them.
-        with Patch(model, "forward", call), nullcontext() if self.training else FastLayers(model).batch_patches():
+        with Patch(model, "forward", call), nullcontext() if self.training else FastLayers(model).patches():
             body()
 
 

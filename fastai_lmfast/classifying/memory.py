@@ -14,7 +14,7 @@ import numpy as np
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.run import EXAMPLES, LM, ROW_KEYS, TRAINED_KEYS
 from fastai_lmfast.common.arrays import Array
-from fastai_lmfast.common.manifest import MANIFEST
+from fastai_lmfast.common.files import MANIFEST
 from fastai_lmfast.store.cache import load_array, save_array
 
 # %% ../../nbs/classifying/memory.ipynb #b04284e9

@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from fastai_lmfast.common.files import open_to_read, read_at
+
 # %% ../../nbs/common/blobs.ipynb #58577d25
 class Blob:
     "`size` bytes that can be read at any offset."
@@ -88,13 +90,13 @@ class BytesBlob(Blob):
 class FileBlob(Blob):
     "An open file. It is closed when the last blob that reads it is dropped."
 
-    def __init__(self, path: str | Path, dir_fd: int | None = None) -> None:
-        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=dir_fd)  # a named pipe must not hang us
+    def __init__(self, path: str | Path) -> None:
+        self._fd = open_to_read(path)
         weakref.finalize(self, os.close, self._fd)
         self.size = os.fstat(self._fd).st_size
 
     def _read_some(self, view: memoryview, offset: int) -> int:
-        return os.preadv(self._fd, [view[: 1 << 30]], offset)
+        return read_at(self._fd, view[: 1 << 30], offset)
 
     def __reduce__(self) -> Any:
         raise TypeError("An open file can't be pickled")

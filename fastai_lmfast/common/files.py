@@ -12,7 +12,8 @@ import os
 import re
 import shutil
 import socket
-import tempfile
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -49,7 +50,15 @@ def locked(path: Path, wait: bool = False) -> Iterator[bool]:
 
 # %% ../../nbs/common/files.ipynb #8cf72e72
 StrPath = str | os.PathLike[str]
-DRAFT_PREFIX = ".lmfast-stage-"
+DRAFT_PREFIX, MANIFEST = ".lmfast-stage-", "manifest.json"
+
+
+def long_path(path: Path) -> Path:
+    "An absolute `path`, spelt so that the names which we add to it can't pass Windows' limit of 260 characters."
+    if sys.platform != "win32" or len(name := str(path)) < 150 or name.startswith("\\\\?\\"):
+        return path
+    name = os.path.normpath(name)
+    return Path(f"\\\\?\\UNC{name[1:]}" if name.startswith("\\\\") else f"\\\\?\\{name}")
 
 
 def as_path(path: StrPath, name: str = "path") -> Path:
@@ -61,11 +70,51 @@ def as_path(path: StrPath, name: str = "path") -> Path:
         raise ValueError(
             f"{name} must be on a local disk or a mounted one, not the URL {without_credentials(str(path))!r}"
         )
-    return Path(path).expanduser().resolve()
+    return long_path(Path(path).expanduser().resolve())
+
+# %% ../../nbs/common/files.ipynb #8bacf8a2
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    _seeking = threading.Lock()
+
+    def open_to_read(path: StrPath) -> int:
+        "A file's descriptor. Unlike that of `open`, it lets the file be renamed."
+        create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+        create_file.restype, share_all = ctypes.c_ssize_t, 7
+        access = ctypes.c_uint32(_winapi.GENERIC_READ)
+        handle = create_file(os.fspath(path), access, share_all, None, _winapi.OPEN_EXISTING, 0, None)
+        if handle == -1:
+            code = ctypes.get_last_error()
+            raise OSError(None, ctypes.FormatError(code), os.fspath(path), code)
+        return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+    def read_at(fd: int, view: memoryview, offset: int) -> int:
+        with _seeking, open(fd, "rb", buffering=0, closefd=False) as file:
+            file.seek(offset)
+            return file.readinto(view)
+
+    def wait_for_parent(parent: int) -> None:
+        _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
+
+else:
+
+    def open_to_read(path: StrPath) -> int:
+        return os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a named pipe must not hang us
+
+    def read_at(fd: int, view: memoryview, offset: int) -> int:
+        return os.preadv(fd, [view], offset)  # forked workers share the file's position
+
+    def wait_for_parent(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
 
 
 def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
+    if sys.platform == "win32" and path.is_dir():
+        return
+    fd = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(fd)
     except OSError as e:
@@ -77,9 +126,31 @@ def _sync(path: Path) -> None:
 # %% ../../nbs/common/files.ipynb #855717a4
 def _exchange(a: Path, b: Path) -> bool:
     "Swap two folders atomically, if the system can."
-    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     at_cwd, rename_exchange = -100, 2
     return renameat2 is not None and renameat2(at_cwd, bytes(a), at_cwd, bytes(b), rename_exchange) == 0
+
+
+def _rename(source: Path, target: Path) -> None:
+    "Rename, and keep trying for a second, since a virus scanner may hold a new file."
+    for pause in 0.01, 0.03, 0.1, 0.3, 0.6:
+        with suppress(PermissionError):
+            return os.rename(source, target)
+        time.sleep(pause)
+    os.rename(source, target)
+
+
+def _move(source: Path, target: Path) -> None:
+    "Move a file, or a folder's files into `target`. Windows renames a file that we have open, but not its folder."
+    if not source.is_dir():
+        return _rename(source, target)
+    if not target.exists():
+        with suppress(PermissionError):
+            return os.rename(source, target)
+        target.mkdir()
+    for entry in sorted(source.iterdir(), key=lambda entry: entry.name != MANIFEST):  # by which a reader sees a change
+        _move(entry, target / entry.name)
+    source.rmdir()
 
 
 @dataclass(frozen=True)
@@ -93,27 +164,35 @@ class Draft:
         "The folder that `publish` moves into place."
         return self.scratch / "new"
 
+    def set_aside(self, target: Path) -> None:
+        "Move `target` into the draft. `discard` puts it back for as long as `folder` is there."
+        (self.scratch / "old").mkdir(exist_ok=True)
+        _move(target, self.scratch / "old" / target.name)
+
     def publish(self, target: Path) -> None:
         "Make `folder` the new `target`. The caller has checked that `target` may be replaced."
         for path in [*self.folder.rglob("*"), self.folder]:
             _sync(path)
         try:
             self.folder.rename(target)
-        except OSError as e:
-            if e.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                raise
-            if not _exchange(self.folder, target):
-                (self.scratch / "old").mkdir()
-                target.rename(self.scratch / "old" / target.name)
-                self.folder.rename(target)
+        except OSError:
+            if not target.is_dir():
+                _rename(self.folder, target)
+            elif not _exchange(self.folder, target):
+                self.set_aside(target)
+                _rename(self.folder, target)
         _sync(target.parent)
 
     def discard(self) -> None:
         "Remove the draft, after putting back a folder that it set aside and never replaced."
-        for old in self.scratch.glob("old/*"):
-            if not (self.scratch.parent / old.name).exists():
-                old.rename(self.scratch.parent / old.name)
+        for old in self.scratch.glob("old/*") if self.folder.exists() else ():
+            home = self.scratch.parent / old.name
+            if not (home.is_file() or (home / MANIFEST).exists()):  # or someone has written it since
+                _move(old, home)
+        shutil.rmtree(self.folder, ignore_errors=True)
         shutil.rmtree(self.scratch, ignore_errors=True)
+        with suppress(OSError):  # the folder is still there if Windows has kept a mapped file; `sweep` tries again
+            (self.scratch / "locked").touch()
 
 # %% ../../nbs/common/files.ipynb #69ef3130
 def _may_be_alive(scratch: Path) -> bool:
@@ -129,8 +208,9 @@ def sweep(parent: Path) -> None:
         with suppress(OSError, LockHeld):
             if (scratch / "locked").exists() and not _may_be_alive(scratch):
                 with locked(scratch / "lock") as has_lock:
-                    if has_lock:
-                        Draft(scratch).discard()
+                    pass  # only to see that its writer is dead; Windows can't remove a lock that is held
+                if has_lock:
+                    Draft(scratch).discard()
 
 
 @contextmanager
@@ -140,7 +220,8 @@ def drafted(parent: Path, error: type[LMFastError]) -> Iterator[Draft]:
     try:
         parent.mkdir(parents=True, exist_ok=True)
         sweep(parent)
-        draft = Draft(Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=parent)))
+        (scratch := long_path(parent.absolute()) / f"{DRAFT_PREFIX}{os.urandom(4).hex()}").mkdir()
+        draft = Draft(scratch)
         with locked(draft.scratch / "lock") as has_lock:
             if has_lock:  # without one, nobody can tell that this writer has died, and the draft is never swept
                 (draft.scratch / "locked").write_text(socket.gethostname())
@@ -148,7 +229,7 @@ def drafted(parent: Path, error: type[LMFastError]) -> Iterator[Draft]:
             yield draft
     except OSError as e:
         disk_is_full = e.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if draft is None or disk_is_full or DRAFT_PREFIX in str(e.filename):
+        if draft is None or disk_is_full or DRAFT_PREFIX in f"{e.filename} {e.filename2}":
             remedy = "Free some space" if disk_is_full else "Check the folder's permissions"
             raise error(
                 f"Can't write in {parent}: {e.strerror or e}. Nothing was changed. {remedy}, or write elsewhere."
@@ -162,7 +243,8 @@ def drafted(parent: Path, error: type[LMFastError]) -> Iterator[Draft]:
 def remove_folder(folder: Path, error: type[LMFastError]) -> None:
     "Make `folder` vanish at once. Whoever has its files open keeps them."
     with drafted(folder.parent, error) as draft, suppress(FileNotFoundError):
-        folder.rename(draft.scratch / "removed")
+        draft.set_aside(folder)
+        draft.folder.rmdir()
 
 
 def _link_or_copy(source: StrPath, target: StrPath) -> None:
@@ -183,17 +265,28 @@ def duplicate(source: Path, target: Path) -> None:
         _link_or_copy(source, target)
 
 
+def replace_file(source: Path, target: Path) -> None:
+    "`source.replace(target)`. Windows refuses that while `target` is open, so it is then moved away first."
+    try:
+        source.replace(target)
+    except PermissionError:
+        with drafted(target.parent, LMFastError) as draft:
+            if target.is_file():
+                draft.set_aside(target)
+            _rename(source, target)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     "A hidden file to write, which takes the place of `path` if the block ends well."
     path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    aside = long_path(path.absolute()).with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         aside.touch()
         with suppress(FileNotFoundError):
             shutil.copymode(path, aside)
         yield aside
-        aside.replace(path)
+        replace_file(aside, path)
     finally:
         aside.unlink(missing_ok=True)
 

@@ -41,7 +41,7 @@ def is_installed(module_name: str | None) -> bool:
     if module_name in sys.builtin_module_names:
         return True
     file = getattr(sys.modules.get(module_name or ""), "__file__", None) or ""
-    in_library = file.startswith(sysconfig.get_path("stdlib")) or bool(re.search(r"/(site|dist)-packages/", file))
+    in_library = file.startswith(sysconfig.get_path("stdlib")) or bool(re.search(r"\b(site|dist)-packages\b", file))
     return in_library and module_name != "__main__"
 
 

@@ -16,12 +16,21 @@ from typing import Any
 
 from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.blobs import Blob, FileBlob
+from fastai_lmfast.common.files import MANIFEST
 from fastai_lmfast.errors import LMFastError
 
 # %% ../../nbs/common/manifest.ipynb #a7cbdb3d
-MANIFEST = "manifest.json"
 _FILE_NAME = re.compile(r"\w[\w.-]*")  # a manifest can't point outside its folder
-_IGNORED_FILES = {".DS_Store", "Thumbs.db", ".ipynb_checkpoints"}
+_IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
+
+
+def _version_of(folder: Path) -> tuple[int, int] | None:
+    "Something that changes when `folder` is replaced."
+    try:
+        stat = (folder / MANIFEST).stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_mtime_ns
 
 # %% ../../nbs/common/manifest.ipynb #a69f7c62
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Format:
         }
         body = {"format": self.name, "version": self.version, **fields, "files": files}
         checksum = digest_of(body)
-        (folder / MANIFEST).write_text(json.dumps({**body, "checksum": checksum}, indent=1) + "\n")
+        (folder / MANIFEST).write_text(json.dumps({**body, "checksum": checksum}, indent=1) + "\n", newline="\n")
         return checksum
 
     def check_replaceable(self, target: Path) -> None:
@@ -118,17 +127,19 @@ class Format:
     def open(self, folder: Path) -> tuple[dict[str, Any], dict[str, Blob]]:
         "`read` for a folder. All its files come from one version of it, even while it is being replaced."
         while True:
+            if (version := _version_of(folder)) is None:
+                try:
+                    os.scandir(folder).close()
+                except OSError as e:
+                    raise self.error(f"There is no {self.kind} at {folder}: {e.strerror}.") from None
             try:
-                fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            except OSError as e:
-                raise self.error(f"There is no {self.kind} at {folder}: {e.strerror}.") from None
-            try:
-                return self.read(folder, lambda name, fd=fd: FileBlob(name, fd))  # type: ignore[misc]
+                opened = self.read(folder, lambda name: FileBlob(folder / name))
             except self.error:
-                if not folder.exists() or os.path.samestat(os.fstat(fd), folder.stat()):
+                if _version_of(folder) == version:
                     raise
-            finally:
-                os.close(fd)
+            else:
+                if _version_of(folder) == version:
+                    return opened
 
     def check(self, where: object, manifest: Mapping[str, Any], name: str, digest: str) -> None:
         "Raise unless `digest` is the checksum that `manifest` has for the file `name`."

@@ -14,7 +14,6 @@ import pickle
 import signal
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +25,7 @@ from typing import Any
 import cloudpickle
 
 from fastai_lmfast.common.arguments import option
+from fastai_lmfast.common.files import wait_for_parent
 from fastai_lmfast.errors import LMFastError
 from fastai_lmfast.settings import Settings, for_a_worker, in_force
 
@@ -77,8 +77,7 @@ def threads(job: Job, n_workers: int) -> Iterator[Submit]:
 # %% ../../nbs/common/parallel.ipynb #c998e492
 def _exit_with(parent: int) -> None:
     "End this worker once its parent has gone. A parent that is killed can't end its workers itself."
-    while os.getppid() == parent:
-        time.sleep(0.2)
+    wait_for_parent(parent)
     os._exit(0)
 
 

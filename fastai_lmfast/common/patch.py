@@ -7,14 +7,51 @@ __all__ = []
 
 # %% ../../nbs/common/patch.ipynb #3e423a29
 import operator
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 # %% ../../nbs/common/patch.ipynb #573f400e
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.changes: dict[Change, None] = {}  # in the order in which they began
+
+
+_open = _Open()
+
+
+class Change:
+    "A block at whose start `apply` is called, and at whose end `remove`."
+
+    def __init__(self, apply: Callable[[], Any], remove: Callable[[], None]) -> None:
+        self.apply, self.remove = apply, remove
+
+    def __enter__(self) -> None:
+        _open.changes[self] = None
+        self.apply()
+
+    def __exit__(self, *exception: object) -> None:
+        if self in _open.changes:
+            self.remove()
+            del _open.changes[self]
+
+
+@contextmanager
+def undoing_leftovers() -> Iterator[None]:
+    "A block that ends each `Change` which it has left open. Ctrl-C can come between a `with` and its clean-up."
+    earlier = set(_open.changes)
+    try:
+        yield
+    finally:
+        for change in reversed([change for change in _open.changes if change not in earlier]):
+            change.__exit__()
+
+
 _ABSENT = object()
 
 
-class Patch:
+class Patch(Change):
     "Answers calls of `owner.name` with `function`, from `apply` until `remove`."
 
     def __init__(self, owner: object, name: str, function: Callable[..., Any]) -> None:
@@ -30,6 +67,12 @@ class Patch:
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            vars(self)[name] = value
+        else:
+            setattr(self.__wrapped__, name, value)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return (
             (getattr, (self._owner, self._name))
@@ -41,10 +84,8 @@ class Patch:
         vars(self._owner)[self._name] = self
         return self
 
-    def remove(self, *exception: object) -> None:
+    def remove(self) -> None:
         if vars(self._owner).get(self._name) is self:  # unless someone has since set it to something else
             del vars(self._owner)[self._name]
             if self._previous is not _ABSENT:
                 vars(self._owner)[self._name] = self._previous
-
-    __enter__, __exit__ = apply, remove

@@ -26,6 +26,7 @@ from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.checkpoint.foreign.pretrained import ADAPTER_FILE, base_of_adapter, settings_in
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import digest_of
+from fastai_lmfast.common.files import replace_file
 from fastai_lmfast.errors import CheckpointError, import_extra
 from fastai_lmfast.pretrained.loading import own_file, revision_of, without_code_settings
 
@@ -189,7 +190,7 @@ def _write_adapter(model: Any, folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # peft would put a named adapter in a folder of its own
         model.save_pretrained(scratch, selected_adapters=[name], save_embedding_layers=False)
         for file in Path(scratch).rglob("adapter_*.*"):
-            file.replace(folder / file.name)
+            replace_file(file, folder / file.name)
 
 
 def save_adapter(model: Any, folder: Path) -> None:

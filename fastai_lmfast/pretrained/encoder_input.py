@@ -283,7 +283,7 @@ class EncoderInput:
         order, parts = np.argsort(-store.lengths, kind="stable"), []
         budget = TOKENS_AT_ONCE if model.device.type == "cpu" else 16 * TOKENS_AT_ONCE
         start = n_done = 0
-        with evaluating(model), FastLayers(model).batch_patches(), _pad_id_for(model, store) as pad_id:
+        with evaluating(model), FastLayers(model).patches(), _pad_id_for(model, store) as pad_id:
             while start < len(order):
                 width = max(1, int(store.lengths[order[start]]))
                 rows = order[start : start + max(1, budget // width)]

@@ -35,7 +35,7 @@ _OTHER_FORMATS = {".yml": "YAML", ".yaml": "YAML", ".toml": "TOML", ".xml": "XML
 
 def ending(name: str) -> str:
     "The ending that gives the format of a file. WikiExtractor's files have none, and count as `.txt`."
-    name = (name.partition("?")[0] if "://" in name else name).rpartition("/")[2].lower()
+    name = os.path.basename(name.partition("?")[0] if "://" in name else name).lower()
     if name.endswith(PACKED_ENDINGS):
         name = name.rpartition(".")[0]
     stem, dot, end = name.rpartition(".")
@@ -63,14 +63,15 @@ def _walk(folder: str, above: frozenset[str] = frozenset()) -> list[str]:
 # %% ../../nbs/read/listing.ipynb #40040615
 def _without_bookkeeping(folder: str, names: list[str]) -> list[str]:
     "`names` without the files of our own stores and checkpoints, and those that other tools keep beside their tables."
-    saved_folders = {os.path.dirname(name) for name in names if name.endswith(("/offsets.bin", "/weights.safetensors"))}
+    ours = f"{os.sep}offsets.bin", f"{os.sep}weights.safetensors", "/offsets.bin", "/weights.safetensors"
+    saved_folders = {os.path.dirname(name) for name in names if name.endswith(ours)}
     if saved_folders:
         names = [name for name in names if os.path.dirname(name) not in saved_folders or ending(name) == ".txt"]
     if any(os.path.basename(name) == "dataset_info.json" for name in names):
         own_files = r"(dataset_info|dataset_dict|state)\.json|cache-\w+\.arrow"  # of `save_to_disk`
         names = [name for name in names if not re.fullmatch(own_files, os.path.basename(name))]
     if any(name.endswith(".parquet") for name in names):
-        names = [name for name in names if "/_" not in "/" + name[len(folder) :].lstrip("/")]
+        names = [name for name in names if not re.search(r"(^|[/\\])_", name[len(folder) :])]
     return names
 
 

@@ -5,16 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/step/attention.ipynb #184bb969
-from collections.abc import Callable
-from functools import partial
+# %% ../../nbs/step/attention.ipynb #3595f79b
+from collections.abc import Iterable
+from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-# %% ../../nbs/step/attention.ipynb #980b717c
+from fastai_lmfast.common.patch import Change
+
+# %% ../../nbs/step/attention.ipynb #69673d96
 def plain_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -23,38 +26,57 @@ def plain_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
-    enable_gqa: bool = False,
 ) -> torch.Tensor:
-    "`F.scaled_dot_product_attention`, with its softmax in float32."
-    if enable_gqa:
-        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    "`F.scaled_dot_product_attention` with `enable_gqa`, and with its softmax in float32."
+    if (n_groups := query.shape[-3] // key.shape[-3]) > 1:
+        key, value = (t.repeat_interleave(n_groups, -3) for t in (key, value))
     scores = ((query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT).float()
     if is_causal:
         attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if attn_mask is not None:
-        # A finite number, or a row of padding that sees no token would be NaN.
-        hidden = torch.finfo(scores.dtype).min
-        scores = scores + (torch.where(attn_mask, 0, hidden) if attn_mask.dtype == torch.bool else attn_mask)
-    return F.dropout(scores.softmax(-1), dropout_p).to(value.dtype) @ value
+    if attn_mask is None:
+        return F.dropout(scores.softmax(-1), dropout_p).to(value.dtype) @ value
+    bias = torch.where(attn_mask, 0.0, -torch.inf) if attn_mask.dtype == torch.bool else attn_mask
+    sees_nothing = bias.isneginf().all(-1, keepdim=True)  # torch gives such a row zeros, where a softmax gives NaN
+    probs = (scores + bias.masked_fill(sees_nothing, 0)).softmax(-1)
+    return (F.dropout(probs, dropout_p).to(value.dtype) @ value).masked_fill(sees_nothing, 0)
 
-
+# %% ../../nbs/step/attention.ipynb #5b03aaec
 MAX_PLAIN_LENGTH = 384  # the scores grow with the square of the length, and at 512 the fused kernel has caught up
 
 
-def attention(
-    fused: Callable[..., torch.Tensor],
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
-    *args: Any,
-    **kwargs: Any,
-) -> torch.Tensor:
-    "The quicker of `plain_attention` and torch's `fused` one."
+def _attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any) -> Any:
+    "The quicker of `plain_attention` and transformers' `sdpa`."
     has_backward = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
-    if not (has_backward and query.is_cpu and torch.is_autocast_enabled("cpu") and key.shape[-2] <= MAX_PLAIN_LENGTH):
-        return fused(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+    is_usual = all(kwargs.get(name) is None for name in ("position_bias", "softcap"))
+    is_short = query.shape[-2] == key.shape[-2] <= MAX_PLAIN_LENGTH
+    if not (has_backward and is_usual and is_short and torch.is_autocast_enabled("cpu")):
+        sdpa = import_module("transformers").AttentionInterface()["sdpa"]
+        return sdpa(module, query, key, value, attention_mask, **kwargs)
+    is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    dropout = kwargs.get("dropout", 0.0)
     # With dropout, torch keeps the probabilities too, and a second mask would cost more than the products.
-    plain = plain_attention if dropout_p else partial(checkpoint, plain_attention, use_reentrant=False)
-    return plain(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+    plain = plain_attention if dropout else partial(checkpoint, plain_attention, use_reentrant=False)
+    output = plain(
+        query, key, value, attention_mask, dropout, is_causal and attention_mask is None, kwargs.get("scaling")
+    )
+    return output.transpose(1, 2).contiguous(), None
+
+
+@cache
+def _registered_name() -> str:
+    transformers, name = import_module("transformers"), "lmfast_sdpa"
+    transformers.AttentionInterface.register(name, _attention)
+    transformers.AttentionMaskInterface.register(name, transformers.AttentionMaskInterface()["sdpa"])
+    return name
+
+
+def attention_configs(layers: Iterable[Any]) -> list[Any]:
+    "The configs of the transformers models among `layers` that use `sdpa`, and can take another attention."
+    models = [layer for layer in layers if getattr(type(layer), "_supports_attention_backend", False)]
+    configs = {id(model.config): model.config for model in models}.values()
+    return [config for config in configs if config._attn_implementation == "sdpa" and not config.sub_configs]
+
+
+def with_plain_attention(config: Any) -> Change:
+    choose = partial(setattr, config, "_attn_implementation")
+    return Change(partial(choose, _registered_name()), partial(choose, "sdpa"))

@@ -6,9 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/step/layers.ipynb #c36bba91
-import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,12 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastai_lmfast.common.devices import device_of, without_autocast, without_bfloat16
-from fastai_lmfast.common.patch import Patch
-from fastai_lmfast.step.attention import attention
+from fastai_lmfast.common.devices import device_of, without_bfloat16
+from fastai_lmfast.common.patch import Change, Patch, undoing_leftovers
+from fastai_lmfast.step.attention import attention_configs, with_plain_attention
 from fastai_lmfast.step.embedding import embedding_dropout
-from fastai_lmfast.step.lstm import dropped_in_bfloat16, fused_lstm, is_fused_quicker, is_plain_lstm
-from fastai_lmfast.step.pooling import concat_pool
+from fastai_lmfast.step.lstm import beats_torch_in_float32, dropped_in_bfloat16, fused_lstm, is_plain_lstm, n_weights_in
+from fastai_lmfast.step.pooling import pooling_classifier
 from fastai_lmfast.step.products import linear, prefers_onednn
 
 # %% ../../nbs/step/layers.ipynb #dc34f32c
@@ -51,16 +50,17 @@ def _is_frozen(weight: torch.Tensor) -> bool:
 
 
 class CastWeights:
-    "Copies of weights in the products' `dtype`."
+    "Copies of weights in bfloat16. Those of frozen weights are kept."
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self) -> None:
         self._copies: dict[torch.Tensor, tuple[Any, torch.Tensor]] = {}
 
     def __call__(self, weight: torch.Tensor) -> torch.Tensor:
+        if not _is_frozen(weight):
+            return weight.detach().bfloat16()
         version = weight._version, weight.data_ptr()
         if weight not in self._copies or self._copies[weight][0] != version:
-            self._copies[weight] = version, weight.detach().to(self._dtype)
+            self._copies[weight] = version, weight.detach().bfloat16()
         return self._copies[weight][1]
 
     def forget_trainable(self) -> None:
@@ -68,11 +68,9 @@ class CastWeights:
         self._copies = {weight: copy for weight, copy in self._copies.items() if _is_frozen(weight)}
 
 # %% ../../nbs/step/layers.ipynb #0c093be3
-_POOLING_MODULE = "fastai.text.models.core"  # fastai 2's; fastai 1 pools by another function
-
-
 def _can_fuse(lstm: Any, input: Any) -> bool:
-    return isinstance(input, torch.Tensor) and input.ndim == 3 and lstm.weight_ih_l0.dtype == torch.float32
+    is_batch = isinstance(input, torch.Tensor) and input.ndim == 3 and input.numel() > 0
+    return is_batch and lstm.weight_ih_l0.dtype == torch.float32
 
 
 def _cudnn_lstm(layer: Any, input: Any, hx: Any = None) -> Any:
@@ -82,73 +80,92 @@ def _cudnn_lstm(layer: Any, input: Any, hx: Any = None) -> Any:
         return nn.LSTM.forward(layer, input, hx)
 
 
-class FastLayers:
-    "The faster layers of `model`. `n_batches` is an epoch's length, which says whether compiling a kernel pays."
+MIN_WORK = 1 << 31  # rows times weights: some ten seconds of training, which repay compiling the kernels once
 
-    def __init__(self, model: nn.Module, bfloat16: bool = False, n_batches: int = 0) -> None:
+
+def n_rows_in(dl: Any) -> int:
+    "About how many rows of tokens an epoch of either fastai's loader has."
+    return len(dl) * int(getattr(dl, "bs", None) or getattr(dl, "batch_size", None) or 1)
+
+
+def _bfloat16_on_cpu() -> Change:
+    "`torch.autocast`, without its count of open blocks. An interrupt could leave that raised, and its cache stale."
+
+    def turn(is_on: bool, dtype: torch.dtype, has_cache: bool) -> None:
+        torch.set_autocast_enabled("cpu", is_on)
+        torch.set_autocast_dtype("cpu", dtype)
+        torch.set_autocast_cache_enabled(has_cache)
+
+    before = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"), torch.is_autocast_cache_enabled()
+    return Change(partial(turn, True, torch.bfloat16, False), partial(turn, *before))
+
+
+class FastLayers:
+    "The faster layers of `model`, for a pass over `n_rows` rows of tokens."
+
+    def __init__(self, model: nn.Module, bfloat16: bool = False, n_rows: int = 0) -> None:
         layers: list[Any] = [] if is_wrapped(model) else [m for m in model.modules() if "forward" not in vars(m)]
         on_cpu = layers if device_of(model).type == "cpu" else []
-        self.bfloat16, self._n_batches = bfloat16, n_batches
-        self._dtype = torch.bfloat16 if bfloat16 else torch.float32
-        self._cast = CastWeights(self._dtype)
-        self._dropouts = [m for m in layers if is_class(m, "fastai", "EmbeddingDropout") and m.emb.max_norm is None]
-        self._gelus = [m for m in layers if is_class(m, "transformers", "NewGELUActivation")]
-        self._lstms = list(filter(is_plain_lstm, on_cpu))
-        self._cudnn_lstms = [m for m in layers if type(m) is nn.LSTM and m.weight_ih_l0.is_cuda]
-        weight_dropouts = [m for m in on_cpu if bfloat16 and is_class(m, "fastai", "WeightDropout")]
-        self._weight_dropouts = [m for m in weight_dropouts if m.module in self._lstms]
-        poolers = [m for m in on_cpu if is_class(m, "fastai", "PoolingLinearClassifier")]
-        self._poolers = [m for m in poolers if type(m).__module__ == _POOLING_MODULE]
         linears = [m for m in on_cpu if type(m) is nn.Linear or is_class(m, "transformers", "Conv1D")]
-        self._linears = linears if bfloat16 or prefers_onednn() else []
-        self._patches_attention = bfloat16 and hasattr(model, "config") and bool(on_cpu)
+        self._lstms = list(filter(is_plain_lstm, on_cpu))
+        n_weights = sum(m.weight.numel() for m in linears) + sum(map(n_weights_in, self._lstms))
+        # Sizes decide and no timing does, so a resumed fit chooses alike.
+        self.has_kernels = bool(on_cpu) and n_rows * n_weights >= MIN_WORK
+        self.bfloat16 = bfloat16 and (self.has_kernels or not self._lstms)  # torch's own LSTM is slower in bfloat16
+        self._cast = CastWeights()
+        forwards: dict[nn.Module, Callable[..., Any]] = {}
+        for layer in layers:
+            if is_class(layer, "fastai", "EmbeddingDropout") and layer.emb.max_norm is None:
+                forwards[layer] = partial(embedding_dropout, layer)
+            elif is_class(layer, "transformers", "NewGELUActivation"):
+                forwards[layer] = fused_gelu
+            elif type(layer) is nn.LSTM and layer.weight_ih_l0.is_cuda:
+                forwards[layer] = partial(_cudnn_lstm, layer)
+            elif self.has_kernels and layer in self._lstms:
+                forwards[layer] = partial(self._lstm, layer)
+            elif self.bfloat16 and is_class(layer, "fastai", "WeightDropout") and layer.module in self._lstms:
+                forwards[layer] = partial(self._weight_dropout, layer)
+            elif on_cpu and is_class(layer, "fastai", "PoolingLinearClassifier") and hasattr(layer, "bptt"):
+                forwards[layer] = partial(pooling_classifier, layer)  # fastai 1's has no `bptt`, and pools otherwise
+        if self.bfloat16 or prefers_onednn():
+            forwards |= {layer: partial(self._linear, layer) for layer in linears}
+        self._forwards = forwards
+        self._attention_configs = attention_configs(on_cpu) if self.bfloat16 else []
+
+    @property
+    def _is_casting(self) -> bool:
+        "A callback that calls the model after the forward pass gets float32."
+        return self.bfloat16 and torch.is_autocast_enabled("cpu")
 
     def _linear(self, layer: Any, input: torch.Tensor) -> torch.Tensor:
-        weight = layer.weight
-        if self.bfloat16 and torch.is_autocast_enabled("cpu") and _is_frozen(weight):
-            weight = self._cast(weight)
+        weight = self._cast(layer.weight) if self._is_casting and _is_frozen(layer.weight) else layer.weight
         return linear(input, weight if type(layer) is nn.Linear else weight.T, layer.bias)
 
     def _weight_dropout(self, dropout: Any, input: Any, hx: Any = None) -> Any:
         layer = dropout.module
         is_usual = dropout.training and 0 < dropout.weight_p < 1 and list(dropout.layer_names) == ["weight_hh_l0"]
-        is_fused = _can_fuse(layer, input) and is_fused_quicker(layer, input, self._dtype, self._n_batches)
-        if has_hooks(layer) or not (is_usual and is_fused):
+        if has_hooks(layer) or not (is_usual and self._is_casting and _can_fuse(layer, input)):
             return type(dropout).forward(dropout, input, hx)
         w_hidden = dropped_in_bfloat16(dropout.weight_hh_l0_raw, dropout.weight_p)
         return fused_lstm(layer, self._cast(layer.weight_ih_l0), input, hx, w_hidden)
 
     def _lstm(self, layer: Any, input: Any, hx: Any = None) -> Any:
-        if not _can_fuse(layer, input):
+        if not (_can_fuse(layer, input) and (self._is_casting or beats_torch_in_float32(layer, input))):
             return nn.LSTM.forward(layer, input, hx)
-        if is_fused_quicker(layer, input, self._dtype, self._n_batches):
-            return fused_lstm(layer, self._cast(layer.weight_ih_l0), input, hx)
-        with without_autocast(input.device):  # torch's own LSTM is slower in bfloat16 than in float32
-            return nn.LSTM.forward(layer, input.float(), hx)
+        w_input = layer.weight_ih_l0
+        return fused_lstm(layer, self._cast(w_input) if self._is_casting else w_input.detach(), input, hx)
 
-    def forward_patches(self) -> Iterator[AbstractContextManager[Any]]:
-        "Those that can go as soon as the model's forward pass has returned."
-        if self.bfloat16:
-            yield torch.autocast("cpu", torch.bfloat16)
-        yield from (Patch(layer, "forward", partial(self._lstm, layer)) for layer in self._lstms)
-        yield from (Patch(layer, "forward", partial(_cudnn_lstm, layer)) for layer in self._cudnn_lstms)
-        yield from (Patch(layer, "forward", partial(embedding_dropout, layer)) for layer in self._dropouts)
-        yield from (Patch(layer, "forward", partial(self._weight_dropout, layer)) for layer in self._weight_dropouts)
-        if any(layer.training for layer in self._poolers):
-            module = sys.modules[_POOLING_MODULE]
-            if module.masked_concat_pool.__module__ == _POOLING_MODULE:  # unless someone has replaced it
-                yield Patch(module, "masked_concat_pool", concat_pool)
+    def precision(self) -> AbstractContextManager[Any]:
+        "The block for the model's forward pass."
+        return _bfloat16_on_cpu() if self.bfloat16 else nullcontext()
 
     @contextmanager
-    def batch_patches(self) -> Iterator[None]:
-        "Those that stay for the backward pass, where gradient checkpointing calls the layers again."
+    def patches(self) -> Iterator[None]:
+        "The block for a batch. It includes the backward pass, where gradient checkpointing calls the layers again."
         self._cast.forget_trainable()
-        with ExitStack() as patches:
-            for layer in self._gelus:
-                patches.enter_context(Patch(layer, "forward", fused_gelu))
-            for layer in self._linears:
-                patches.enter_context(Patch(layer, "forward", partial(self._linear, layer)))
-            if self._patches_attention:
-                fused = F.scaled_dot_product_attention
-                patches.enter_context(Patch(F, "scaled_dot_product_attention", partial(attention, fused)))
+        with undoing_leftovers(), ExitStack() as patches:
+            for layer, forward in self._forwards.items():
+                patches.enter_context(Patch(layer, "forward", forward))
+            for config in self._attention_configs:
+                patches.enter_context(with_plain_attention(config))
             yield

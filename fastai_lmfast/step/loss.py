@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/step/loss.ipynb #2e8d588a
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -16,6 +17,7 @@ from torch import nn
 from fastai_lmfast.common.devices import without_autocast
 from fastai_lmfast.step.embedding import kept_gradient
 from fastai_lmfast.step.products import add_product, blocks, linear_into, matmul
+from fastai_lmfast.step.threads import memory_of, share_rows
 
 # %% ../../nbs/step/loss.ipynb #33a39593
 class CrossEntropy(NamedTuple):
@@ -59,26 +61,9 @@ class Targets(NamedTuple):
         return Targets(self.tokens[rows], self.a[rows], None if self.b is None else self.b[rows])
 
 
-def _softmax_in_bfloat16(logits: torch.Tensor, targets: Targets, scale: torch.Tensor) -> torch.Tensor | None:
-    "`softmax_by_torch` without a float32 copy of `logits`; or `None`, if a target's probability underflows."
-    probs, weights = logits.softmax(1), (targets.a * scale).bfloat16()  # the kernel computes in float32
-    target_probs = probs.gather(1, targets.tokens).float()
-    if not target_probs.all():
-        return None
-    # A target's gradient is its probability less 1. Near 1, only the sum of the others has the digits for that.
-    at_targets = torch.arange(len(probs)), targets.tokens[:, 0]
-    probs[at_targets] = 0
-    probs[at_targets] = -probs.sum(1)
-    torch.mul(probs, weights, out=logits)
-    return torch.where(targets.a > 0, -targets.a * target_probs.log(), 0).sum()
-
-
 def softmax_by_torch(logits: torch.Tensor, targets: Targets, scale: torch.Tensor | None) -> torch.Tensor:
     "The loss of a chunk. Unless `scale` is `None`, `logits` then hold their own gradient, times `scale`."
     tokens, a, b = targets
-    is_quick = logits.is_cpu and logits.dtype == torch.bfloat16 and b is None
-    if is_quick and scale is not None and (loss := _softmax_in_bfloat16(logits, targets, scale)) is not None:
-        return loss
     values = logits.to(a.dtype)  # in full precision, these are the logits themselves
     values -= values.amax(1, keepdim=True)
     of_target, of_all = values.gather(1, tokens), None if b is None else values.mean(1, keepdim=True)
@@ -94,6 +79,31 @@ def softmax_by_torch(logits: torch.Tensor, targets: Targets, scale: torch.Tensor
     return loss
 
 
+_GROUP = 16  # rows whose bias gradients are summed together, however many threads there are
+
+
+def _softmax_by_numba(
+    logits: torch.Tensor,
+    targets: Targets,
+    scale: torch.Tensor | None,
+    best: torch.Tensor | None,
+    grad_bias: torch.Tensor | None,
+) -> torch.Tensor:
+    "`softmax_by_torch` without smoothing, in one pass that also fills `best` and adds to `grad_bias`."
+    tokens, a, n_groups = targets.tokens[:, 0], targets.a[:, 0], -(-len(logits) // _GROUP)
+    weights, losses = a[:0] if scale is None else a * scale, torch.empty_like(a)
+    sums, scratch = (
+        a.new_zeros(n_groups, logits.shape[1] if len(weights) else 0),
+        a.new_empty(n_groups, logits.shape[1]),
+    )
+    arrays = map(memory_of, (logits, tokens, weights, losses, tokens[:0] if best is None else best))
+    softmax_rows = import_module("fastai_lmfast.step.softmax").softmax_rows
+    share_rows(softmax_rows, len(logits), *arrays, _GROUP, memory_of(sums), memory_of(scratch), multiple=_GROUP)
+    if grad_bias is not None:
+        grad_bias += sums.sum(0)
+    return torch.where(a > 0, a * losses, 0).sum()
+
+
 class Fusion(NamedTuple):
     "The options of the fused loss."
 
@@ -104,6 +114,7 @@ class Fusion(NamedTuple):
     best: torch.Tensor | None = None  # gets each row's argmax
     negatives: int | None = None  # how many tokens stand for those that aren't targets
     drops_ignored: bool = False  # finding those rows makes a GPU wait, so it is for batches that have many
+    has_kernels: bool = False  # whether the fit is on a CPU, and long enough to repay compiling a loop
 
 # %% ../../nbs/step/loss.ipynb #5d8637e0
 def _padded(hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -130,6 +141,9 @@ def _loss_and_gradients(
     hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     if is_padded := fusion.softmax is not softmax_by_torch:
         (hidden, weight), bias = _padded(hidden, weight, bias), None
+    has_loop = (
+        fusion.has_kernels and dtype in (torch.float32, torch.bfloat16) and not (is_padded or criterion.smoothing)
+    )
     grad_hidden = torch.zeros_like(hidden, dtype=exact) if wanted[0] else None
     grad_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] or (is_padded and wanted[2]) else None
     grad_bias = torch.zeros_like(bias, dtype=exact) if wanted[2] and bias is not None else None
@@ -140,13 +154,17 @@ def _loss_and_gradients(
     for start in range(0, len(hidden), size):
         rows, logits = slice(start, start + size), buffer[: len(hidden) - start]
         linear_into(logits, hidden[rows], weight, bias)
-        for piece in blocks(logits):
-            piece_logits = logits[piece, :n_tokens]  # padded columns stay zero
-            if fusion.best is not None:
-                fusion.best[rows][piece] = _argmax(piece_logits)
-            loss += fusion.softmax(piece_logits, targets.rows(rows).rows(piece), scale)
-            if grad_bias is not None:
-                grad_bias += piece_logits.sum(0, dtype=None if hidden.is_cpu else exact)  # a CPU would copy to cast
+        best = None if fusion.best is None else fusion.best[rows]
+        if has_loop:
+            loss += _softmax_by_numba(logits, targets.rows(rows), scale, best, grad_bias)
+        else:
+            for piece in blocks(logits):
+                piece_logits = logits[piece, :n_tokens]  # padded columns stay zero
+                if best is not None:
+                    best[piece] = _argmax(piece_logits)
+                loss += fusion.softmax(piece_logits, targets.rows(rows).rows(piece), scale)
+                if grad_bias is not None:  # a CPU would copy to cast
+                    grad_bias += piece_logits.sum(0, dtype=None if hidden.is_cpu else exact)
         if grad_hidden is not None:
             grad_hidden[rows] = matmul(logits, weight)
         if grad_weight is not None:

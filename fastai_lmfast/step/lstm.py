@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.devices import without_autocast
 from fastai_lmfast.step.embedding import kept_gradient
 from fastai_lmfast.step.products import blocks, matmul, packed_linear, transposed
+from fastai_lmfast.step.threads import memory_of, share_rows
 
 # %% ../../nbs/step/lstm.ipynb #0033afad
 class _Cast(torch.autograd.Function):
@@ -42,26 +42,75 @@ class _Cast(torch.autograd.Function):
         return total if kept is None else None, None, None
 
 # %% ../../nbs/step/lstm.ipynb #3ee87f1c
-def _array(tensor: torch.Tensor) -> Array:
-    "The memory of a contiguous tensor, as the kernels take it."
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+def _kernels() -> tuple[Any, Any]:
+    "The modules of the cells and of the tile. They import numba, so they wait for the first batch."
+    return import_module("fastai_lmfast.step.lstm_cells"), import_module("fastai_lmfast.step.tile")
 
 
-class _Layer(torch.autograd.Function):
+def _to_overwrite(gates: torch.Tensor) -> torch.Tensor:
+    "New memory costs as much as the cells do, so the gradients overwrite the `gates` unless the graph is retained."
+    if torch.is_grad_enabled():
+        raise RuntimeError("FastStep's LSTM has no second derivative. Train without FastStep to use create_graph.")
+    return gates.clone() if torch._C._autograd._get_current_graph_task_keep_graph() else gates
+
+
+class _Narrow(torch.autograd.Function):
     "`x` is (rows, steps, features), and `h` and `c` are (rows, units). The products have the type of `w_input`."
 
     @staticmethod
-    def forward(ctx: Any, x: Any, h: Any, c: Any, w_input: Any, w_hidden: Any, bias: Any) -> Any:
-        forward_step = import_module("fastai_lmfast.step.lstm_cells").forward_step
-        (n_rows, n_steps, n_features), n_units, dtype = x.shape, h.shape[1], w_input.dtype
+    def forward(ctx: Any, x: Any, h: Any, c: Any, w_input: Any, w_hidden: Any, bias: Any, has_backward: bool) -> Any:
+        (cell_kernels, tile), (n_rows, n_steps, n_features), n_units = _kernels(), x.shape, h.shape[1]
+        dtype, width = w_input.dtype, n_units + n_features
+        weight = torch.cat([w_hidden.to(dtype), w_input, w_input.new_zeros(4 * n_units, width % 2)], 1)  # whole pairs
+        panels, n_kept = tile.panels_of(weight), n_steps + 1 if has_backward else 2
+        n_padded = n_rows + -n_rows % tile.ROWS
+        joined, gates = (weight.new_empty(n_kept, n_padded, size) for size in (weight.shape[1], 4 * n_units))
+        cells, outputs = x.new_empty(n_kept, n_rows, n_units), x.new_empty(n_rows, n_steps, n_units)
+        joined[:, n_rows:], joined[:, :, width:], gates[:, n_rows:] = 0, 0, 0
+        joined[0, :n_rows, :n_units], cells[0] = h, c
+        sums = x.new_empty(n_padded, len(panels) * panels.shape[2])
+        inputs = memory_of(x.contiguous()), memory_of(joined), tile.factors_of(joined), panels
+        results = map(memory_of, (bias, gates, cells, outputs, sums))
+        share_rows(cell_kernels.narrow_forward, n_rows, *inputs, *results, multiple=tile.ROWS)
+        ctx.n_features = n_features
+        ctx.save_for_backward(weight, gates, cells, joined if any(ctx.needs_input_grad[3:5]) else None)
+        return outputs, outputs[:, -1].clone(), cells[n_steps % n_kept].clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad_outputs: Any, grad_h: Any, grad_c: Any) -> Any:
+        (cell_kernels, tile), (weight, gates, cells, joined) = _kernels(), ctx.saved_tensors
+        (n_rows, n_steps, n_units), n_padded, gates = grad_outputs.shape, gates.shape[1], _to_overwrite(gates)
+        grad_x = cells.new_empty(n_rows, n_steps, ctx.n_features if ctx.needs_input_grad[0] else 0)
+        panels = tile.panels_of(weight.T[: n_units + grad_x.shape[2]])
+        sums, scratch = cells.new_empty(n_padded, len(panels) * panels.shape[2]), cells.new_empty(n_rows, 6 * n_units)
+        sums[:n_rows, :n_units], grad_c = grad_h, grad_c.clone(memory_format=torch.contiguous_format)
+        grad_bias = cells.new_zeros(n_padded // tile.ROWS, 4 * n_units)
+        inputs = *map(memory_of, (grad_outputs.contiguous(), grad_c, gates)), tile.factors_of(gates), panels
+        results = map(memory_of, (cells, grad_x, grad_bias, sums, scratch))
+        share_rows(cell_kernels.narrow_backward, n_rows, *inputs, *results, multiple=tile.ROWS)
+        grad_w_input = grad_w_hidden = None
+        if joined is not None:
+            grad_weight = matmul(joined[:-1].flatten(0, 1).T, gates[:-1].flatten(0, 1)).T
+            grad_w_hidden, grad_w_input = grad_weight[:, :n_units], grad_weight[:, n_units : n_units + ctx.n_features]
+        grad_x, grad_h = grad_x if ctx.needs_input_grad[0] else None, sums[:n_rows, :n_units]
+        return grad_x, grad_h, grad_c, grad_w_input, grad_w_hidden, grad_bias.sum(0), None
+
+
+class _Wide(torch.autograd.Function):
+    "It takes what `_Narrow` does."
+
+    @staticmethod
+    def forward(ctx: Any, x: Any, h: Any, c: Any, w_input: Any, w_hidden: Any, bias: Any, has_backward: bool) -> Any:
+        (cell_kernels, _), (n_rows, n_steps, n_features), n_units = _kernels(), x.shape, h.shape[1]
+        dtype = w_input.dtype
         inputs = x.new_empty(n_steps, n_rows, n_features, dtype=dtype).copy_(x.transpose(0, 1)).flatten(0, 1)
         gates, w_hidden = matmul(inputs, w_input.T).view(n_steps, n_rows, -1), w_hidden.to(dtype)
         cells, hidden = (x.new_empty(n_steps + 1, n_rows, n_units, dtype=kind) for kind in (x.dtype, dtype))
         cells[0], hidden[0], outputs = c, h, x.new_empty(n_rows, n_steps, n_units)
-        arrays = [_array(t) for t in (gates, bias, cells, hidden, outputs, x.new_empty(4 * n_units))]
+        arrays = [memory_of(t) for t in (gates, bias, cells, hidden, outputs, x.new_empty(n_rows, 4 * n_units))]
         recurrent = packed_linear(w_hidden, n_rows)
         for t, earlier in enumerate(hidden[:-1]):
-            forward_step(t, _array(recurrent(earlier)), *arrays)
+            share_rows(cell_kernels.wide_forward, n_rows, t, memory_of(recurrent(earlier)), *arrays)
         # Only the weights' gradients need the inputs and the hidden states.
         for_weights = (inputs, hidden[:-1].flatten(0, 1)) if any(ctx.needs_input_grad[3:5]) else ()
         ctx.save_for_backward(w_input, w_hidden, gates, cells, *for_weights)
@@ -69,27 +118,22 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_outputs: Any, grad_h: Any, grad_c: Any) -> Any:
-        if torch.is_grad_enabled():
-            raise RuntimeError("FastStep's LSTM has no second derivative. Train without FastStep to use create_graph.")
-        backward_step = import_module("fastai_lmfast.step.lstm_cells").backward_step
-        w_input, w_hidden, gates, cells, *for_weights = ctx.saved_tensors
-        n_rows, n_steps, n_units = grad_outputs.shape
+        (cell_kernels, tile), (w_input, w_hidden, gates, cells, *for_weights) = _kernels(), ctx.saved_tensors
+        (n_rows, n_steps, n_units), gates = grad_outputs.shape, _to_overwrite(gates)
         grad_h, grad_c = grad_h.to(gates.dtype).contiguous(), grad_c.clone(memory_format=torch.contiguous_format)
-        # New memory costs as much as the kernel, so the gradients overwrite the gates unless the graph is retained.
-        grad_gates = torch.empty_like(gates) if torch._C._autograd._get_current_graph_task_keep_graph() else gates
-        grad_bias, scratch = cells.new_zeros(4 * n_units), cells.new_empty(6 * n_units)
-        arrays = [_array(t) for t in (grad_outputs.contiguous(), grad_c, gates, cells, grad_gates, grad_bias, scratch)]
+        grad_bias, scratch = cells.new_zeros(-(-n_rows // tile.ROWS), 4 * n_units), cells.new_empty(n_rows, 6 * n_units)
+        arrays = [memory_of(t) for t in (grad_outputs.contiguous(), grad_c, gates, cells, grad_bias, scratch)]
         recurrent = packed_linear(transposed(w_hidden), n_rows)
-        for t, grad_step in reversed(list(enumerate(grad_gates))):
-            backward_step(t, _array(grad_h), *arrays)
+        for t, grad_step in reversed(list(enumerate(gates))):
+            share_rows(cell_kernels.wide_backward, n_rows, t, memory_of(grad_h), *arrays, multiple=tile.ROWS)
             grad_h = recurrent(grad_step)
-        flat = grad_gates.flatten(0, 1)
+        flat = gates.flatten(0, 1)
         grad_x = None
         if ctx.needs_input_grad[0]:  # in the layout of `x`, or each layer below would copy it again
             by_step = matmul(flat, w_input).view(n_steps, n_rows, -1)
             grad_x = cells.new_empty(n_rows, n_steps, w_input.shape[1]).copy_(by_step.transpose(0, 1))
         grad_weights = [matmul(flat.T, factor) for factor in for_weights] if for_weights else [None, None]
-        return grad_x, grad_h, grad_c, *grad_weights, grad_bias
+        return grad_x, grad_h, grad_c, *grad_weights, grad_bias.sum(0), None
 
 # %% ../../nbs/step/lstm.ipynb #1e33fac8
 def is_plain_lstm(layer: nn.Module) -> bool:
@@ -99,21 +143,18 @@ def is_plain_lstm(layer: nn.Module) -> bool:
     return layer.num_layers == 1 and layer.batch_first and layer.bias and not (layer.bidirectional or layer.proj_size)
 
 
-def is_fused_quicker(layer: Any, input: torch.Tensor, dtype: torch.dtype, n_batches: int) -> bool:
-    "Whether `fused_lstm` beats torch's float32 LSTM. Sizes decide and no timing does, so a resumed fit chooses alike."
-    n_threads, width = torch.get_num_threads(), layer.input_size + layer.hidden_size
-    # Python's time for each step must be small beside the work, and so must the kernel's, which has one thread.
-    if not input.shape[1] or len(input) * layer.hidden_size < 3072 or width < 36 * n_threads:
-        return False
-    if dtype == torch.bfloat16:
-        return True
-    # In float32 only the backward pass gains, and a short fit wouldn't repay the seconds of compiling.
-    is_frozen = not layer.weight_ih_l0.requires_grad
-    if n_batches < 100 or not torch.is_grad_enabled() or (is_frozen and not input.requires_grad):
-        return False
-    if is_frozen:
-        return bool(width >= 144 * n_threads)
-    return n_threads <= 2 and len(input) >= 48 and bool(width <= 512)  # a wide one is at the peak already
+MAX_NARROW = 3 << 19  # weights; every thread reads all of a narrow layer's at each step, so they must stay in a cache
+
+
+def n_weights_in(layer: Any) -> int:
+    return int(4 * layer.hidden_size * (layer.input_size + layer.hidden_size))
+
+
+def beats_torch_in_float32(layer: Any, input: torch.Tensor) -> bool:
+    if n_weights_in(layer) <= MAX_NARROW:
+        return len(input) >= 8  # fewer rows don't repay packing the weights
+    # torch's wide layer is at the processor's peak, but it takes the weights' gradients even if they are frozen.
+    return torch.is_grad_enabled() and input.requires_grad and not layer.weight_ih_l0.requires_grad
 
 
 def fused_lstm(layer: Any, cast_w_input: torch.Tensor, input: Any, hx: Any = None, w_hidden: Any = None) -> Any:
@@ -123,7 +164,9 @@ def fused_lstm(layer: Any, cast_w_input: torch.Tensor, input: Any, hx: Any = Non
     w_input = _Cast.apply(layer.weight_ih_l0, cast_w_input, 1.0)
     weights = w_input, layer.weight_hh_l0 if w_hidden is None else w_hidden, layer.bias_ih_l0 + layer.bias_hh_l0
     with without_autocast(x.device):
-        outputs, h, c = _Layer.apply(x, h, c, *weights)
+        has_backward = torch.is_grad_enabled() and any(t.requires_grad for t in (x, h, c, *weights))
+        kind = _Narrow if n_weights_in(layer) <= MAX_NARROW else _Wide
+        outputs, h, c = kind.apply(x, h, c, *weights, has_backward)
     return outputs.as_subclass(type(input)), (h[None], c[None])
 
 

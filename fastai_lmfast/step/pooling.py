@@ -6,6 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/step/pooling.ipynb #578026a6
+from typing import Any
+
 import torch
 
 from fastai_lmfast.common.devices import without_autocast
@@ -20,3 +22,11 @@ def concat_pool(output: torch.Tensor, mask: torch.Tensor, bptt: int) -> torch.Te
         weights = (~mask).to(output.dtype) / (~mask).sum(1, keepdim=True)
     with without_autocast(output.device):
         return torch.cat([output.gather(1, steps), weights[:, None] @ output], 1).flatten(1)
+
+
+def pooling_classifier(head: Any, input: tuple[torch.Tensor, torch.Tensor]) -> Any:
+    "The forward pass of fastai's `PoolingLinearClassifier`."
+    output, mask = input
+    if not output.requires_grad:
+        return type(head).forward(head, input)
+    return head.layers(concat_pool(output, mask, head.bptt)), output, output

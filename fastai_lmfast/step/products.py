@@ -39,6 +39,7 @@ def _takes_onednn(x: torch.Tensor, weight: torch.Tensor) -> bool:
 def _by_onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     if not (weight.is_mkldnn or weight.is_contiguous() or weight.T.is_contiguous()):
         weight = weight.contiguous()  # a slice of columns would get oneDNN's reference kernel, 1,000 times slower
+    bias = None if bias is None else bias.contiguous()  # oneDNN ignores its stride
     # torch's compiler calls this operator. The public route, by `to_mkldnn`, copies each argument and the result.
     return cast(torch.Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
 

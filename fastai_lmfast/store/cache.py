@@ -62,7 +62,7 @@ class StoreCache:
         # Tokens reveal the text, so the default folder is private. One that the user has named follows the umask.
         if self.root == default_cache_dir():
             with suppress(OSError):  # whoever writes there reports it
-                self.root.mkdir(parents=True, exist_ok=True)
+                self.root.mkdir(0o700, parents=True, exist_ok=True)  # for which Python sets an access list on Windows
                 if self.root.stat().st_mode & 0o077:
                     self.root.chmod(0o700)
 

@@ -20,8 +20,8 @@ import xxhash
 
 from fastai_lmfast.common.arrays import Array, digest_of
 from fastai_lmfast.common.blobs import FileBlob
-from fastai_lmfast.common.files import drafted
-from fastai_lmfast.common.manifest import MANIFEST, Format
+from fastai_lmfast.common.files import MANIFEST, drafted
+from fastai_lmfast.common.manifest import Format
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.cache import StoreCache

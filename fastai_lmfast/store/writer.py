@@ -18,8 +18,7 @@ import numpy as np
 import xxhash
 
 from fastai_lmfast.common.arrays import Array
-from fastai_lmfast.common.files import Draft, StrPath, as_path, drafted
-from fastai_lmfast.common.manifest import MANIFEST
+from fastai_lmfast.common.files import MANIFEST, Draft, StrPath, as_path, drafted
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import StoreError
 from fastai_lmfast.settings import get_settings

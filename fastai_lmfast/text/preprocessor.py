@@ -82,7 +82,8 @@ class Preprocessor:
     def encode_prompt(self, text: str) -> list[int]:
         # A text that is to be continued gets no end-of-text id.
         if not self.tok_spec.has_own_vocab or not isinstance(text, str):
-            return self.encode(text)
+            ids = self.encode(text)
+            return ids[:-1] if self.tok_spec.spec.get("eos") is True else ids  # fastai 1's `include_eos`
         with self._lock:
             return cast(HuggingFaceEngine, self._engine_for(0)).prompt(text)
 

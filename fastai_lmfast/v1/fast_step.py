@@ -8,7 +8,7 @@ __all__ = ['FastStep']
 # %% ../../nbs/v1/fast_step.ipynb #4f95b30a
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,7 @@ from fastai_lmfast.common.devices import device_of, has_bfloat16
 from fastai_lmfast.common.patch import Patch
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.errors import check_int, check_switch
-from fastai_lmfast.step.layers import FastLayers
+from fastai_lmfast.step.layers import FastLayers, n_rows_in
 from fastai_lmfast.step.logits import LazyLogits, Logits, head_of, real_logits
 from fastai_lmfast.step.loss import CrossEntropy, Fusion
 from fastai_lmfast.stream.feed import each_tensor
@@ -50,17 +50,15 @@ def _names_the_output(callback: Any) -> bool:
     return any("last_output" in code.co_varnames + code.co_consts for code in codes)
 
 
-def _add_to_perplexity(metric: Any, last_loss: torch.Tensor, last_target: torch.Tensor, **kwargs: Any) -> None:
-    "`Perplexity.on_batch_end`, from the loss that has just been taken."
-    metric.loss, metric.len = metric.loss + last_target.size(1) * last_loss, metric.len + last_target.size(1)
-
-
-def _export_without_fast_step(learn: Any, export: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _without_fast_step(learn: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    "Call a `method` that is no part of a fit, though a callback may call it during one, with only the faster layers."
     kept = learn.callbacks, learn.callback_fns
     learn.callbacks = [cb for cb in learn.callbacks if not isinstance(cb, FastStep)]
     learn.callback_fns = [make for make in learn.callback_fns if getattr(make, "func", make) is not FastStep]
     try:
-        export(*args, **kwargs)
+        n_rows = n_rows_in(learn.data.valid_dl) if learn.data.valid_dl else 0
+        with nullcontext() if method.__name__ == "export" else FastLayers(learn.model, n_rows=n_rows).patches():
+            return method(*args, **kwargs)
     finally:
         learn.callbacks, learn.callback_fns = kept
 
@@ -83,8 +81,9 @@ class FastStep(LearnerCallback):
         self._for_epoch, self._for_batch, self._for_forward = ExitStack(), ExitStack(), ExitStack()
         self._told: set[str] = set()
         super().__init__(learn)
-        if not isinstance(vars(learn).get("export"), Patch):
-            Patch(learn, "export", partial(_export_without_fast_step, learn, learn.export)).apply()
+        for name in "export", "validate", "get_preds", "pred_batch":
+            if not isinstance(vars(learn).get(name), Patch):
+                Patch(learn, name, partial(_without_fast_step, learn, getattr(learn, name))).apply()
 
     def get_state(self, minimal: bool = True) -> dict[str, Any]:
         return {"negatives": self.negatives, "bf16": self.bf16}
@@ -114,16 +113,31 @@ class FastStep(LearnerCallback):
             return
         learn = self.learn
         self._look_at_model()
-        self._criterion = _cross_entropy_of(learn.loss_func)
-        self._for_epoch.enter_context(Patch(learn, "loss_func", partial(self._loss, learn.loss_func)))
-        for metric in learn.metrics if self._criterion == CrossEntropy() else ():
-            if type(metric) is Perplexity:
-                self._for_epoch.enter_context(Patch(metric, "on_batch_end", partial(_add_to_perplexity, metric)))
+        self._loss_func, self._loss_patch = learn.loss_func, None
+        if _cross_entropy_of(learn.loss_func):
+            self._loss_patch = Patch(learn, "loss_func", partial(self._loss, learn.loss_func))
+            self._for_epoch.enter_context(self._loss_patch)
+        for metric in (metric for metric in learn.metrics if type(metric) is Perplexity):
+            self._for_epoch.enter_context(Patch(metric, "on_batch_end", partial(self._add_to_perplexity, metric)))
+
+    @property
+    def _criterion(self) -> CrossEntropy | None:
+        "It is read for each batch, since a callback may change the loss's arguments, or the loss."
+        return _cross_entropy_of(self._loss_func) if self.learn.loss_func is self._loss_patch else None
+
+    def _add_to_perplexity(self, metric: Any, last_loss: Any, last_target: Any, **state: Any) -> None:
+        "`Perplexity.on_batch_end`, from the loss that has just been taken if that is the plain one."
+        if self._criterion == CrossEntropy():
+            metric.loss, metric.len = metric.loss + last_target.size(1) * last_loss, metric.len + last_target.size(1)
+        else:
+            Perplexity.on_batch_end(metric, last_target=last_target, **state)
 
     def _look_at_model(self) -> None:
         model = self.learn.model
         self._head = head_of(model)
-        self._layers = FastLayers(model, self.bf16 and has_bfloat16(device_of(model)), len(self.learn.data.train_dl))
+        self._layers = FastLayers(
+            model, self.bf16 and has_bfloat16(device_of(model)), n_rows_in(self.learn.data.train_dl)
+        )
 
     def _fuses_loss(self, targets: Any, train: bool) -> bool:
         if getattr(targets, "ndim", 0) != 2 or targets.is_floating_point():
@@ -150,9 +164,8 @@ class FastStep(LearnerCallback):
         self._logits, self._is_training = [], train
         if self._is_watched and self._layers.bfloat16:  # a callback may have changed a weight that was cast
             self._look_at_model()
-        self._for_batch.enter_context(self._layers.batch_patches())
-        for patch in self._layers.forward_patches():
-            self._for_forward.enter_context(patch)
+        self._for_batch.enter_context(self._layers.patches())
+        self._for_forward.enter_context(self._layers.precision())
         if self._fuses_loss(last_target, train) and self._head:
             self._for_forward.enter_context(Patch(self._head, "forward", partial(self._lazy_head, self._head)))
 
@@ -172,7 +185,9 @@ class FastStep(LearnerCallback):
         if negatives and self._criterion.smoothing:
             self._tell("the softmax, without negatives,", "label smoothing needs every token")
             negatives = None
-        fusion = Fusion(self._criterion, logits.product_dtype, negatives=negatives)
+        fusion = Fusion(
+            self._criterion, logits.product_dtype, negatives=negatives, has_kernels=self._layers.has_kernels
+        )
         return logits.fused_loss(targets[0], fusion, notes_argmax=not self._is_training)
 
     def on_backward_end(self, **kwargs: Any) -> None:

@@ -7,12 +7,14 @@ __all__ = []
 
 # %% ../../nbs/v1/lists.ipynb #1a44877b
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from fastai.data_block import LabelList, PreProcessor
-from fastai.text.data import LMLabelList, LMTextList, NumericalizeProcessor, TokenizeProcessor
+from fastai.text.data import LMLabelList, LMTextList, NumericalizeProcessor, SPProcessor, TokenizeProcessor
 from fastai.text.transform import Vocab
 
 from fastai_lmfast.common.arrays import Array
@@ -21,6 +23,7 @@ from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.text.fastai1_spec import Fastai1Spec, with_ends
 from fastai_lmfast.text.kinds import spec_of
 from fastai_lmfast.text.preprocessor import Preprocessor
+from fastai_lmfast.text.spec import NO_SPEC
 
 # %% ../../nbs/v1/lists.ipynb #cc52a9bc
 class StoreItems:
@@ -82,6 +85,27 @@ def label_list(store: TokenStore, path: Any = ".", mark_fields: bool = False) ->
     return LabelList(x, LMLabelList(np.broadcast_to(np.int8(0), len(store)), path=path, processor=[]))
 
 # %% ../../nbs/v1/lists.ipynb #1155ced4
+class _Pieces(Preprocessor):
+    "fastai's `SPProcessor`, as far as `generate` needs it."
+
+    def __init__(self, processor: Any, vocab: list[str]) -> None:
+        super().__init__(vocab, replace(NO_SPEC, spec={**NO_SPEC.spec, "fastai": 1}))
+        self._processor = copy(processor)
+        self._processor.include_eos = False
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return list(map(int, self._processor.process_one(text)))
+
+    def decode(self, ids: Any) -> str:
+        return "".join(self.vocab[i] for i in ids).replace("▁", " ").strip()
+
+
+def preprocessor_for_prompts(dataset: Any) -> Preprocessor | None:
+    "`preprocessor_of`, or one that runs the `SPProcessor` of a `LabelList`, which no spec describes."
+    pieces = [processor for processor in getattr(dataset.x, "processor", None) or [] if type(processor) is SPProcessor]
+    return _Pieces(pieces[0], dataset.x.vocab.itos) if pieces else preprocessor_of(dataset)
+
+
 def preprocessor_of(dataset: Any) -> Preprocessor | None:
     "How a `LabelList` turns a text into ids, if it has a vocabulary."
     texts, tok_spec = dataset.x, None
