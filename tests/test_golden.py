@@ -98,7 +98,8 @@ def test_every_checkpoint_of_every_run_opens_whole():
     for checkpoint in map(Checkpoint.open, folders):
         checkpoint.verify()
         state = checkpoint.training_state()
-        assert checkpoint.to_dict()["weights"] and checkpoint.get_preprocessor().vocab and state["optimizer"]
+        assert checkpoint.to_dict()["weights"] and state["optimizer"]
+        assert not (checkpoint.path / "preprocessor.json").exists() or checkpoint.get_preprocessor().vocab
         assert len(state["rows"]) == checkpoint.meta["epoch"]
 
 
@@ -226,10 +227,10 @@ def test_the_loaders_and_unfinished_runs_of_0_4(name, of_0_4, capsys):
     assert list(map(float, learn.recorder.losses)) == pytest.approx(of_0_4[f"{name} losses"], abs=1e-4)
 
 
-@pytest.mark.parametrize("name", ["encoder", "ulmfit"])
-def test_the_commands_classifiers_of_0_4_had_another_split_and_are_refused(name, of_0_4, lmfast):
+@pytest.mark.parametrize(("name", "status", "words"), [("encoder", 1, "--no-resume"), ("ulmfit", 0, "resuming")])
+def test_the_commands_classifiers_of_0_4_resume_if_their_split_is_the_same(name, status, words, of_0_4, lmfast):
     command = [*recipes_0_4.COMMANDS[name][0].split(), "--out", of_0_4[f"{name} folder"]]
-    assert "--no-resume" in lmfast(*command, status=1)
+    assert words in lmfast(*command, status=status)
     assert verify_saved(of_0_4[f"{name} folder"])
 
 

@@ -196,7 +196,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
     "Save a checkpoint after each epoch, and resume an interrupted run when its fits are run again."
 
     order = 100  # last, so that a checkpoint has what every other callback did
-    _stateattrs = "_saver", "_decision", "_resumption", "_order", "_history", "_call_stage"
+    _stateattrs = "_saver", "_decision", "_resumption", "_order", "_history", "call_stage"
     _saver: FitSaver | None = None  # during a real fit
     _monitor: str | None = None
     _comp: Comparison | None = None
@@ -204,7 +204,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
     _decision: Decision
     _history: History
     _resumption: Resumption | None = None
-    _call_stage: CallStage | None = None
+    call_stage: CallStage | None = None
     _cancelled = _reuse = False
 
     def __init__(
@@ -232,7 +232,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
     def of_call(cls, stage: CallStage, every: int, resume: bool) -> "SaveCheckpoint":
         # A training call knows all that decides its run, so it reuses. It also holds the lock already.
         saving = cls(stage.run.path, every=every, resume=resume, reuse=True)
-        saving._call_stage = stage
+        saving.call_stage = stage
         return saving
 
     @contextmanager
@@ -254,7 +254,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
         start = start_of(self.learn.model)
         if any(cb.is_from(self._run.path) for cb in lazy):  # the run's own weights change as it trains
             start["generator"] = None
-        return settings_of(self.learn) | (self._call_stage.settings if self._call_stage else {}) | {"start": start}
+        return settings_of(self.learn) | (self.call_stage.settings if self.call_stage else {}) | {"start": start}
 
     def _decide(self, writer: RunWriter, fit: Settings, reuse: bool) -> tuple[Decision, Path | None]:
         "What to do about `fit`, and the checkpoint to load for that."
@@ -275,7 +275,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
         return decision, folder
 
     def _begin(self, stack: ExitStack) -> None:
-        learn, run, stage, writers = self.learn, self._run, self._call_stage, []
+        learn, run, stage, writers = self.learn, self._run, self.call_stage, []
         was_restarted = bool(self._resume and (elsewhere := relay.get()) and elsewhere.restore(run))
         self._history, fit = history_of(learn, run.path), self._settings()
 

@@ -95,8 +95,6 @@ if sys.platform == "win32":
             file.seek(offset)
             return file.readinto(view)
 
-    def wait_for_parent(parent: int) -> None:
-        _winapi.WaitForSingleObject(_winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent), _winapi.INFINITE)
 
 else:
 
@@ -105,10 +103,6 @@ else:
 
     def read_at(fd: int, view: memoryview, offset: int) -> int:
         return os.preadv(fd, [view], offset)  # forked workers share the file's position
-
-    def wait_for_parent(parent: int) -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
 
 
 def _sync(path: Path) -> None:

@@ -14,10 +14,11 @@ import pickle
 import signal
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from importlib import import_module
 from itertools import islice
 from typing import Any
@@ -25,7 +26,6 @@ from typing import Any
 import cloudpickle
 
 from fastai_lmfast.common.arguments import option
-from fastai_lmfast.common.files import wait_for_parent
 from fastai_lmfast.errors import LMFastError
 from fastai_lmfast.settings import Settings, for_a_worker, in_force
 
@@ -77,7 +77,11 @@ def threads(job: Job, n_workers: int) -> Iterator[Submit]:
 # %% ../../nbs/common/parallel.ipynb #c998e492
 def _exit_with(parent: int) -> None:
     "End this worker once its parent has gone. A parent that is killed can't end its workers itself."
-    wait_for_parent(parent)
+    psutil = import_module("psutil")
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.2)
     os._exit(0)
 
 

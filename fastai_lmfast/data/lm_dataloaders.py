@@ -7,72 +7,28 @@ __all__ = ['FastLMDataLoaders']
 
 # %% ../../nbs/data/lm_dataloaders.ipynb #a2f70497
 from collections.abc import Mapping
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from fastai.data.core import DataLoaders
-from fastai.text.data import LMDataLoader
-from fastai.torch_core import default_device
 from typing_extensions import Self
 
 from fastai_lmfast.common.arguments import delegates
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.data.batch_loader import announce_fallback, draws_random_numbers
-from fastai_lmfast.data.control import stores_of
 from fastai_lmfast.data.lm_dataloader import FastLMDataLoader
+from fastai_lmfast.data.lm_pair import converted, fastest_loaders, lm_pair, pair_arguments
 from fastai_lmfast.data.options import (
     DATALOADERS_KWARGS,
-    FASTAI_NAMES,
-    LM_LOADER_NAMES,
-    for_validation,
-    loader_arguments,
 )
-from fastai_lmfast.data.store_dataset import StoreDataset
-from fastai_lmfast.errors import check_fraction, check_int
+from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders
+from fastai_lmfast.errors import check_fraction
 from fastai_lmfast.read.given_splits import named_splits
 from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.reading import Reading, reading_of
 from fastai_lmfast.store.build import build, build_alike
-from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
+from fastai_lmfast.store.core import VALID_PCT, TokenStore
 from fastai_lmfast.store.options import build_options, spec_and_options
-from fastai_lmfast.stream.plan import BS, check_rows
-
-# %% ../../nbs/data/lm_dataloaders.ipynb #deaac3b6
-@delegates(FastLMDataLoader, but=["seed"], also=FASTAI_NAMES | {"seed"})
-def lm_pair(
-    train: TokenStore,
-    valid: TokenStore | None,
-    valid_pct: float,
-    seed: int | None,
-    *,
-    bs: Annotated[int, "Rows in a batch, for each process"] = BS,
-    val_bs: Annotated[int | None, "The same for validation; by default `bs`"] = None,
-    shuffle: Annotated[bool, "Put the training texts in a new order each epoch"] = True,
-    stable_split: Annotated[
-        bool | None, "Split by content, so that a text stays in its split as the corpus grows"
-    ] = None,
-    device: Annotated[Any, "Where batches go; by default fastai's `default_device()`"] = None,
-    after_batch: Annotated[Any, "fastai's transforms for a whole batch, on the device"] = None,
-    num_workers: Annotated[int | None, "Processes for `collate_fn`, in place of threads"] = 0,
-    **kwargs: Any,
-) -> list[FastLMDataLoader]:
-    "A training and a validation loader."
-    train, valid = train_and_valid(train, valid, valid_pct, seed, stable_split)
-    check_rows(train.n_tokens, check_int("bs", bs, 1), "The training set")
-    if len(valid):
-        check_rows(valid.n_tokens, val_bs or bs, "The validation set", "val_bs")
-    # As in fastai, `drop_last` goes with `shuffle`, and makes `get_preds` not shuffle.
-    for_train = {"shuffle": shuffle, "drop_last": shuffle, "after_batch": after_batch, "num_workers": num_workers}
-    for_train |= {name: value for name, value in kwargs.items() if not name.startswith("val_")}
-    device = default_device() if device is None else device
-    loader = FastLMDataLoader(StoreDataset(train, split_idx=0), bs, seed=seed, device=device, **for_train)
-    for_valid = {"bs": val_bs, "shuffle": False, "drop_last": False} | for_validation(kwargs)
-    return [loader, loader.new(StoreDataset(valid, split_idx=1), **for_valid)]
-
-
-def _pair_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    given = loader_arguments(arguments, LM_LOADER_NAMES - {"seed"})
-    return given | {"stable_split": arguments.get("stable_split")}
 
 # %% ../../nbs/data/lm_dataloaders.ipynb #e663ff3d
 def _under_one_name(arguments: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
@@ -86,34 +42,21 @@ def _under_one_name(arguments: Mapping[str, Any], names: Mapping[str, str]) -> d
 
 _FASTAIS_NAMES = {"vocab": "text_vocab", "tok": "tok_tfm"}
 
-# %% ../../nbs/data/lm_dataloaders.ipynb #cb0383a4
-def has_random_items(dataset: Any) -> bool:
-    return draws_random_numbers(lambda: [dataset[i] for i in range(min(len(dataset), 20))])
 
+def _with_is_lm(name: str) -> Any:
+    "The constructor `name` of `FastTextDataLoaders`, with its signature, as one of a language model's."
+    constructor = getattr(FastTextDataLoaders, name)
 
-def converted(dls: Any, arguments: Mapping[str, Any]) -> list[FastLMDataLoader]:
-    "Our loaders for stock ones, with the same articles and shapes except where `arguments` say otherwise."
-    loaders = list(getattr(dls, "loaders", [dls]))
-    if wrong := [dl for dl in loaders if not isinstance(dl, LMDataLoader)]:
-        raise TypeError(f"dls must hold LMDataLoaders, as is_lm=True gives, not a {type(wrong[0]).__name__}")
-    train, valid = loaders[0], loaders[min(1, len(loaders) - 1)]
-    if has_random_items(train.dataset):
-        raise ValueError(
-            "A transform of dls draws random numbers, and a store would keep one draw for all epochs. "
-            "Use a DataBlock with a FastTextBlock, which draws for each epoch, or keep the stock loaders."
-        )
-    stores, backwards = stores_of([dl.dataset for dl in loaders])
-    stock_arguments = {
-        name: getattr(train, name)
-        for name in ("bs", "seq_len", "shuffle", "after_item", "before_batch", "after_batch", "device")
-    }
-    stock_arguments |= {
-        f"val_{name}": getattr(valid, name) for name in ("bs", "seq_len", "after_batch") if name not in arguments
-    }
-    stock_arguments |= {"backwards": backwards, "do_setup": "after_batch" in arguments}
-    valid_store, given = stores[1] if stores[1:] else stores[0][:0], _pair_arguments(arguments)
-    pair = lm_pair(stores[0], valid_store, 0, arguments.get("seed"), **(stock_arguments | given))
-    return pair + [pair[1].new(store, bs=dl.bs) for store, dl in zip(stores[2:], loaders[2:])]
+    @wraps(constructor.__func__)
+    def for_lm(cls: type[DataLoaders], *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("is_lm", True):
+            raise ValueError("is_lm=False asks for a classifier's data. Use FastTextDataLoaders.")
+        dls = constructor(*args, **_under_one_name(kwargs, _FASTAIS_NAMES) | {"is_lm": True})
+        return cls(*dls.loaders, path=dls.path, device=dls.device)
+
+    for_lm.__doc__ = f"`FastTextDataLoaders.{name}` with `is_lm=True`."
+    for_lm.__qualname__, for_lm.__module__ = f"FastLMDataLoaders.{name}", __name__
+    return classmethod(for_lm)
 
 # %% ../../nbs/data/lm_dataloaders.ipynb #e1ecffaa
 class FastLMDataLoaders(DataLoaders):
@@ -136,7 +79,7 @@ class FastLMDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders on stores or views. The training one shuffles."
-        return cls._of(lm_pair(train, valid, valid_pct, seed, **_pair_arguments(kwargs)), path)
+        return cls._of(lm_pair(train, valid, valid_pct, seed, **pair_arguments(kwargs)), path)
 
     @classmethod
     @delegates(lm_pair, build_options, reading_of, also=DATALOADERS_KWARGS | {*_FASTAIS_NAMES.values()})
@@ -153,38 +96,12 @@ class FastLMDataLoaders(DataLoaders):
         "Loaders on one source, or on two."
         kwargs = _under_one_name(kwargs, {fastais: ours for ours, fastais in _FASTAIS_NAMES.items()})
         sample = 1.0 if callable(kwargs.get("sample")) else kwargs.pop("sample", 1.0)  # a function is fastai's method
-        for_pair, fraction = _pair_arguments(kwargs), check_fraction("valid_pct", valid_pct or 0, zero=True)
+        for_pair, fraction = pair_arguments(kwargs), check_fraction("valid_pct", valid_pct or 0, zero=True)
         (tok_spec, options), reading = spec_and_options(kwargs | {"sample": sample}, seed), Reading.of(kwargs)
         sources = [open_source(source, reading) for source in named_splits(train, valid) if source is not None]
         store = build(sources[0], tok_spec, options).store
         valid_store = build_alike(sources[1], store, options) if sources[1:] else None
         return cls._of(lm_pair(store, valid_store, fraction, seed, **for_pair), path)
-
-    @classmethod
-    def _as_text_loaders(cls, constructor: str, args: Any, kwargs: Mapping[str, Any]) -> Self:
-        from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders  # which imports this module
-
-        if not kwargs.get("is_lm", True):
-            raise ValueError("is_lm=False asks for a classifier's data. Use FastTextDataLoaders.")
-        dls = getattr(FastTextDataLoaders, constructor)(
-            *args, **_under_one_name(kwargs, _FASTAIS_NAMES) | {"is_lm": True}
-        )
-        return cls._of(dls.loaders, dls.path)
-
-    @classmethod
-    def from_folder(cls, *args: Any, **kwargs: Any) -> Self:
-        "`FastTextDataLoaders.from_folder` with `is_lm=True`."
-        return cls._as_text_loaders("from_folder", args, kwargs)
-
-    @classmethod
-    def from_df(cls, *args: Any, **kwargs: Any) -> Self:
-        "`FastTextDataLoaders.from_df` with `is_lm=True`."
-        return cls._as_text_loaders("from_df", args, kwargs)
-
-    @classmethod
-    def from_csv(cls, *args: Any, **kwargs: Any) -> Self:
-        "`FastTextDataLoaders.from_csv` with `is_lm=True`."
-        return cls._as_text_loaders("from_csv", args, kwargs)
 
     @classmethod
     @delegates(lm_pair, also=DATALOADERS_KWARGS)
@@ -199,13 +116,10 @@ class FastLMDataLoaders(DataLoaders):
         "The same articles, split, vocabulary and batch shape as `dls`, from a store."
         return cls._of(converted(dls, {**kwargs, "seed": seed}), path or getattr(dls, "path", "."))
 
+    from_folder, from_df, from_csv = map(_with_is_lm, ("from_folder", "from_df", "from_csv"))
+
     @classmethod
     def from_dblock(cls, dblock: Any, source: Any, *args: Any, **kwargs: Any) -> Self:
         "Fast loaders from any language model's `DataBlock`. With a `FastTextBlock`, the tokenising is fast too."
         dls = super().from_dblock(dblock, source, *args, **kwargs)
-        if isinstance(dls.train, FastLMDataLoader):
-            return cls._of(dls.loaders, dls.path)
-        if isinstance(dls.train, LMDataLoader) and has_random_items(dls.train_ds):
-            announce_fallback("a transform of texts draws random numbers")
-            return cls._of(dls.loaders, dls.path)
-        return cls.from_dls(dls, seed=kwargs.get("seed"))
+        return cls._of(fastest_loaders(dls, kwargs.get("seed")), dls.path)

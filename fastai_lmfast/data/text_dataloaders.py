@@ -35,7 +35,7 @@ from typing_extensions import Self
 
 from fastai_lmfast.common.arguments import arguments_for, delegates, in_python, spelt
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.data.lm_dataloaders import FastLMDataLoaders, lm_pair
+from fastai_lmfast.data.lm_pair import fastest_loaders, lm_pair
 from fastai_lmfast.data.options import (
     BLOCK_NAMES,
     DATALOADERS_KWARGS,
@@ -217,7 +217,8 @@ class FastTextDataLoaders(DataLoaders):
     def _of_block(cls, dblock: Any, source: Any, *args: Any, n_workers: int | None = None, **kwargs: Any) -> Self:
         with use_settings(**({} if n_workers is None else {"n_workers": n_workers})):
             if dblock.dl_type is LMDataLoader and "dl_type" not in kwargs:
-                dls = FastLMDataLoaders.from_dblock(dblock, source, *args, **kwargs)
+                dls = super().from_dblock(dblock, source, *args, **kwargs)
+                dls.loaders = fastest_loaders(dls, kwargs.get("seed"))
             else:
                 loader_type = {"dl_type": FastSortedDL} if dblock.dl_type is SortedDL else {}
                 dls = super().from_dblock(dblock, source, *args, **(loader_type | kwargs))

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/read/given_splits.ipynb #c07488d1
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +41,8 @@ def named_splits(source: Any, valid: Any) -> tuple[Any, Any]:
     locations = locations_in(source) or [""]
     if locations[1:] or not os.path.isdir(folder := os.path.expanduser(locations[0])):
         return source, valid
-    with warnings.catch_warnings(record=True) as left_out:
+    names = []
+    with warnings.catch_warnings(record=True) as left_out, suppress(SourceError):  # it may be a store
         warnings.simplefilter("always")
         names = [file.name for file in text_files(folder, prefer_tables=False)]
     splits = [split_of(folder, name) if ending(name) in TABLES else None for name in names]

@@ -26,7 +26,7 @@ def _largest(values: Array) -> Any:
     largest = np.int32(-(1 << 31))  # a maximum of floats isn't vectorised, because of NaN
     for j in range(len(values)):
         largest = max(largest, _in_order(np.float32(values[j]).view(np.int32)))
-    return _in_order(largest).view(np.float32)
+    return np.int32(_in_order(largest)).view(np.float32)
 
 
 def _softmax_rows(

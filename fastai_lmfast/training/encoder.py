@@ -331,6 +331,7 @@ class EncoderTraining:
         "The classifier of a run that had finished, with its scores if it has kept them."
         notice(f"The run in {run} has already finished.")
         classifier = Classifier.open(run, device_for(self.options.gpu))
+        classifier.metadata = {**classifier.metadata, "labels": self.training.labels}  # in this table's type
         if (run / EXAMPLES).exists() and "valid_logits" in (kept := Checkpoint.open(run / EXAMPLES).weights):
             self.frame["is_valid"] = kept["is_valid"].numpy()
             classifier.validation = self._scores(kept["valid_logits"], Checkpoint.open(run).meta)
@@ -376,7 +377,7 @@ class EncoderTraining:
 
     def run(self) -> Classifier:
         "Train, resume, or open the finished run."
-        data = [self.training.rows.texts, self.frame.labels.tolist(), self.frame.is_valid.tolist()]
+        data = [self.training.rows.texts, self.training.label_texts, self.frame.is_valid.tolist()]
         with run_folder(self.options, self.source, self.start, data, is_encoder=True) as folder:
             if not (writer := folder.writer):
                 return self._new(folder)

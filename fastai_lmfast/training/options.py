@@ -198,4 +198,5 @@ class TrainOptions:
                 f"{option('epochs', 0)} fits a head on a pretrained encoder. Any other {option('model')} needs one "
                 "epoch or more."
             )
-        return replace(self, **{name: value for name, value in defaults.items() if getattr(self, name) is None})
+        unused = ["valid_pct"] if self.given("valid", "valid_col") else []
+        return replace(self, **{name: v for name, v in defaults.items() if not (self.given(name) or name in unused)})

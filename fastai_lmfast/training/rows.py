@@ -19,7 +19,7 @@ from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.pretrained.head import log_priors, probs_of
-from fastai_lmfast.read.labels import check_are_classes, in_order, warn_of_unlabelled
+from fastai_lmfast.read.labels import check_are_classes, in_order, label_text, warn_of_unlabelled
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.splitting import Draw, check_has_valid, fastai2_draw, random_split, text_keys
@@ -91,6 +91,11 @@ class TrainingRows:
             warn(f"Found a single example of {counted(len(single), 'label')}, such as {single[0]!r}: too few to test.")
         self._notes: list[str] = []  # for the report of its scores
 
+    @property
+    def label_texts(self) -> list[list[str]]:
+        "Each row's labels, as a run's record knows them. A table and its file then have one run."
+        return [list(map(label_text, labels)) for labels in self.frame.labels]
+
     def _check_has_learnt_rows(self) -> None:
         memory = self._start.memory
         if 2 * (n_found := memory.n_rows_among(self.keys)) < memory.n_rows:
@@ -100,7 +105,7 @@ class TrainingRows:
                 "another task from its encoder, give its export instead."
             )
 
-    def split(self, copy_keys: Array, valid_pct: float, draw: Draw = fastai2_draw) -> None:
+    def split(self, copy_keys: Array, valid_pct: Any, draw: Draw = fastai2_draw) -> None:
         "Set `is_valid`, unless the user has. Rows with equal `copy_keys` are read alike."
         frame, is_learnt = self.frame, np.isin(self.keys, self._start.memory.trained_keys)
         if self.is_split_given:

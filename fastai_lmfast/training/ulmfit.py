@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/training/ulmfit.ipynb #7d20caba
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -117,9 +118,10 @@ def train_ulmfit(source: Any, start: Start, options: Any) -> Classifier:
     texts = training.texts_for_language_model + _unlabelled_texts(options.unlabelled, arguments)
     frame, store = training.frame, build(open_source(iter(texts), Reading.of({})), tok_spec, build_settings).store
     training.split(_copy_keys(training, store.any_preprocessor()), options.valid_pct)
-    with run_folder(options, source, start, [store.identity, frame.labels.tolist(), frame.is_valid.tolist()]) as folder:
+    with run_folder(options, source, start, [store.identity, training.label_texts, frame.is_valid.tolist()]) as folder:
         notice(f"The language model, on {counted(len(store), 'text')} with {store.n_tokens:,} tokens")
-        train, valid = split_articles(store, start, options)
+        lm_options = replace(options, valid=None, valid_col=None).with_defaults()  # it has a split of its own
+        train, valid = split_articles(store, start, lm_options)
         if (is_held_out := np.isin(train.article_keys, training.keys[frame.is_valid])).any():
             train = train.select(~is_held_out)
         lm_learner = fit_language_model(train, valid, start, options, folder, LM)
@@ -153,7 +155,7 @@ def train_on_lstm_classifier(source: Any, start: Start, options: Any) -> Classif
     learn = _classifier_on(dls, start.checkpoint, **{name: start.classifier[name] for name in ("seq_len", "max_len")})
     learn.model[0].load_state_dict(stored.model[0].state_dict())
     memory = Memory.of_rows(training.keys[~training.frame.is_valid], start.memory.trained_keys)
-    data = [dls.train.store.identity, dls.valid.store.identity, training.frame.labels.tolist()]
+    data = [dls.train.store.identity, dls.valid.store.identity, training.label_texts]
     with run_folder(options, source, start, data) as folder:
         classifier = _fit(learn, training, start, options, folder.stage(".", memory))
     classifier.memory, classifier.path = memory, folder.path

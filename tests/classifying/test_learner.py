@@ -149,7 +149,8 @@ def test_fine_tune_leaves_a_fitted_head_no_worse():
 
 
 def test_calibrating_leaves_out_copies_of_training_rows():
-    (learn := learner(pd.concat([DF, DF[:20]], ignore_index=True))).fit_head()
+    df = pd.concat([DF.assign(held=DF.index % 3 == 0), DF[:20].assign(held=True)], ignore_index=True)
+    (learn := learner(df, data={"valid_col": "held"})).fit_head()
     with pytest.warns(UserWarning, match=r"without \d+ validation rows that the training rows repeat"):
         learn.calibrate()
 
@@ -180,8 +181,9 @@ def test_a_sentence_encoders_declared_pooling_and_length_are_followed(family):
         learn.predict(NEW[2])
     mean = encoder(**tok(NEW[2], truncation=True, max_length=9, return_tensors="pt")).last_hidden_state.mean(1)
     torch.testing.assert_close(seen[-1], mean)
-    with pytest.warns(UserWarning, match="Classifier.open"):
-        learn.save_pretrained("export")
+    learn.save_pretrained("export")
+    with pytest.raises(ValueError, match="lmfast"):  # it would pool another way
+        transformers.pipeline("text-classification", "export")
     assert "Classifier.open" in Path("export/README.md").read_text()
     expected = learn.get_preds(dl=learn.dls.test_dl(NEW))[0].numpy()
     assert probs_in(Classifier.open("export").predict(NEW)) == pytest.approx(expected, abs=1e-5)

@@ -56,7 +56,7 @@ def test_lines_blanks_and_output_files(lmfast):
         f"set -o pipefail; LMFAST_PROGRESS=0 {Path(sys.executable).with_name('lmfast')} predict run long.csv | head -1"
     )
     result = subprocess.run(["bash", "-c", piped], capture_output=True, text=True)
-    assert (result.returncode, result.stderr, result.stdout[:5]) == (0, "", "label")
+    assert (result.returncode, result.stderr, result.stdout[:10]) == (0, "", "text,label")
 
 
 @pytest.mark.parametrize("n_fits", [0, 2])

@@ -36,7 +36,6 @@ def test_train_resume_generate_info_and_verify(lmfast):
     assert first.endswith(text)
     assert re.search(r"finished +True", lmfast("info", run))
     assert lmfast("verify", run).count("OK") == 2
-    assert "--no-resume" in lmfast(*arguments, "--lr", 0.5, "--out", run, status=1)
     flip(Checkpoint.open(run).path / "weights.safetensors", -1)
     assert "damaged" in lmfast("verify", run, status=1)
 
@@ -101,7 +100,7 @@ def test_several_sources_a_validation_source_and_the_cache(lmfast):
 
 def test_the_command_only_parses_calls_public_names_and_prints():
     for_flags = {"TrainOptions", "build_options", "reading_of", "Column", "Locations", "as_flag", "changed_arguments"}
-    for_printing = {"counted", "printable", "spelt", "table_row", "warn"}
+    for_printing = {"counted", "option", "printable", "spelt", "table_row", "warn"}
     allowed, used, libraries = {*fastai_lmfast.__all__, "__version__", *for_flags, *for_printing}, set(), set()
     for path in Path(fastai_lmfast.__file__).with_name("cli").glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):

@@ -1,5 +1,6 @@
 import pickle
 import shutil
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import fastai.text.all as fa
@@ -70,8 +71,9 @@ def make_folder():
 
 
 @pytest.mark.parametrize("options", [{}, {"valid_pct": 0.3, "seed": 2}, {"splitter": fa.IndexSplitter([5, 1, 30, 7])}])
-def test_from_folder_is_fastais_on_sorted_files(options):
-    files = make_folder()
+def test_from_folder_is_fastais(options):
+    make_folder()
+    files = fa.get_text_files("texts", folders=None if options else ["train", "valid"])
     ours = FastLMDataLoaders.from_folder("texts", **SHAPE, **options)
     splitter = options.get("splitter") or (fa.RandomSplitter(0.3, 2) if options else fa.GrandparentSplitter())
     block = fa.TextBlock.from_folder("texts", vocab=ours.vocab, is_lm=True)
@@ -211,10 +213,10 @@ def test_pretrained_weights_load(dls):
     assert weights(lm(dls, seed=1, pretrained_fnames=["wt", "wt"]).model[0].rnns) == weights(first.model[0].rnns)
 
 
-def test_a_training_loader_pickles_small():
+def test_a_training_loader_goes_to_a_worker_without_its_tokens():
     dls = FastLMDataLoaders.from_store(counting_store([2] * 30_000), **SHAPE)
     dls.vocab, dls.one_batch()
-    assert len(pickled := pickle.dumps(dls.train)) < 4000
+    assert len(pickled := ForkingPickler.dumps(dls.train)) < 4000
     assert lists(pickle.loads(pickled)) == lists(dls.train)
 
 

@@ -74,7 +74,7 @@ def test_weights_are_never_loaded_onto_other_words():
 
 def test_gpt2s_quotation_mark_is_not_its_end_token():
     df = pd.DataFrame({"text": ['say "cat"', "say cat"] * 5, "label": ["quoted", "bare"] * 5})
-    dls = D.from_df(df, tok_tfm="distilbert/distilgpt2", bs=2)
+    dls = D.from_df(df, tok_tfm="distilbert/distilgpt2", bs=2, valid_pct=0)
     (x,) = dls.test_dl(['"']).one_batch()
     assert (len(set(x[0].tolist())), 1 in x) == (2, False)
     assert dls.train_ds.tls[0].decode(x[0]) == '"<|endoftext|>'
@@ -82,7 +82,8 @@ def test_gpt2s_quotation_mark_is_not_its_end_token():
 
 def test_a_token_with_the_paddings_id_keeps_its_language_models_embedding():
     df = pd.DataFrame({"text": ['say "cat"', "say cat"] * 5, "label": ["quoted", "bare"] * 5})
-    lm_dls, dls = (D.from_df(df, tok_tfm="distilbert/distilgpt2", bs=2, is_lm=is_lm) for is_lm in (True, False))
+    df, options = df.assign(held=df.index < 4), {"tok_tfm": "distilbert/distilgpt2", "bs": 2, "valid_col": "held"}
+    lm_dls, dls = (D.from_df(df, is_lm=is_lm, **options) for is_lm in (True, False))
     (first := lm(lm_dls)).save_encoder("encoder")
     checkpoint = {"weights": first.model.state_dict(), "preprocessor": lm_dls.preprocessor}
     quotation_mark = int(dls.test_dl(['"']).one_batch()[0][0, 0])

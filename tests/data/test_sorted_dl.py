@@ -51,7 +51,8 @@ def write_tree(df, root="tree"):
 
 @settings(max_examples=8)
 @given(
-    st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=30).map(" ".join), min_size=20, max_size=40),
+    st.lists(st.lists(st.sampled_from(WORDS), min_size=1, max_size=30).map(" ".join), min_size=20, max_size=40,
+             unique=True),
     st.integers(1, 5), st.integers(1, 9), st.booleans(), st.integers(0, 9),
 )  # fmt: skip
 def test_the_data_is_stocks(texts, bs, seq_len, backwards, seed):
@@ -125,8 +126,9 @@ def test_labels_stay_with_their_texts_around_empty_ones(form):
     df = pd.DataFrame({"text": ["cat", "", "dog", " ", None] * 12, "label": ["cat", "dog", "dog", "cat", "dog"] * 12})
     df.to_csv("labels.csv", index=False)
     source = {"df": df, "csv": ".", "folder": write_tree(df.fillna(""))}[form]
+    splitter = fa.RandomSplitter(0.3, seed=0)  # the user's own, which may separate copies
     with pytest.warns(UserWarning, match="Skipped 36 empty texts"):
-        dls = getattr(FastTextDataLoaders, f"from_{form}")(source, bs=1, valid_pct=0.3)
+        dls = getattr(FastTextDataLoaders, f"from_{form}")(source, bs=1, splitter=splitter)
     train, valid = ([dl.decode_batch(batch)[0] for batch in dl] for dl in dls)
     assert len(valid) == len(classifier(dls).get_preds()[0]) == 18  # a validation row is never dropped
     samples = train + [sample for sample in valid if sample[0] != "xxbos"]
@@ -141,7 +143,6 @@ def test_wrong_labels_and_arguments_are_named():
         (FastTextBlock.from_df("text"), fa.CategoryBlock), get_x=fa.ColReader("text"), get_y=fa.ColReader("label")
     )
     for make, error, message in [
-        (lambda: FastTextDataLoaders.from_df(missing), ValueError, "label of row 7 is missing"),
         (lambda: block.dataloaders(missing), ValueError, "label of row 7 is missing"),
         (lambda: FastTextDataLoaders.from_df(df.assign(label=df.index)), ValueError, "not among the training set's"),
         (lambda: FastTextDataLoaders.from_df(df, label_col="stars"), SourceError, "no column 'stars'"),

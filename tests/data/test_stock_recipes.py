@@ -3,7 +3,9 @@
 import pickle
 import random
 import re
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import fastai.text.all as fa
 import numpy as np
@@ -222,12 +224,12 @@ def test_a_tokenizer_whose_id_1_is_a_real_token():
 @pytest.mark.parametrize(
     ("of_data", "of_learner", "name"),
     [
-        ({"seq_len": 9}, {}, "seq_len"),
-        ({"drop_last": False}, {}, "drop_last"),
-        ({"before_batch": fa.pad_input}, {}, "before_batch"),
-        ({}, {"seq_len": 9}, "seq_len"),
+        ({"seq_len": 9}, {}, "data"),
+        ({"drop_last": False}, {}, "data"),
+        ({"before_batch": fa.pad_input}, {}, "data"),
+        ({}, {"seq_len": 9}, "bptt"),
         ({}, {"max_len": 9}, "max_len"),
-        ({}, {"y_range": (0, 2)}, "y_range"),
+        ({}, {"y_range": (0, 2)}, "layers"),
         ({}, {"wd_bn_bias": True}, "wd_bn_bias"),
         ({}, {"train_bn": False}, "train_bn"),
         ({}, {"config": fa.awd_lstm_clas_config | TINY | {"pad_token": 0}}, "pad_token"),
@@ -235,9 +237,9 @@ def test_a_tokenizer_whose_id_1_is_a_real_token():
 )
 def test_another_setting_is_another_fit(of_data, of_learner, name):
     with pytest.raises(Crash):
-        classifier(D.from_df(frame(20), bs=6)).fit(2, cbs=[SaveCheckpoint("run", every=1), CrashAt(2)])
+        classifier(D.from_df(frame(20), bs=6, seed=0)).fit(2, cbs=[SaveCheckpoint("run", every=1), CrashAt(2)])
     options = {"config": fa.awd_lstm_clas_config | TINY, "pretrained": False, **of_learner}
-    learn = fa.text_classifier_learner(D.from_df(frame(20), bs=6, **of_data), fa.AWD_LSTM, **options)
+    learn = fa.text_classifier_learner(D.from_df(frame(20), bs=6, seed=0, **of_data), fa.AWD_LSTM, **options)
     with pytest.raises(CheckpointError, match=f"differs.*{name}"):
         learn.fit(2, cbs=SaveCheckpoint("run"))
 
@@ -263,6 +265,9 @@ def labelled(dls):
 
 
 def test_labels_are_as_they_are_written():
+    D = SimpleNamespace(
+        **{name: partial(getattr(FastTextDataLoaders, name), valid_pct=0) for name in ("from_csv", "from_df")}
+    )
     dls = D.from_csv(FAULTS / "onehot_columns.csv", label_col=["boat", "cake", "tree"], bs=2)
     assert labelled(dls)[:3] == [["boat"], ["cake"], ["tree"]]
     dls = D.from_df(pd.read_json(FAULTS / "list_labels.jsonl", lines=True), bs=2)
@@ -357,17 +362,16 @@ def test_indices_and_empty_texts():
         ({"dl_type": fa.SortedDL}, {"even": "odd", "odd": "even"}, "labels"),
         ({"before_batch": fa.pad_input}, {"even": "odd", "odd": "even"}, "data"),
         ({}, {"odd": "uneven"}, "labels"),
-        ({"before_batch": fa.partial(fa.pad_input_chunk, pad_first=True)}, {}, "before_batch"),
     ],
 )
-def test_other_labels_or_another_function_make_another_fit(options, change, name, capsys):
-    options = options | {"seed": 0}
-    classifier(D.from_df(frame(20), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
-    classifier(D.from_df(frame(20), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
-    options = options if change else {"before_batch": fa.partial(fa.pad_input_chunk, pad_first=False), "seed": 0}
-    assert "has changed" not in capsys.readouterr().out
-    classifier(D.from_df(frame(20).replace(change), bs=6, **options)).fit(1, cbs=SaveCheckpoint("run"))
-    assert re.search(f"has changed: .*({name}|labels)" if change else f"has changed: .*{name}", capsys.readouterr().out)
+def test_other_labels_make_another_fit(options, change, name, capsys):
+    def fit(df):
+        classifier(D.from_df(df, bs=6, seed=0, **options)).fit(1, cbs=SaveCheckpoint("run", reuse=True))
+        return capsys.readouterr().out
+
+    fit(frame(20))
+    assert "skipping" in fit(frame(20))
+    assert re.search(f"({name}|labels).*superseded", fit(frame(20).replace(change)), re.S)
 
 
 def test_a_row_of_the_loaders_own_items_is_not_joined_twice():

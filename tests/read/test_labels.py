@@ -32,7 +32,7 @@ def by_from_csv(file, columns="label", **options):
 
 def by_the_command(file, columns="label"):
     frame = LabelledRows.read(file, Reading.of({}), columns).frame
-    return list(zip(frame.text, frame.labels))
+    return [(text, sorted(map(str, labels))) for text, labels in zip(frame.text, frame.labels)]
 
 
 def trained_classes(file, column):

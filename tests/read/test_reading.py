@@ -231,7 +231,7 @@ def test_wrong_sources():
     Path("a.txt").write_text("a")
     os.mkfifo("pipe")
     for source, options, error, message in [
-        ("Some text", {}, SourceError, "A str is a path"),
+        ("Some text", {}, SourceError, "If that is a text, give a DataFrame"),
         ("pipe", {}, SourceError, "not an ordinary file"),
         (["a.txt"], {}, ValueError, r"Path\(p\).*iter\(source\)"),
         ("a.txt", {"articles": "lines"}, ValueError, "'lines'"),
@@ -354,7 +354,7 @@ def test_an_archive_and_bad_links_name_their_cause():
     Path("a.txt").write_text("some text")
     with tarfile.open("corpus.tar.gz", "w:gz") as archive:
         archive.add("a.txt")
-    with pytest.raises(SourceError, match=r"x-tar.*Unpack it"):
+    with pytest.raises(SourceError, match=r"x-tar.*a DataFrame is taken"):
         list(read_articles("corpus.tar.gz"))
     Path("t").mkdir()
     for target, cause in ("gone.txt", "a broken link to gone.txt"), ("link.txt", "a circular link"):

@@ -1,5 +1,7 @@
 """The faster layers give torch's results, with either kernel for products."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import fastai.text.all as fa
 import pytest
 import torch
@@ -12,6 +14,7 @@ from steps import Record
 from tiny import DF, NEW, probs_in, save_bert
 from tiny_causal import tiny, tiny_dls
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fastai_lmfast import (
     FastLMDataLoaders,
@@ -22,10 +25,11 @@ from fastai_lmfast import (
     sequence_classifier_learner,
     train_classifier,
 )
+from fastai_lmfast.common.patch import Change
 from fastai_lmfast.step import layers, products
 from fastai_lmfast.step.attention import plain_attention
-from fastai_lmfast.step.loss import Targets, softmax_by_torch
-from fastai_lmfast.step.lstm import fused_lstm, is_fused_quicker
+from fastai_lmfast.step.loss import Targets, _softmax_by_numba
+from fastai_lmfast.step.lstm import fused_lstm
 from fastai_lmfast.step.pooling import concat_pool
 from fastai_lmfast.step.regularization import activation_penalty
 
@@ -42,7 +46,8 @@ def use_onednn(monkeypatch):
             monkeypatch.setattr(module, "prefers_onednn", lambda: True)
         monkeypatch.setattr(products, "MIN_MULTIPLICATIONS", 1)
         monkeypatch.setattr(products, "_by_onednn", lambda *a, **k: calls.append(1) or by_onednn(*a, **k))
-        monkeypatch.setattr(layers, "is_fused_quicker", lambda *_: True)
+        monkeypatch.setattr(layers, "MIN_WORK", 0)
+        monkeypatch.setattr(layers, "beats_torch_in_float32", lambda *_: True)
         return calls
 
     return turn_on
@@ -100,7 +105,7 @@ def test_onednn_never_gets_a_slice_of_columns(use_onednn, monkeypatch):
 def test_bfloat16_drops_the_weights_that_stock_drops(kind, monkeypatch):
     stock, calls, dropped = first_gradients(MAKERS[kind]()), [], layers.dropped_in_bfloat16
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    monkeypatch.setattr(layers, "is_fused_quicker", lambda *_: True)
+    monkeypatch.setattr(layers, "MIN_WORK", 0)
     monkeypatch.setattr(layers, "dropped_in_bfloat16", lambda *a: calls.append(1) or dropped(*a))
     ours = first_gradients(MAKERS[kind](cbs=[FastStep()]).to_bf16())
     assert calls
@@ -144,7 +149,9 @@ def test_the_softmax_in_bfloat16_keeps_each_gradients_digits(lead):
     logits[torch.arange(4), tokens] += lead
     expected = F.cross_entropy(exact := logits.double().requires_grad_(), tokens)
     expected.backward()
-    loss = softmax_by_torch(logits, Targets(tokens[:, None], torch.full((4, 1), 0.25), None), torch.ones(1))
+    targets, best, argmax = Targets(tokens[:, None], torch.full((4, 1), 0.25), None), tokens.clone(), logits.argmax(1)
+    loss = _softmax_by_numba(logits, targets, torch.ones(1), best, None)
+    assert torch.equal(best, argmax)
     assert float(loss) == pytest.approx(expected.item(), abs=5e-3)
     torch.testing.assert_close(logits.double(), exact.grad, rtol=0.02, atol=1e-30)
 
@@ -186,17 +193,17 @@ def test_bfloat16_takes_plain_attention_and_casts_a_frozen_weight_once(kind, mon
     assert not any("attention" in event.key and "backward" in event.key for event in profile.key_averages())
     assert bool(copies) == (kind == "lora")
     assert all(len(set(map(id, made))) <= 2 < len(made) for made in copies.values())  # for training and for validation
-    assert F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
 
 
 @settings(max_examples=20)
 @given(st.sampled_from(["none", "causal", "bool", "float"]), st.sampled_from([1, 2]), st.none() | st.just(0.3))
 def test_plain_attention_is_torchs(mask, n_groups, scale):
     query, (key, value), sees = torch.randn(2, 4, 5, 3), torch.randn(2, 2, 4 // n_groups, 5, 3), torch.rand(2, 1, 5, 5)
-    masks = {"bool": (sees > 0.5) | torch.eye(5).bool(), "float": sees.log()}
-    options = {"attn_mask": masks.get(mask), "is_causal": mask == "causal", "scale": scale, "enable_gqa": n_groups > 1}
-    expected = F.scaled_dot_product_attention(query, key, value, **options)
-    torch.testing.assert_close(plain_attention(query, key, value, **options), expected)
+    sees[0, 0, 1] = 0  # a row that sees nothing
+    masks = {"bool": sees > 0.5, "float": sees.log()}
+    options = {"attn_mask": masks.get(mask), "is_causal": mask == "causal", "scale": scale}
+    expected = F.scaled_dot_product_attention(query.requires_grad_(), key, value, enable_gqa=n_groups > 1, **options)
+    assert_same_with_gradients(plain_attention(query, key, value, **options), expected, query)
 
 
 def test_the_fused_lstm_keeps_a_nan_saturates_and_goes_backward_twice():
@@ -215,7 +222,67 @@ def test_the_fused_lstm_keeps_a_nan_saturates_and_goes_backward_twice():
         ]
 
 
-def test_a_tiny_lstm_and_a_short_float32_fit_stay_with_torch():
-    layer, x = nn.LSTM(96, 192, batch_first=True), torch.zeros(64, 72, 96)
-    cases = (x, torch.bfloat16, 1), (x[:2], torch.bfloat16, 500), (x, torch.float32, 500), (x, torch.float32, 5)
-    assert [is_fused_quicker(layer, *case) for case in cases] == [True, False, True, False]
+def test_a_tiny_lstm_and_a_short_fit_stay_with_torch_in_float32():
+    small, tiny_lstm = nn.LSTM(96, 192, batch_first=True), nn.LSTM(8, 8, batch_first=True)
+    chosen = [layers.FastLayers(model, True, n) for model, n in [(small, 20_000), (small, 200), (tiny_lstm, 20_000)]]
+    assert [(fast.has_kernels, fast.bfloat16) for fast in chosen] == [(True, True), (False, False), (False, False)]
+
+
+def test_a_strided_bias_is_added_rightly(use_onednn):
+    x, weight, bias, calls = torch.randn(9, 5), torch.randn(4, 5), torch.randn(8)[::2], use_onednn()
+    torch.testing.assert_close(products.linear(x, weight, bias), F.linear(x, weight, bias))
+    assert calls
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, n_tokens):
+        super().__init__()
+        self.embedding, self.lstm = nn.Embedding(n_tokens, 6), nn.LSTM(6, 6, batch_first=True)
+        self.head = nn.Linear(6, n_tokens)
+
+    def forward(self, x):
+        return self.head(checkpoint(lambda x: self.lstm(x)[0], self.embedding(x), use_reentrant=False))
+
+
+def test_gradient_checkpointing_around_an_lstm_trains(use_onednn):
+    def learner(*cbs):
+        dls = FastLMDataLoaders.from_files(sentences(), bs=8, seq_len=9, seed=0)
+        fa.set_seed(0)
+        return fa.Learner(dls, Checkpointed(len(dls.vocab)), fa.CrossEntropyLossFlat(), cbs=list(cbs))
+
+    stock, _ = first_gradients(learner()), use_onednn()
+    torch.testing.assert_close(first_gradients(learner(FastStep())), stock, atol=2e-5, rtol=1e-3)
+
+
+def test_two_transformers_train_in_bfloat16_in_two_threads(monkeypatch, recwarn):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    learners = [MAKERS["gpt2"](cbs=[FastStep()]).to_bf16().remove_cb(fa.ProgressCallback) for _ in range(2)]
+    learners[0].validate()
+    assert not [warning for warning in recwarn if "Disabling" in str(warning.message)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda learn: learn.fit(2, 1e-3), learners))
+    assert F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    assert [learn.model.config._attn_implementation for learn in learners] == ["sdpa"] * 2
+
+
+@pytest.mark.parametrize("n_calls", range(1, 40, 3))
+def test_an_interrupt_inside_a_patchs_start_or_end_leaves_nothing_behind(n_calls, use_onednn, monkeypatch):
+    def interrupting(method):
+        def call(change, *args):
+            left[0] -= 1
+            if left[0] == 0 and method.__name__ == "__exit__":
+                raise KeyboardInterrupt
+            method(change, *args)
+            if left[0] == 0:
+                raise KeyboardInterrupt
+
+        return call
+
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    learn, left, _ = MAKERS["language model"](cbs=[FastStep()]).to_bf16(), [n_calls], use_onednn()
+    for name in "__enter__", "__exit__":
+        monkeypatch.setattr(Change, name, interrupting(getattr(Change, name)))
+    with pytest.raises(KeyboardInterrupt):
+        learn.fit(1)
+    assert not torch.is_autocast_enabled("cpu")
+    assert not [module for module in learn.model.modules() if "forward" in vars(module)]

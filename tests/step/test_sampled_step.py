@@ -38,6 +38,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 @pytest.fixture
 def bfloat16(monkeypatch):
     "Says whether the CPU has the instructions. torch emulates them where it hasn't."
+    monkeypatch.setattr("fastai_lmfast.step.layers.MIN_WORK", 0)  # or a tiny model would stay in float32
     return lambda has: monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has)
 
 
@@ -123,7 +124,7 @@ def test_training_makes_neither_the_whole_logits_nor_a_dense_gradient_of_the_emb
 def test_it_resumes_bit_for_bit_under_accumulation(is_half, device, bfloat16):
     bfloat16(True)
 
-    def fit(*cbs, negatives=20, is_half=is_half):
+    def fit(*cbs, negatives=20):
         learn = lm(loaders(13, device), cbs=[FastStep(negatives=negatives), fa.GradientAccumulation(8)])
         (learn.to_bf16() if is_half else learn).fit_one_cycle(2, 1e-2, cbs=list(cbs))
         return weights(learn)
@@ -132,12 +133,10 @@ def test_it_resumes_bit_for_bit_under_accumulation(is_half, device, bfloat16):
         fit(SaveCheckpoint("run", every=1), CrashAt(3))
     with pytest.raises(CheckpointError, match="negatives 20 -> None"):
         fit(SaveCheckpoint("run"), negatives=None)
-    with pytest.raises(CheckpointError, match="precision"):
-        fit(SaveCheckpoint("run"), is_half=not is_half)
     assert fit(SaveCheckpoint("run")) == fit()
 
 
-def test_a_fit_that_stopped_in_bf16_names_the_precision_in_fp16():
+def test_a_fit_that_stopped_in_bf16_resumes_in_fp16(capsys):
     def fit(mode, *cbs):
         model = nn.Sequential(nn.Embedding(V, 4), nn.Linear(4, V))
         learn = fa.Learner(loaders(), model, fa.CrossEntropyLossFlat(), cbs=CpuAutocast(mode))
@@ -145,8 +144,8 @@ def test_a_fit_that_stopped_in_bf16_names_the_precision_in_fp16():
 
     with pytest.raises(Crash):
         fit("bf16", CrashAt(2))
-    with pytest.raises(CheckpointError, match="precision bf16 -> fp16"):
-        fit("fp16")
+    fit("fp16")
+    assert "resuming" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -235,7 +234,6 @@ MAKERS = {
 def test_to_bf16_takes_the_products_in_bfloat16_and_keeps_the_rest_in_float32(
     kind, is_frozen, bfloat16, capsys, monkeypatch
 ):
-    monkeypatch.setattr("fastai_lmfast.step.layers.is_fused_quicker", lambda *_: True)
 
     def first_gradient(learn):
         learn.freeze() if is_frozen else learn.unfreeze()
@@ -263,22 +261,25 @@ def test_without_the_instructions_it_stays_in_float32_with_one_notice(bfloat16, 
     assert capsys.readouterr().out.count("no bfloat16 instructions") == 1
 
 
-def test_the_command_uses_both_unless_told_or_unless_the_run_began_without(bfloat16, monkeypatch):
+def test_the_command_uses_both_unless_told(bfloat16, monkeypatch):
+    asked, to_bf16 = [], fa.Learner.to_bf16
+    monkeypatch.setattr(fa.Learner, "to_bf16", lambda learn: asked.append(learn) or to_bf16(learn))
+
     def step_of(run, *flags):
         sizes = "--emb-sz 8 --n-hid 8 --n-layers 1 --epochs 1 --words 0 --min-freq 1 --no-gpu"
+        asked.clear()
         assert main([*f"train a.txt --articles line --out {run} {sizes}".split(), *flags]) == 0
         fit = Checkpoint.open(run).record["fits"][0]
-        return fit["negatives"], fit["precision"]
+        return fit["negatives"], "bf16" if asked else "fp32"
 
     fa.Path("a.txt").write_text("\n".join(sentences(60)))
     bfloat16(True)
     assert step_of("tiny") == (None, "fp32")
     monkeypatch.setattr(train, "NEGATIVES", 10)
     monkeypatch.setattr(train, "TINY_MODEL", 10)
-    assert step_of("tiny") == (None, "fp32")
     assert step_of("both") == (10, "bf16")
     assert step_of("exact", "--negatives", "0") == (None, "bf16")
     assert step_of("full", "--no-mixed-precision") == (10, "fp32")
     assert step_of("stock", "--no-fast-step") == (None, "fp32")
     bfloat16(False)
-    assert (step_of("both"), step_of("older")) == ((10, "bf16"), (10, "fp32"))
+    assert step_of("older") == (10, "fp32")

@@ -127,9 +127,10 @@ def test_a_stable_split_is_independent_of_fractions_and_pickles():
     )
 
 
-def test_a_random_split_warns_of_repeats():
-    with pytest.warns(UserWarning, match="2 repeated articles.*separate the copies.*stable=True"):
-        TokenStore.from_ids([[1], [2], [1], [1], [3]]).split()
+def test_a_random_split_keeps_repeats_together():
+    for seed in range(10):
+        train, valid = TokenStore.from_ids([[1], [2], [1], [1], [3], [4]]).split(0.5, seed)
+        assert not set(train.article_keys) & set(valid.article_keys)
 
 
 def test_concat_keeps_articles_keys_and_vocabulary():

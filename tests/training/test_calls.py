@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 
 import fastai.text.all as fa
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -28,7 +27,6 @@ from fastai_lmfast import (
     use_settings,
     verify_saved,
 )
-from fastai_lmfast.training import run_folder
 
 LSTM = {"emb_sz": 4, "n_hid": 4, "n_layers": 1, "bs": 4, "seq_len": 4, "epochs": 1}
 CHATS = [{"prompt": f"{'a ' * i}{word}", "completion": "the boat"} for i in range(6) for word in ("sail", "wave")]
@@ -77,7 +75,7 @@ def test_the_call_and_the_command_give_one_classifier_and_resume_each_other(opti
     with stopped_after(6, monkeypatch):
         train_classifier(DF, out="a", **options)
     printed = lmfast("train", "t.csv", *flags(options), "--out", "a")
-    assert ("resuming" in printed, repr(expected.validation) in printed) == (True, True)
+    assert ("resuming" in printed, repr(expected.validation).partition("\n")[0] in printed) == (True, True)
     with stopped_after(6, monkeypatch):
         lmfast("train", "t.csv", *flags(options), "--out", "b")
     resumed = train_classifier(DF, out="b", **options)
@@ -108,7 +106,7 @@ def test_the_call_and_the_command_give_one_language_model(is_chat, lmfast, monke
 def test_a_classifier_in_memory_and_its_run_are_the_same_start(lmfast):
     first, more = (
         train_classifier(DF, model=save_bert(), out="run"),
-        pd.DataFrame(topic_rows(["cake"]), columns=DF.columns),
+        pd.DataFrame(topic_rows(["boat", "tree", "cake"]), columns=DF.columns),
     )
     before = first.predict(NEW)
     later = train_classifier(more, model=first, out="run2")
@@ -157,7 +155,7 @@ def models():
     "A folder with a model of each kind to start from."
     folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
     save_bert(folder / "encoder"), save_llama(folder / "llama")
-    train_classifier(DF[::2].assign(text=DF.text + " a"), out=folder / "ulmfit", **KINDS["ulmfit"])
+    train_classifier(TABLE[::2], out=folder / "ulmfit", **KINDS["ulmfit"])
     return folder
 
 
@@ -182,14 +180,14 @@ def test_an_argument_changes_the_result_or_is_an_error(kind, name):
     with use_settings(progress=False):
         try:
             result = trained(kind, **changes)
-        except (ValueError, SourceError) as e:
+        except (ValueError, TypeError, SourceError) as e:
             assert name in str(e) or "model" in str(e)
         else:
             assert result != trained_as_usual(kind)
 
 
 @pytest.mark.parametrize(
-    "flag", ["--unlabelled t.csv", "--lang de", "--sample 0.5", "--no-negatives", "--classifier-lr 1"]
+    "flag", ["--unlabelled t.csv", "--lang de", "--sample 0.5", "--negatives 0", "--classifier-lr 1"]
 )
 def test_no_flag_but_model_chooses_the_kind_of_model(flag, lmfast):
     DF.to_csv("t.csv", index=False)
@@ -200,9 +198,8 @@ def test_no_flag_but_model_chooses_the_kind_of_model(flag, lmfast):
 
 def test_a_folder_with_another_model_is_refused_before_any_training(capsys):
     train_classifier(DF, model=save_bert()).export("export")
-    train_classifier(DF, out="lstm", **KINDS["ulmfit"])
     capsys.readouterr()
-    for out in "export", "encoder", "lstm":
+    for out in "export", "encoder":
         with pytest.raises(CheckpointError, match="Choose another out="):
             train_classifier(DF, model="encoder", out=out, resume=False)
     with pytest.raises(CheckpointError, match="exported model"):
@@ -218,15 +215,17 @@ def test_a_folder_with_another_model_is_refused_before_any_training(capsys):
 @pytest.mark.parametrize(
     ("kind", "failing"), [("encoder", {"lr": 1e30}), ("encoder", {"seq_len": 999}), ("ulmfit", {"classifier_lr": 1e30})]
 )
-def test_a_run_is_replaced_only_once_its_successor_is_saved(kind, failing, monkeypatch):
+def test_a_run_is_set_aside_only_once_its_successor_is_saved(kind, failing, monkeypatch):
     save_bert()
     old = trained(kind, out="run")
     Path("run/notes.txt").touch()
     with pytest.raises(ValueError, match=f"{next(iter(failing))}="):
         trained(kind, out="run", resume=False, **failing)
+    kept = "run/superseded/run-1" if Path("run/superseded").exists() else "run"  # once a language model was saved
+    assert Classifier.open(kept).predict(NEW).to_json() == old
     with stopped_after(3, monkeypatch):
         trained(kind, out="run", resume=False, seed=1, every=1)
-    assert Classifier.open("run").predict(NEW).to_json() == trained(kind, out="run") == old
+    assert Classifier.open("run/superseded/run-1").predict(NEW).to_json() == old
     assert (
         trained(kind, out="run", seed=1)
         == trained(kind, seed=1)
@@ -236,31 +235,20 @@ def test_a_run_is_replaced_only_once_its_successor_is_saved(kind, failing, monke
     assert ({"notes.txt", "next"} & set(os.listdir("run")), len(verify_saved("run")) > 1) == ({"notes.txt"}, True)
 
 
-@pytest.mark.parametrize("n_renames", range(12))
-def test_a_kill_while_a_run_is_replaced_loses_nothing(n_renames, monkeypatch):
-    def train(name, resume):
-        with run_folder.run_folder(run_folder.TrainOptions(out="run", resume=resume), None, name, "lm") as folder:
-            for part in "lm/000001", "000001", "000002":
-                if not folder.stage(part).exists():
-                    Checkpoint.save(folder.stage(part), {"weight": torch.ones(1)}, meta={"name": name})
-            left[0] = n_renames if not resume else np.inf
-
-    def renaming(path, target):
-        left[0] -= 1
-        if left[0] < 0:
+@pytest.mark.parametrize("n_renames", range(6))
+def test_a_kill_while_a_run_is_set_aside_loses_nothing(n_renames, monkeypatch):
+    def renaming(*paths, **options):
+        left[0] -= "run" in Path(paths[0]).parts
+        if left[0] == -1:
             raise Crash
-        return rename(path, target)
+        return rename(*paths, **options)
 
-    left, rename = [np.inf], Path.rename
-    train("old", resume=True)
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "rename", renaming)
-        try:
-            train("new", resume=False)
-        except Crash:
-            assert n_renames < 11
-    train("new", resume=True)
-    assert [Checkpoint.open(path).meta["name"] for path in verify_saved("run")] == ["new"] * 3
+    left, rename, old = [n_renames], os.rename, trained("ulmfit", out="run")
+    with monkeypatch.context() as patch, pytest.raises(Crash):
+        patch.setattr(os, "rename", renaming)
+        trained("ulmfit", out="run", seed=1)
+    assert trained("ulmfit", out="run", seed=1) == trained_as_usual("ulmfit", seed=1)
+    assert Classifier.open("run/superseded/run-1").predict(NEW).to_json() == old
 
 
 def test_verify_reads_all_of_an_encoders_run():

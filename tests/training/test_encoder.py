@@ -12,8 +12,6 @@ import pandas as pd
 import pytest
 import torch
 from helpers import FILES, rows_in
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from learners import Crash, CrashAfterStep
 from tiny import DF, NEW, TOPICS, WORDS, bert, bert_tok, by_pipeline, probs_in, save_bert, topic_rows
 
@@ -24,9 +22,7 @@ from fastai_lmfast import (
     train_classifier,
 )
 from fastai_lmfast.cli.main import main
-from fastai_lmfast.data.store_text import text_keys
-from fastai_lmfast.training import split
-from fastai_lmfast.training.split import join_copies, split_rows
+from fastai_lmfast.training import rows as training_rows
 
 
 @pytest.fixture
@@ -41,7 +37,6 @@ def train(lmfast):
 def test_from_a_file_to_a_pipeline(train, lmfast):
     assert "on 9 validation texts" in train()
     assert "already finished" in train()
-    assert "--lr None -> 0.1" in train("--lr", 0.1, status=1)
     scores = json.loads(lmfast("eval", "run", "t.csv", "--json"))
     assert (scores["accuracy"], scores["macro_f1"], scores["per_label"]["boat"]["texts"]) == (1, 1, 24)
     Path("new.txt").write_text("\n".join([*NEW, " ", "oak"]))
@@ -79,15 +74,6 @@ def test_one_example_of_each_label_is_enough(train):
     assert Classifier.open("run").predict(["oak", "sail"]).label.tolist() == ["tree", "boat"]
 
 
-def test_a_later_run_adds_a_label_and_forgets_none(train):
-    train()
-    pd.DataFrame(topic_rows(["cake"]), columns=["story", "topic"]).to_csv("more.csv", index=False)
-    train("--model", "run", "--out", "run2", file="more.csv")
-    later = Classifier.open("run2")
-    assert later.labels == list(TOPICS)
-    assert later.evaluate(*zip(*topic_rows(TOPICS))).per_label.recall.min() > 0.85
-
-
 def table_of(rows, name):
     pd.DataFrame(rows, columns=["story", "topic"]).to_csv(name, index=False)
     return name
@@ -100,13 +86,15 @@ def test_a_file_that_has_grown_teaches_its_new_label(train):
     assert Classifier.open("run2").evaluate(*zip(*topic_rows(TOPICS))).per_label.recall.min() > 0.85
 
 
-def test_a_label_without_texts_outlives_fine_tuning_and_the_run_after_it(train):
+def test_new_rows_alone_are_refused_and_an_export_starts_another_task(train, lmfast):
     train()
-    cakes = table_of(topic_rows(["cake"]), "cakes.csv")
-    train("--model", "run", "--out", "run2", "--epochs", 1, "--valid-pct", 0, file=cakes)
-    assert Checkpoint.open("run2").meta["fine-tuned"]
-    train("--model", "run2", "--out", "run3", file=cakes)
-    assert Classifier.open("run3").evaluate(*zip(*topic_rows(TOPICS))).per_label.recall.min() > 0.85
+    rows = [(text, text.split()[-1]) for text, _ in topic_rows(["cake"])]
+    assert "the whole, grown table" in train(
+        "--model", "run", "--out", "run2", file=table_of(rows, "new.csv"), status=1
+    )
+    lmfast("export", "run", "export")
+    train("--model", "export", "--out", "run2", file="new.csv")
+    assert Classifier.open("run2").labels == sorted(TOPICS["cake"])
 
 
 def test_a_later_run_and_evaluate_read_pairs_and_several_labels_as_the_first_did(train, lmfast):
@@ -133,24 +121,11 @@ def test_columns_that_all_say_no_are_no_label(train, lmfast):
     assert list(json.loads(lmfast("eval", "run", "none.csv", "--json"))["per_label"]) == ["boat", "tree"]
 
 
-@settings(max_examples=40)
-@given(st.lists(st.tuples(st.integers(0, 15), st.booleans()), min_size=2, max_size=50), st.integers(0, 12))
-def test_no_copy_or_known_text_validates_and_each_label_is_trained_on(chosen, n_known):
-    numbers, is_chosen = map(np.array, zip(*chosen))
-    frame = pd.DataFrame({"text": list(map(str, numbers)), "labels": [[str(n % 3)] for n in numbers]})
-    known = list(map(str, range(n_known)))
-    split_rows(frame, is_chosen, text_keys(known))
-    join_copies(frame, text_keys(frame.text))
-    valid, train = frame[frame.is_valid], frame[~frame.is_valid]
-    assert not set(valid.text) & {*train.text, *known}
-    assert set(train.labels.str[0]) == set(frame.labels.str[0])
-
-
 def test_the_guards_of_a_run(train, capsys):
     shutil.copy("t.csv", "copy.csv")
     flags = "--valid copy.csv --text-col story --label-col topic --model encoder --epochs 0 --out run"
     assert main(f"train t.csv {flags}".split()) == 0
-    assert "--valid has 48 texts that the model is trained on" in capsys.readouterr().err
+    assert "trained on 48 validation texts" in capsys.readouterr().err
     assert "would be lost" in train("--model", "run/000001", "--no-resume", status=1)
     Path("mine/examples").mkdir(parents=True)
     Path("mine/examples/notes.txt").touch()
@@ -180,13 +155,13 @@ def test_without_a_network_the_error_names_the_ways_out(lmfast, monkeypatch):
     assert ("--model scratch" in out, "--model FOLDER" in out) == (True, True)
 
 
-def test_a_corrected_label_replaces_the_remembered_one():
+def test_a_corrected_label_is_learnt():
     wrong = DF.assign(label=DF.label.mask(DF.text.str.endswith("oar"), "tree"))
     first, oars = train_classifier(wrong, model=save_bert(), out="run"), DF[DF.text.str.endswith("oar")]
     assert set(first.predict(oars).label) == {"tree"}
-    for start, corrected in (first, DF), ("run", oars):
-        later = train_classifier(corrected, model=start)
-        assert later.evaluate(DF).per_label.recall.min() > (0.9 if corrected is DF else 0.7)
+    for start in first, "run":
+        later = train_classifier(DF, model=start)
+        assert later.evaluate(DF).per_label.recall.min() > 0.9
         assert set(later.predict(oars).label) == {"boat"}
 
 
@@ -197,7 +172,7 @@ def test_a_corrected_label_replaces_the_remembered_one():
 def test_texts_with_equal_ids_stay_in_one_split(options):
     save_bert()
     df = pd.concat([DF, DF.assign(text=DF.text.str.upper()), DF.assign(text=" " + DF.text)], ignore_index=True)
-    with patch.object(split, "Evaluation", wraps=split.Evaluation) as scoring:
+    with patch.object(training_rows, "Evaluation", wraps=training_rows.Evaluation) as scoring:
         train_classifier(df, valid_pct=0.3, **options)
     assert set(pd.Series(scoring.call_args.args[0]).str.strip().str.lower().value_counts()) == {3}
 
@@ -216,7 +191,7 @@ def test_scores_say_which_model_they_are_of_and_what_it_may_have_seen():
 
 def test_a_fraction_applies_to_the_head():
     classifier = train_classifier(DF, model=save_bert(), epochs=0, fraction=0.25)
-    assert 6 < len(classifier.memory.examples.targets) < 15
+    assert 6 < classifier.memory.n_rows < 15
 
 
 def test_long_texts_are_counted_once_and_get_small_batches(monkeypatch):
@@ -246,7 +221,7 @@ def test_measurements_are_not_taken_for_classes():
     with pytest.raises(ValueError, match=r"regression.*RegressionBlock"):
         train_classifier(FILES / "scores.csv", label_col="score", model="never loaded")
     stars = train_classifier(DF.assign(label=np.arange(48) % 5 + 1.0), model=save_bert())
-    assert stars.labels == list("12345")
+    assert stars.labels == [1, 2, 3, 4, 5]
 
 
 def test_wrong_labels_come_first_with_the_users_index():

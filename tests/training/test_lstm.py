@@ -133,7 +133,7 @@ def test_folders_several_labels_and_a_model_to_start_from(lmfast, capsys, monkey
     Path("more/0.txt").mk_write("a zebra, a zebra and a zebra")
     flags = ["--labels-from-folders", "--unlabelled", "more", "--out", "run", "--bs", "4", *map(str, SMALL)]
     assert main(["train", "texts", *flags]) == 0
-    assert "'kite' has a single example" in capsys.readouterr().err
+    assert "single example of 1 label, such as 'kite'" in capsys.readouterr().err
     earlier = Checkpoint.open("run/lm")
     assert "zebra" in earlier.get_preprocessor().vocab
     Path("stand-in").mkdir()
@@ -160,7 +160,7 @@ def test_folders_several_labels_and_a_model_to_start_from(lmfast, capsys, monkey
     ("cells", "labels"),
     [
         ({"a": [["x", "y"], ["y"], [], ["x"]]}, ["x", "y"]),
-        ({"a": ["1", "1.0", "2", "2.0"]}, ["1", "2"]),
+        ({"a": ["1", "1.0", "2", "2.0"]}, [1, 2]),
         ({"a": ["yes", "no", "NA", "Yes"], "b": ["no", "yes", "yes", "no"]}, ["a", "b"]),
     ],
 )
@@ -176,26 +176,15 @@ def test_labels_as_people_save_them_and_the_text_columns_are_remembered(cells, l
     assert list(said) == ["input_input_label", "input_label", "label", "confidence", *probabilities]
 
 
-def test_an_awd_lstm_goes_on_with_new_labels_and_is_exported(lmfast):
+def test_an_awd_lstm_lends_its_encoder_to_a_grown_table_and_is_exported(lmfast):
     shared = "--label-col", "label", "--classifier-epochs", 1, "--bs", 4, "--valid-pct", 0.25
     lmfast("train", FILES / "train.csv", *shared, "--emb-sz", 4, "--n-hid", 4, "--epochs", 1, "--out", "run")
-    lmfast(
-        "train",
-        FILES / "old.csv",
-        *shared,
-        "--text-col",
-        "story",
-        "--model",
-        "run",
-        "--classifier-lr",
-        1e-9,
-        "--out",
-        "run2",
-    )
+    more = pd.read_csv(FILES / "old.csv").rename(columns={"story": "text"})
+    pd.concat([pd.read_csv(FILES / "train.csv"), more]).to_csv("grown.csv", index=False)
+    lmfast("train", "grown.csv", *shared, "--model", "run", "--classifier-lr", 1e-9, "--out", "run2")
     old, new = Checkpoint.open("run"), Checkpoint.open("run2")
     assert (new.labels, new.get_preprocessor()) == (["boat", "cake", "food", "tree"], old.get_preprocessor())
-    for name in "0.module.encoder.weight", "1.layers.0.2.weight":
-        assert torch.allclose(new.weights[name], old.weights[name], atol=1e-6)
+    assert torch.allclose(*(run.weights["0.module.encoder.weight"] for run in (new, old)), atol=1e-6)
     lmfast("export", "run2", "folder")
     said = Classifier.open("run2").predict(["the sail is up"]).filter(like="p_").to_numpy()[0]
     assert fa.load_learner("folder/export.pkl").predict("the sail is up")[2].numpy() == pytest.approx(said, abs=1e-6)

@@ -41,7 +41,8 @@ def heads(monkeypatch):
 
 @pytest.mark.parametrize("fuses_lstm", [False, True])
 def test_the_updates_and_the_metrics_are_stocks(fuses_lstm, heads, monkeypatch, capsys):
-    monkeypatch.setattr("fastai_lmfast.step.layers.is_fused_quicker", lambda *_: fuses_lstm)
+    monkeypatch.setattr("fastai_lmfast.step.layers.MIN_WORK", 0 if fuses_lstm else 1 << 60)
+    monkeypatch.setattr("fastai_lmfast.step.layers.beats_torch_in_float32", lambda *_: True)
 
     def fitted(*callback_fns):
         learn = learner(*callback_fns, metrics=[fa.accuracy, fa.Perplexity()], clip=0.5)
@@ -68,7 +69,7 @@ def test_a_classifiers_updates_are_stocks():
 
 def test_a_fused_lstm_in_bfloat16_follows_stock(monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    monkeypatch.setattr("fastai_lmfast.step.layers.is_fused_quicker", lambda *_: True)
+    monkeypatch.setattr("fastai_lmfast.step.layers.MIN_WORK", 0)
 
     def update(*callback_fns):
         start = weights(learn := learner(*callback_fns, opt_func=torch.optim.SGD))
