@@ -2762,6 +2762,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'fastai_lmfast/resume/settings.py'),
                                                'fastai_lmfast.resume.settings._model_settings': ( 'resume/settings.html#_model_settings',
                                                                                                   'fastai_lmfast/resume/settings.py'),
+                                               'fastai_lmfast.resume.settings._padding': ( 'resume/settings.html#_padding',
+                                                                                           'fastai_lmfast/resume/settings.py'),
                                                'fastai_lmfast.resume.settings._rounded': ( 'resume/settings.html#_rounded',
                                                                                            'fastai_lmfast/resume/settings.py'),
                                                'fastai_lmfast.resume.settings._value': ( 'resume/settings.html#_value',

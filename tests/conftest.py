@@ -1,7 +1,9 @@
+import errno
 import gc
 import math
 import multiprocessing
 import os
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -24,6 +26,7 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--stand-ins", action="store_true", help="run the tests marked stand_in, and no others")
+    parser.addoption("--as-windows", action="store_true", help="refuse to rename or delete what Windows would not")
 
 
 def pytest_configure(config):
@@ -61,6 +64,46 @@ def own_folder(tmp_path, monkeypatch):
     import_module("torch").manual_seed(
         2**60
     )  # as large as an unseeded process's, so that no test's seed reaches another
+
+
+@pytest.fixture(autouse=True)
+def windows_rules(request):
+    if request.config.getoption("--as-windows"):
+        request.getfixturevalue("as_windows")
+
+
+def _held_files(only_mapped):
+    process = import_module("psutil").Process()
+    mapped = [region.path for region in process.memory_maps()]
+    return mapped if only_mapped else mapped + [file.path for file in process.open_files()]
+
+
+@pytest.fixture
+def as_windows(monkeypatch):
+    "Simulates on Linux what Windows refuses: to rename a folder with an open file, replace one, or delete a mapped one."
+    if sys.platform != "linux":
+        return
+
+    def refusing(function, is_refused):
+        def call(path, *args, **options):
+            folder = "." if options.get("dir_fd") is None else f"/proc/self/fd/{options['dir_fd']}"
+            if is_refused(os.path.realpath(os.path.join(folder, path)), *args):
+                raise PermissionError(errno.EACCES, "The file is in use", path)
+            return function(path, *args, **options)
+
+        return call
+
+    rules = {
+        "rename": lambda path, target: (
+            os.path.lexists(target)
+            or (os.path.isdir(path) and any(held.startswith(f"{path}/") for held in _held_files(False)))
+        ),
+        "replace": lambda path, target: os.path.exists(target) and os.path.realpath(target) in _held_files(False),
+        "unlink": lambda path: path.endswith(".bin") and path in _held_files(True),
+    }
+    for name, is_refused in rules.items():
+        monkeypatch.setattr(os, name, refusing(getattr(os, name), is_refused))
+    monkeypatch.setattr("fastai_lmfast.common.files._exchange", lambda a, b: False)
 
 
 @pytest.fixture(params=["fork", "forkserver", "spawn"])

@@ -15,6 +15,7 @@ import textwrap
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
@@ -95,16 +96,22 @@ def files_of(folder):
 
 
 def flip(path, at):
-    data = bytearray(Path(path).read_bytes())
-    data[at] ^= 1
-    Path(path).write_bytes(data)
+    np.memmap(path, np.uint8, "r+")[at] ^= 1  # in place, since Windows won't truncate a mapped file
+
+
+def posix_only(what):
+    return pytest.mark.skipif(os.name != "posix", reason=f"needs POSIX's {what}")
 
 
 def start(code, *args, launcher=(), env=None, **options):
     "Start `code` as a script in a new process, where the helpers and the current test's file can be imported."
     script = Path(f"script_{random.SystemRandom().getrandbits(32):x}.py")
-    script.write_text(textwrap.dedent(code))
-    folders = [TESTS, TESTS / os.environ.get("PYTEST_CURRENT_TEST", "").removeprefix("tests/").partition("/")[0]]
+    script.write_text(textwrap.dedent(code), encoding="utf-8")
+    folders = [
+        TESTS.parent,
+        TESTS,
+        TESTS / os.environ.get("PYTEST_CURRENT_TEST", "").removeprefix("tests/").partition("/")[0],
+    ]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, folders)), **(env or {})}
     command = [sys.executable, *launcher, str(script), *map(str, args)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=env, **options)

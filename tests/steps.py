@@ -21,7 +21,7 @@ class Record(fa.Callback):
     def before_step(self):
         gradients = [p.grad for p in self.learn.model.parameters() if p.grad is not None]
         self.seen.append(
-            torch.cat([t.detach().as_subclass(torch.Tensor).double().flatten() for t in (self.loss, *gradients)])
+            torch.cat([t.detach().as_subclass(torch.Tensor).cpu().double().flatten() for t in (self.loss, *gradients)])
         )
 
 

@@ -227,7 +227,7 @@ def test_the_loaders_and_unfinished_runs_of_0_4(name, of_0_4, capsys):
     assert list(map(float, learn.recorder.losses)) == pytest.approx(of_0_4[f"{name} losses"], abs=1e-4)
 
 
-@pytest.mark.parametrize(("name", "status", "words"), [("encoder", 1, "--no-resume"), ("ulmfit", 0, "resuming")])
+@pytest.mark.parametrize(("name", "status", "words"), [("encoder", 1, "--no-resume"), ("ulmfit", 0, "skipping fit 1")])
 def test_the_commands_classifiers_of_0_4_resume_if_their_split_is_the_same(name, status, words, of_0_4, lmfast):
     command = [*recipes_0_4.COMMANDS[name][0].split(), "--out", of_0_4[f"{name} folder"]]
     assert words in lmfast(*command, status=status)

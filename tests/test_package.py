@@ -60,6 +60,7 @@ def test_what_both_fastais_share_imports_neither():
 NOT_OURS = {"_replace", "_fields", "_exit", "_getframe", "_C", "_new", "_get", "_types", "_with_events", "_do_epoch"}
 NOT_OURS |= {
     "_version",
+    "_attn_implementation",
     "_make_wrapper_subclass",
     "_change_hidden",
     "_backward_hooks",

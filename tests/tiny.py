@@ -1,6 +1,7 @@
 """Tiny tokenizers and transformers models."""
 
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,9 +25,9 @@ MARKING = TEMPLATE.replace("START", "{% generation %}").replace("END", "{% endge
 
 
 def bert_tok(**options):
-    with tempfile.NamedTemporaryFile("w") as file:  # transformers 4 takes a vocabulary in no other way
-        print(*WORDS, sep="\n", file=file, flush=True)
-        return transformers.BertTokenizerFast(file.name, **{"model_max_length": 16} | options)
+    with tempfile.TemporaryDirectory() as folder:  # transformers 4 takes a vocabulary in no other way
+        (file := Path(folder, "vocab.txt")).write_text("\n".join(WORDS) + "\n", newline="\n")
+        return transformers.BertTokenizerFast(str(file), **{"model_max_length": 16} | options)
 
 
 def bert(seed=0):

@@ -254,7 +254,11 @@ class SaveCheckpoint(LoopCallback, FitCallback):
         start = start_of(self.learn.model)
         if any(cb.is_from(self._run.path) for cb in lazy):  # the run's own weights change as it trains
             start["generator"] = None
-        return settings_of(self.learn) | (self.call_stage.settings if self.call_stage else {}) | {"start": start}
+        settings = settings_of(self.learn) | {"start": start}
+        if self.call_stage:
+            del settings["labels"]  # a call's data covers them, whether they came as numbers or as a file's text
+            settings |= self.call_stage.settings
+        return settings
 
     def _decide(self, writer: RunWriter, fit: Settings, reuse: bool) -> tuple[Decision, Path | None]:
         "What to do about `fit`, and the checkpoint to load for that."

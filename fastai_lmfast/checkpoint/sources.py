@@ -136,9 +136,12 @@ def open_path(path: Path) -> Contents:
     "A checkpoint folder, a run folder, one of transformers' folders, or a file."
     if path.name == SUPERSEDED and (runs := superseded_runs(path.parent)):
         path = runs[0]
-    if not path.is_file():
-        if not (path / MANIFEST).exists() and not numbered(path) and is_pretrained(path):
+    if not (path.is_file() or (path / MANIFEST).exists() or numbered(path)):
+        if is_pretrained(path):
             return _pretrained(path)
+        if (path / "export.pkl").is_file():  # as `Classifier.export` writes an AWD-LSTM
+            path = path / "export.pkl"
+    if not path.is_file():
         return first_intact([path] if (path / MANIFEST).exists() else numbered(path) or [path])
     try:
         return open_blob(FileBlob(path), path)

@@ -108,7 +108,8 @@ else:
 def _sync(path: Path) -> None:
     if sys.platform == "win32" and path.is_dir():
         return
-    fd = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    # Windows syncs only a file that is open for writing, and in text mode would cut a last byte of 26 from it.
+    fd = os.open(path, os.O_RDWR | os.O_BINARY if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(fd)
     except OSError as e:

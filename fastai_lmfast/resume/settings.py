@@ -86,6 +86,13 @@ def _described(part: Any) -> str:
     return f"{type(part).__name__}({', '.join(arguments)})"
 
 
+def _padding(dl: Any) -> str:
+    "The transforms of a loader's samples, by their classes and their plain attributes."
+    transforms = getattr(getattr(dl, "before_batch", None), "fs", ())
+    plain = [{k: v for k, v in vars(f).items() if k in ("seq_len", "pad_first", "pad_idx")} for f in transforms]
+    return ", ".join(f"{type(f).__name__}({values})" for f, values in zip(transforms, plain))
+
+
 def _callbacks(learn: Any, kind: type) -> str:
     return ", ".join(_described(cb) for cb in learn.cbs if isinstance(cb, kind)) or "none"
 
@@ -129,6 +136,8 @@ def settings_of(learn: Any) -> Settings:
         "negatives": next((vars(cb)["negatives"] for cb in learn.cbs if vars(cb).get("negatives")), None),
         "fraction": [fraction.identity()] if fraction else [],
         "batch_shape": [(getattr(train, "bs", None) or 0) * rank_and_world()[1], getattr(train, "seq_len", None)],
+        "drop_last": bool(getattr(train, "drop_last", False)),
+        "padding": _padding(train),
         "order": control(train).order_identity(),
         "data": [control(dl).data_identity() for dl in learn.dls.loaders[:2]],
         "labels": digest_of([label_names(learn.dls), other_blocks_identity(train)])[:8],

@@ -21,7 +21,7 @@ from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
 from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arguments import as_flag, option
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.common.files import as_path
+from fastai_lmfast.common.files import DRAFT_PREFIX, as_path
 from fastai_lmfast.errors import CheckpointError, without_credentials
 from fastai_lmfast.read.items import locations_in
 from fastai_lmfast.resume.settings import weights_digest
@@ -73,7 +73,8 @@ def _check_holds_no_other_model(path: Path, is_encoder: bool) -> None:
         )
     if is_encoder:
         CHECKPOINT.check_replaceable(path / EXAMPLES)
-        if not (path / HEADS).exists() and set((path / TUNING).glob("[!.]*")) - {path / TUNING_ALL}:
+        others = set((path / TUNING).glob("*")) - {path / TUNING_ALL, *(path / TUNING).glob(f"{DRAFT_PREFIX}*")}
+        if others and not (path / HEADS).exists():
             raise CheckpointError(f"{path / TUNING} is not a run's, and would be replaced. {another}")
 
 # %% ../../nbs/training/run_folder.ipynb #2ffd01a8

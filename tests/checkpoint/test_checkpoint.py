@@ -10,7 +10,7 @@ import cloudpickle
 import fastai.text.all as fa
 import pytest
 import torch
-from helpers import files_of, flip, random_store, run, sentences
+from helpers import files_of, flip, posix_only, random_store, run, sentences
 from learners import classifier, frame, lm, weights, with_special_case
 from safetensors.torch import load_file, save_file, save_model
 from torch import nn
@@ -237,6 +237,7 @@ def test_saving_over_the_open_checkpoint_is_safe_and_other_folders_are_not_touch
         Checkpoint.save("ck", {}, meta={"f": print})
 
 
+@posix_only("resource limits")
 def test_a_kill_or_a_full_disk_during_a_save_leaves_the_earlier_checkpoint():
     before = files_of(Checkpoint.save("ck", {"w": torch.ones(3)}).path)
     script = """

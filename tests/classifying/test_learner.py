@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from helpers import run
+from helpers import posix_only, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import Crash, CrashAfterStep, classifier
@@ -206,6 +206,7 @@ def test_a_model_that_needs_left_padding_is_refused():
         learner(model=transformers.XLNetModel(config))
 
 
+@posix_only("resource limits")
 def test_an_export_to_a_full_disk_says_so():
     script = """
         import resource

@@ -50,7 +50,10 @@ def test_lines_blanks_and_output_files(lmfast):
     ]
     Path("said.json").touch(0o600)
     lmfast("predict", "run", FILES / "blank.csv", "--out", "said.json")
-    assert (len(json.loads(Path("said.json").read_text())), os.stat("said.json").st_mode & 0o777) == (3, 0o600)
+    assert len(json.loads(Path("said.json").read_text())) == 3
+    if os.name != "posix":
+        return  # the rest needs POSIX's file modes and pipes
+    assert os.stat("said.json").st_mode & 0o777 == 0o600
     pd.DataFrame({"text": ["the sail"] * 6000}).to_csv("long.csv", index=False)
     piped = (
         f"set -o pipefail; LMFAST_PROGRESS=0 {Path(sys.executable).with_name('lmfast')} predict run long.csv | head -1"

@@ -1,7 +1,9 @@
 import ast
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -77,9 +79,9 @@ def test_an_error_is_one_line(lmfast, arguments, message):
 
 
 def test_the_installed_command():
-    result = subprocess.run(
-        [Path(sys.executable).with_name("lmfast"), "info", "nowhere"], capture_output=True, text=True
-    )
+    if not (command := shutil.which("lmfast", path=sysconfig.get_path("scripts"))):
+        pytest.skip("needs the package to be installed")
+    result = subprocess.run([command, "info", "nowhere"], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, "lmfast: error: There is no store or checkpoint at nowhere.\n")
 
 

@@ -124,11 +124,13 @@ def test_each_text_comes_once_an_epoch_with_its_label_and_little_padding():
 @pytest.mark.parametrize("form", ["df", "csv", "folder"])
 def test_labels_stay_with_their_texts_around_empty_ones(form):
     df = pd.DataFrame({"text": ["cat", "", "dog", " ", None] * 12, "label": ["cat", "dog", "dog", "cat", "dog"] * 12})
+    df["held"] = df.index < 18
     df.to_csv("labels.csv", index=False)
-    source = {"df": df, "csv": ".", "folder": write_tree(df.fillna(""))}[form]
-    splitter = fa.RandomSplitter(0.3, seed=0)  # the user's own, which may separate copies
+    for i, (text, label, is_held) in enumerate(df.fillna("").values):
+        Path("tree", "valid" if is_held else "train", label, f"{i}.txt").mk_write(text)
+    source, split = {"df": df, "csv": ".", "folder": "tree"}[form], {} if form == "folder" else {"valid_col": "held"}
     with pytest.warns(UserWarning, match="Skipped 36 empty texts"):
-        dls = getattr(FastTextDataLoaders, f"from_{form}")(source, bs=1, splitter=splitter)
+        dls = getattr(FastTextDataLoaders, f"from_{form}")(source, bs=1, **split)
     train, valid = ([dl.decode_batch(batch)[0] for batch in dl] for dl in dls)
     assert len(valid) == len(classifier(dls).get_preds()[0]) == 18  # a validation row is never dropped
     samples = train + [sample for sample in valid if sample[0] != "xxbos"]

@@ -224,9 +224,9 @@ def test_a_tokenizer_whose_id_1_is_a_real_token():
 @pytest.mark.parametrize(
     ("of_data", "of_learner", "name"),
     [
-        ({"seq_len": 9}, {}, "data"),
-        ({"drop_last": False}, {}, "data"),
-        ({"before_batch": fa.pad_input}, {}, "data"),
+        ({"seq_len": 9}, {}, "seq_len"),
+        ({"drop_last": False}, {}, "drop_last"),
+        ({"before_batch": fa.pad_input}, {}, "padding"),
         ({}, {"seq_len": 9}, "bptt"),
         ({}, {"max_len": 9}, "max_len"),
         ({}, {"y_range": (0, 2)}, "layers"),

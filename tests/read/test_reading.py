@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import TESTS
+from helpers import TESTS, posix_only
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -159,6 +159,7 @@ def test_several_columns_are_joined_as_fastai_joins_them():
     assert list(read_articles(frame, text_col=["r", 1])) == list(_join_texts(frame[["r", "n"]], mark_fields=True))
 
 
+@posix_only("links")
 def test_a_folder():
     files = {"b.TXT": b"b", "a/c.txt.gz": gzip.compress(b"c"), "empty.txt": b"", "x.png": b"?", "._b.txt": b"?"}
     for name, content in {**files, ".ipynb_checkpoints/b.txt": b"?"}.items():
@@ -203,7 +204,7 @@ def test_half_an_emoji():
         ("t.json", '{"a": [{"text": "a"}], "b": [{"text": "b"}]}', "several lists of records: 'a', 'b'.*field="),
         ("t.txt", b"Hello world\0Second text\0", "NUL"),
         ("t.bin", bytes([9, 0, 200, 0, 77, 0] * 99), "from_token_files"),
-        ("\x1b[2J.csv", "q,a\n1,2\n", r"^\\x1b\[2J.csv has no column"),
+        pytest.param("\x1b[2J.csv", "q,a\n1,2\n", r"^\\x1b\[2J.csv has no column", marks=posix_only("file names")),
         ("t.txt.xz", lzma.compress(b"abc" * 1000)[:-9], "truncated xz"),
         ("t.txt.bz2", bz2.compress(b"abc" * 1000)[:-9], "truncated bz2"),
         ("t.jsonl", '{"text": "a", "x": ' + "[" * 200_000, "nested too deeply"),
@@ -229,10 +230,8 @@ def test_limits(monkeypatch):
 
 def test_wrong_sources():
     Path("a.txt").write_text("a")
-    os.mkfifo("pipe")
     for source, options, error, message in [
         ("Some text", {}, SourceError, "If that is a text, give a DataFrame"),
-        ("pipe", {}, SourceError, "not an ordinary file"),
         (["a.txt"], {}, ValueError, r"Path\(p\).*iter\(source\)"),
         ("a.txt", {"articles": "lines"}, ValueError, "'lines'"),
         ("a.txt", {"encoding": "klingon"}, ValueError, "klingon"),
@@ -350,7 +349,11 @@ def test_sparks_leftovers_are_not_rows():
     assert list(read_articles("t")) == ["a"]
 
 
-def test_an_archive_and_bad_links_name_their_cause():
+@posix_only("named pipes and links")
+def test_a_pipe_an_archive_and_bad_links_name_their_cause():
+    os.mkfifo("pipe")
+    with pytest.raises(SourceError, match="not an ordinary file"):
+        list(read_articles("pipe"))
     Path("a.txt").write_text("some text")
     with tarfile.open("corpus.tar.gz", "w:gz") as archive:
         archive.add("a.txt")

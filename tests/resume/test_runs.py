@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import math
 import os
 import shutil
@@ -191,7 +190,7 @@ def test_a_file_system_without_locks(code, monkeypatch):
     def no_locks(*args):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(fcntl, "flock", no_locks)
+    monkeypatch.setattr(pytest.importorskip("fcntl", reason="needs POSIX's flock"), "flock", no_locks)
     assert len(build_store(["a b"], tok=fa.BaseTokenizer())) == 1
     with pytest.warns(UserWarning, match="has no locks"):
         new_learner().fit(1, cbs=SaveCheckpoint("run"))

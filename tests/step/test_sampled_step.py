@@ -262,15 +262,14 @@ def test_without_the_instructions_it_stays_in_float32_with_one_notice(bfloat16, 
 
 
 def test_the_command_uses_both_unless_told(bfloat16, monkeypatch):
-    asked, to_bf16 = [], fa.Learner.to_bf16
-    monkeypatch.setattr(fa.Learner, "to_bf16", lambda learn: asked.append(learn) or to_bf16(learn))
+    chosen, precision = [], train._precision
+    monkeypatch.setattr(train, "_precision", lambda *args: chosen.append(precision(*args)) or chosen[-1])
 
     def step_of(run, *flags):
         sizes = "--emb-sz 8 --n-hid 8 --n-layers 1 --epochs 1 --words 0 --min-freq 1 --no-gpu"
-        asked.clear()
         assert main([*f"train a.txt --articles line --out {run} {sizes}".split(), *flags]) == 0
         fit = Checkpoint.open(run).record["fits"][0]
-        return fit["negatives"], "bf16" if asked else "fp32"
+        return fit["negatives"], chosen[-1]
 
     fa.Path("a.txt").write_text("\n".join(sentences(60)))
     bfloat16(True)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import xxhash
 from fastai.text.core import BaseTokenizer
-from helpers import articles_of, files_of, finish, flip, run, sentences, start
+from helpers import articles_of, files_of, finish, flip, posix_only, run, sentences, start
 
 from fastai_lmfast import LMFastError, SourceError, build_store, get_settings, use_settings
 
@@ -164,6 +164,7 @@ def build_slowly():
     quick(sentences(20), rules=[slow])
 
 
+@posix_only("fork")
 def test_processes_that_build_at_once_do_the_work_once():
     builders = [multiprocessing.get_context("fork").Process(target=build_slowly) for _ in range(3)]
     for builder in builders:
@@ -204,7 +205,8 @@ ENDLESS = """
 """
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@posix_only("signals and process groups")
+@pytest.mark.parametrize("how", [signal.SIGINT, getattr(signal, "SIGKILL", None)])
 def test_an_interrupted_build_leaves_no_worker_and_holds_up_no_later_build(how):
     process = start(ENDLESS, start_new_session=True, preexec_fn=lambda: signal.signal(2, signal.default_int_handler))
     while not (marks := list(Path().glob("worker-*"))):
@@ -220,6 +222,7 @@ def test_an_interrupted_build_leaves_no_worker_and_holds_up_no_later_build(how):
     assert [path.name for path in leftovers()] == ["tokens.bin"]
 
 
+@posix_only("resource limits")
 def test_a_full_disk_leaves_nothing():
     script = """
         import resource

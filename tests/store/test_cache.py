@@ -11,7 +11,7 @@ from pathlib import Path
 
 import fastai.text.all as fa
 import pytest
-from helpers import articles_of, flip, sentences
+from helpers import articles_of, flip, posix_only, sentences
 
 from fastai_lmfast import (
     SourceError,
@@ -24,6 +24,7 @@ from fastai_lmfast.cli.main import main
 SIZES = ["--emb-sz", 4, "--n-hid", 4, "--n-layers", 1, "--epochs", 1, "--bs", 4, "--seq-len", 12, "--words", 0]
 
 
+@posix_only("file modes")
 def test_only_its_owner_reads_the_default_cache(monkeypatch):
     monkeypatch.delenv("LMFAST_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("home"))

@@ -14,7 +14,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
-from helpers import articles_of, flip, random_store, sentences
+from helpers import articles_of, flip, posix_only, random_store, sentences
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -81,6 +81,7 @@ def test_every_codec_has_the_limit_on_growth(codec, monkeypatch):
         list(read_articles("t.txt"))
 
 
+@posix_only("time of a file's last change")
 def test_old_files_are_not_read_again_but_an_edit_is_noticed(monkeypatch):
     (path := Path("a.txt")).write_text("one two")
     later = time.time_ns() + 10**10

@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 import torch
 import xxhash
-from helpers import article_lengths, articles_of, counting_articles, counting_store, files_of, flip, lists, run
+from helpers import (
+    article_lengths,
+    articles_of,
+    counting_articles,
+    counting_store,
+    files_of,
+    flip,
+    lists,
+    posix_only,
+    run,
+)
 from hypothesis import given
 
 from fastai_lmfast import LMPreLoader, StoreError, TokenStore
@@ -181,6 +191,7 @@ DISK_FULL = """
 """
 
 
+@posix_only("resource limits")
 def test_a_killed_or_failed_write_harms_nothing():
     before = files_of(counting_store([3], "out/s").path)
     run(KILLED, status=-9)

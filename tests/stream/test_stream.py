@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import random
 import shutil
 from itertools import groupby, islice
@@ -149,6 +150,8 @@ def test_when_the_epoch_moves_on():
 
 @pytest.mark.parametrize(("num_workers", "context"), [(0, None), (2, "fork"), (2, "forkserver"), (2, "spawn")])
 def test_under_torchs_loader(num_workers, context):
+    if context not in (None, *multiprocessing.get_all_start_methods()):
+        pytest.skip(f"needs POSIX's {context}")
     pre = LMPreLoader(counting_store([7] * 40).split(0.2)[0], 2, 5, shuffle=True)
     pre.set_epoch(4)
     loader = torch.utils.data.DataLoader(pre, batch_size=None, num_workers=num_workers, multiprocessing_context=context)

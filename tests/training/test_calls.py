@@ -75,7 +75,7 @@ def test_the_call_and_the_command_give_one_classifier_and_resume_each_other(opti
     with stopped_after(6, monkeypatch):
         train_classifier(DF, out="a", **options)
     printed = lmfast("train", "t.csv", *flags(options), "--out", "a")
-    assert ("resuming" in printed, repr(expected.validation).partition("\n")[0] in printed) == (True, True)
+    assert ("resuming" in printed, repr(expected.validation).partition(";")[0] in printed) == (True, True)
     with stopped_after(6, monkeypatch):
         lmfast("train", "t.csv", *flags(options), "--out", "b")
     resumed = train_classifier(DF, out="b", **options)

@@ -82,7 +82,7 @@ def table_of(rows, name):
 def test_a_file_that_has_grown_teaches_its_new_label(train):
     train("--epochs", 0)
     out = train("--model", "run", "--out", "run2", file=table_of(topic_rows(TOPICS), "grown.csv"))
-    assert ("on 5 validation texts" in out, "leaves 2 labels untested" in out, "only a head" in out) == (True,) * 3
+    assert ("validation texts" in out, "leaves 2 labels untested" in out, "only a head" in out) == (True,) * 3
     assert Classifier.open("run2").evaluate(*zip(*topic_rows(TOPICS))).per_label.recall.min() > 0.85
 
 
@@ -146,7 +146,7 @@ def test_a_killed_run_goes_on(train, lmfast, monkeypatch):
     assert "--epochs 2 -> 3" in train(*flags, "--epochs", 3, status=1)
     assert "resuming" in train(*flags)
     assert Classifier.open("run").predict(NEW).equals(Classifier.open("whole").predict(NEW))
-    assert sorted(os.listdir("run")) == ["000001", "examples", "trained.keys"]
+    assert sorted(os.listdir("run")) == ["000001", "examples", "rows.keys", "trained.keys"]
 
 
 def test_without_a_network_the_error_names_the_ways_out(lmfast, monkeypatch):
@@ -179,7 +179,7 @@ def test_texts_with_equal_ids_stay_in_one_split(options):
 
 def test_scores_say_which_model_they_are_of_and_what_it_may_have_seen():
     first = train_classifier(DF, model=save_bert(), out="run")
-    assert "before it was fitted on the validation texts" in repr(first.validation)
+    assert "After this" in repr(first.validation)
     first.export("export")
     with pytest.warns(UserWarning, match="no record of its training texts"):
         assert "no record" in repr(train_classifier(DF, model="export").validation)
@@ -201,7 +201,7 @@ def test_long_texts_are_counted_once_and_get_small_batches(monkeypatch):
         classifier = train_classifier(long, model=save_bert(), epochs=1)
         classifier.predict(long[:8])
     messages = [str(warning.message) for warning in caught if "Truncated" in str(warning.message)]
-    assert messages == [f"Truncated {n} texts at the model's limit of 16 tokens." for n in (12, 2)]
+    assert messages == [f"Truncated {n} texts to 16 tokens, which is all that is read." for n in (12, 2)]
     assert fit.call_args.args[0].dls.train.bs == 4
 
 

@@ -146,7 +146,7 @@ def test_folders_several_labels_and_a_model_to_start_from(lmfast, capsys, monkey
     )
     easy(40).assign(kind=["boat|cake", "cake"] * 20).to_csv("tags.csv", index=False, header=False)
     table = "--header", "none", "--text-col", 1, "--label-col", 2, "--label-delim", "|", "--epochs", 1, "--bs", 4
-    assert "run/lm" in lmfast("train", "tags.csv", *table, "--model", "run", status=1)
+    assert "--classifier-epochs" in lmfast("train", "tags.csv", *table, "--model", "run", status=1)
     for model in "run/lm", "wt103":
         assert "matched by token" in lmfast(
             "train", "tags.csv", *table, "--classifier-epochs", 1, "--model", model, "--out", f"from-{model}"
