@@ -126,7 +126,7 @@ lock: .venv/.uv
 	@test -n "$(PYTHON_V1)" || { echo 'fastai 1 needs Python 3.10 or 3.11: give one with PYTHON_V1=/path/to/python'; exit 1; }
 	$(PYTHON_V1) -m venv .venv-v1
 	$(V1)/pip install -q --only-binary :all: torch==2.13.0 numpy==1.23.5 spacy==2.3.9 'setuptools<81' fastprogress==1.0.3 \
-		pandas scipy matplotlib beautifulsoup4 pyyaml requests pillow packaging ipython pytest hypothesis
+		pandas scipy matplotlib beautifulsoup4 pyyaml requests pillow packaging ipython pytest hypothesis sentencepiece
 	$(V1)/pip install -q --no-deps fastai==1.0.61
 	$(V1)/pip list --format=freeze | grep -iE '^(fastai|torch|numpy|spacy)==' > .venv-v1/keep.txt
 	$(V1)/pip install -q -c .venv-v1/keep.txt -r requirements-fastai1.txt

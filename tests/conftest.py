@@ -80,7 +80,7 @@ def _held_files(only_mapped):
 
 @pytest.fixture
 def as_windows(monkeypatch):
-    "Simulates on Linux what Windows refuses: to rename a folder with an open file, replace one, or delete a mapped one."
+    "Simulates what Windows refuses: to rename a folder with an open file, replace one, or delete a mapped one."
     if sys.platform != "linux":
         return
 

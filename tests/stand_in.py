@@ -129,6 +129,9 @@ def _move_if_elsewhere(module, move, *args, **kwargs):
     "A parameter that has a gradient's graph can't be swapped, even for itself."
     device = torch._C._nn._parse_to(*args, **kwargs)[0]
     is_there = device and all(p.device.type == device.type for p in module.parameters())
+    for layer in module.modules() if not is_there else ():
+        if getattr(vars(layer).get("weight_hh_l0"), "grad_fn", None):  # weight dropout's copy has such a graph
+            layer.weight_hh_l0 = layer.weight_hh_l0.detach()
     return module if is_there else move(module, *args, **kwargs)
 
 

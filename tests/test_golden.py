@@ -1,6 +1,8 @@
 """Files as each released format version wrote them. They never change; a new version adds its own."""
 
 import json
+import os
+import pathlib
 import shutil
 from pathlib import Path
 
@@ -121,6 +123,13 @@ def test_released_pickles_of_views_and_loaders_give_the_same_batches():
     assert lists(unpickled("loader.pkl")) == expected["loader"]
     assert lists(unpickled("preloader.pkl")) == expected["preloader"]
     assert lists(unpickled("loaders.pkl").valid) == expected["loaders"]
+
+
+@pytest.fixture(autouse=True)
+def posix_paths(monkeypatch):
+    "fastai's pickles hold a `Path`, and Python can't make Linux's kind on Windows. Its users know this remedy."
+    if os.name == "nt":
+        monkeypatch.setattr(pathlib, "PosixPath", pathlib.WindowsPath)
 
 
 @pytest.fixture

@@ -108,7 +108,7 @@ def test_the_systems_own_separators_and_drive_work_in_globs_and_folders():
 def test_no_path_passes_the_limit_without_the_prefix_that_lifts_it(monkeypatch):
     opened, create = [], Path.open
     monkeypatch.setattr(Path, "open", lambda path, *a, **k: opened.append(str(path)) or create(path, *a, **k))
-    folder = Path.cwd() / ("x" * (245 - len(os.getcwd())))
+    folder = Path.cwd() / ("x" * (240 - len(os.getcwd()))) / "store"
     assert TokenStore.from_ids([[7]], folder)[0].tolist() == [7]
     assert max(map(len, opened)) > 260
     assert all(path.startswith("\\\\?\\") for path in opened if len(path) >= 260)

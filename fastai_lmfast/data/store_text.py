@@ -308,7 +308,7 @@ class StoreText(Transform):
         if not isinstance(values[0], Path):
             return Items(values, replace(self._reading, columns=[], articles="auto")), []
         paths = list(map(os.fspath, values))
-        folders = {path.rpartition("/")[0] or "." for path in paths}
+        folders = {os.path.dirname(path) or "." for path in paths}
         return Files(os.path.commonpath(list(map(os.path.abspath, folders))), self._reading, paths), paths
 
     def articles(self, texts: Any, skip_empty: bool) -> tuple[TokenStore, Array]:

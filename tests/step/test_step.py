@@ -47,7 +47,7 @@ def trained(*cbs, double=False, device="cpu", config=(), fit=None, loss_func=Non
         learn.loss_func = lambda pred, y: loss(pred.flatten(0, 1), y.flatten().as_subclass(type(pred))).float()
     (fit or partial(fa.Learner.fit_one_cycle, n_epoch=1, lr_max=slice(1e-3, 1e-2), wd=0.1))(learn)
     assert len(record.seen) >= 6
-    return torch.cat(record.seen), torch.cat([p.detach().double().flatten() for p in learn.model.parameters()])
+    return torch.cat(record.seen), torch.cat([p.detach().cpu().double().flatten() for p in learn.model.parameters()])
 
 
 def fine_tune(learn):

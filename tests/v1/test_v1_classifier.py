@@ -12,6 +12,7 @@ import pytest
 from helpers import GOLDEN, TESTS, lists, sentences
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tables import assert_no_text_on_both_sides, expected_rows, tables
 
 from fastai_lmfast.text.fastai1_rules import RULES
 from fastai_lmfast.text.fastai1_spec import Fastai1Spec, fastai1_spec
@@ -152,3 +153,20 @@ def test_the_saved_bunch_of_0_5():
     bunch = fa.load_data(GOLDEN / "0.5", "bunch-fastai1.pkl", bs=2)
     expected = json.loads((GOLDEN / "0.5/expected-fastai1.json").read_text())
     assert {"valid": lists(bunch.valid_dl), "classes": bunch.classes} == expected
+
+
+@settings(max_examples=8)
+@given(tables())
+def test_a_table_has_the_labels_and_the_sound_split_that_it_has_under_fastai_2(df):
+    df.to_csv("t.csv", index=False)
+    vocab = fa.Vocab([*fa.defaults.text_spec_tok, "text", "number", *map(str, range(40))])
+    options = {"text_cols": "text", "label_cols": "label", "bs": 2, "vocab": vocab}
+    by_file = FastClasDataBunch.from_csv(".", "t.csv", valid_pct=0.3, seed=0, **options)
+    by_frame = FastClasDataBunch.from_df(".", df[:30], df[30:], **options)
+    for data in by_frame, by_file:
+        train, valid = (
+            [(str(x).removeprefix("xxbos "), y.obj) for x, y in zip(ds.x, ds.y)]
+            for ds in (data.train_ds, data.valid_ds)
+        )
+        assert sorted(label for _, label in train + valid) == sorted(label for _, label in expected_rows(df))
+    assert_no_text_on_both_sides(train, valid)

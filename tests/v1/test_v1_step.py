@@ -11,6 +11,7 @@ from helpers import sentences
 from fastai_lmfast import generate
 from fastai_lmfast.step import loss as fused
 from fastai_lmfast.v1 import DataFraction, FastClasDataBunch, FastLMDataBunch, FastStep, LazyCheckpoint
+from fastai_lmfast.v1.lists import preprocessor_for_prompts
 
 TINY = {"emb_sz": 8, "n_hid": 12, "n_layers": 2}
 DF = pd.DataFrame({"label": [i % 2 for i in range(120)], "text": sentences()})
@@ -142,3 +143,43 @@ def test_generate_continues_from_a_learner_a_stock_one_and_an_export():
     assert text.split()[2] == learn.data.vocab.itos[1 + probs[1:].argmax()]
     assert generate(fa.load_learner("."), "the cat", 6, temperature=0) == text
     assert generate("export.pkl", "the cat", 6, temperature=0) == text
+
+
+class Meddling(fa.LearnerCallback):
+    "Changes the loss's arguments, and scores the model, in the middle of a fit."
+
+    def on_batch_end(self, iteration, train, **kwargs):
+        if train and iteration == 3:
+            self.learn.loss_func.func.ignore_index = 2
+            self.learn.seen = self.learn.get_preds()[0], self.learn.validate()[0]
+            self.learn.model.train(), self.learn.model.reset()
+
+
+def test_a_callback_may_change_the_loss_and_score_the_model(heads):
+    def fitted(*callbacks):
+        learn = learner()
+        learn.callbacks += [callback(learn) for callback in callbacks]
+        learn.fit(1, 1e-2, callbacks=[Meddling(learn)])
+        return learn, (weights(learn), learn.seen[0], torch.as_tensor(learn.seen[1]))
+
+    (learn, ours), (_, stock) = fitted(FastStep), fitted()
+    torch.testing.assert_close(ours, stock, atol=2e-4, rtol=1e-3)
+    assert len(heads) == len(learn.data.train_dl) + len(learn.data.valid_dl)
+
+
+def test_generate_continues_a_text_that_ends_with_xxeos_or_is_in_pieces():
+    pytest.importorskip("sentencepiece")
+    for processor in None, [fa.SPProcessor(vocab_sz=50, n_cpus=1)]:
+        if processor:
+            data = (
+                fa.TextList.from_df(DF, cols="text", processor=processor)
+                .split_by_rand_pct()
+                .label_for_lm()
+                .databunch(bs=4, bptt=10)
+            )
+        else:
+            data = FastLMDataBunch.from_df(".", DF[:100], DF[100:], bs=4, bptt=10, include_eos=True)
+        learn = fa.language_model_learner(data, fa.AWD_LSTM, fa.awd_lstm_lm_config | TINY, pretrained=False)
+        prompt = preprocessor_for_prompts(data.valid_ds).encode_prompt("the cat")
+        assert "xxeos" not in data.vocab.textify(prompt)
+        assert len(generate(learn, "the cat", 9, seed=0)) > len("the cat")
