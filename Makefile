@@ -11,7 +11,7 @@ FLOOR_TESTS := tests/test_whole_job.py tests/common tests/read tests/store tests
 	tests/pretrained tests/step/test_layers.py
 DEVICE_TESTS := tests/step
 
-.PHONY: demo test test-slow lint export check-export test-notebooks test-fastai2 test-fastai27 test-floors test-newest test-fastai1 test-stand-ins test-gpu bench docs lock
+.PHONY: demo test test-slow lint export check-export test-notebooks test-fastai2 test-fastai27 test-floors test-newest test-fastai1 test-stand-ins test-as-windows test-windows test-gpu bench docs lock
 
 demo: .venv/.base
 	$(BIN)/lmfast train
@@ -19,7 +19,7 @@ demo: .venv/.base
 # The other checks run beside the main tests, one at a time, so that neither core idles.
 test: export PYTHONPATH = $(CURDIR)/tests
 test: .venv/.dev .venv-27/.ready .venv-v1/.ready
-	$(MAKE) -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) test-fastai2 lint check-export test-notebooks test-fastai1 test-fastai27 test-stand-ins
+	$(MAKE) -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) test-fastai2 lint check-export test-notebooks test-fastai1 test-fastai27 test-stand-ins test-as-windows
 
 # What takes minutes: the tutorials and the tests that train large models, and the tutorial's cluster.
 test-slow: .venv/.dev
@@ -60,6 +60,14 @@ test-newest: .venv/.uv
 	$(BIN)/uv venv -q --clear --python $(NEWEST_PYTHON) .venv-newest
 	$(BIN)/uv pip install -q --compile-bytecode --python .venv-newest -e '.[dev]'
 	.venv-newest/bin/pytest -n 3 --dist worksteal -m 'not slow'
+
+# Windows' rules for open files, simulated.
+test-as-windows: .venv/.dev
+	$(BIN)/pytest --as-windows -m 'not slow' tests/store/test_cache.py tests/resume/test_runs.py
+
+# WINDOWS_PYTHON runs Windows' own Python, with the package's dependencies and pytest.
+test-windows:
+	$(WINDOWS_PYTHON) -m pytest -o addopts=-ra --disable-warnings tests/test_windows.py </dev/null 2>&1 | tee /dev/stderr | tail -1 | grep -v 'failed\|error' | grep -q passed
 
 # The variable is for fastai 1's own `load` and `load_learner`.
 test-fastai1: .venv-v1/.ready

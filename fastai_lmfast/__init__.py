@@ -10,6 +10,6 @@ import lazy_loader
 
 from ._moved import MovedModules
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 sys.meta_path.append(MovedModules())

@@ -31,6 +31,17 @@ jobs:
         if: runner.os == 'Linux'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: make ${{ matrix.target }}
+  windows:
+    if: github.event_name != 'schedule'
+    runs-on: windows-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install -c requirements-lock.txt -e ".[dev]"
+      - run: python -m pytest -n 3 -m "not slow"
   newest:
     if: github.event_name == 'schedule'
     runs-on: ubuntu-latest

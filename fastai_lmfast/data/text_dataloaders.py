@@ -197,6 +197,7 @@ def _texts_of_block(dblock: Any, items: Any) -> Iterable[str]:
 def _with_our_rules(dblock: Any, source: Any, seed: int | None) -> tuple[Any, Any]:
     "A data block and its source, without unlabelled rows, and with our split in place of fastai's default one."
     source, dblock = as_frame(source), copy(dblock)
+    vars(dblock).pop("dataloaders", None)  # fastai binds it to the original
     if is_frame(source) and dblock.get_items is None and dblock.getters[1:] and type(dblock.getters[-1]) is ColReader:
         source = labelled_rows(source, dblock.getters[-1], map(type, dblock.type_tfms[-1]))
     if dblock.splitter is None:
