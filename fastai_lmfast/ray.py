@@ -6,11 +6,15 @@
 __all__ = ['build_store', 'TorchTrainer']
 
 # %% ../nbs/ray.ipynb #f37f6f87
+import sys
+
 from fastai_lmfast.common.arguments import delegates
 from fastai_lmfast.errors import import_extra
 from fastai_lmfast.read.reading import reading_of
 from fastai_lmfast.store.options import build_options
 
+if sys.platform == "win32":
+    raise ImportError("fastai_lmfast.ray needs Linux or macOS. On Windows, use WSL.")
 import_extra("ray.train.torch", "ray", "ray[train]")
 
 # %% ../nbs/ray.ipynb #7a2a534a

@@ -13,6 +13,9 @@ from hypothesis import HealthCheck, Phase, settings
 os.environ["MPLBACKEND"] = "agg"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and tests run side by side
 
+if os.name == "nt":  # stock fastai's tokenizer would start new interpreters for each tiny table
+    import_module("fastcore.basics").defaults.cpus = 0
+
 settings.register_profile(
     "quick",
     derandomize=True,

@@ -132,6 +132,8 @@ def run(code, *args, status=0, **options):
 
 
 def run_on_two_ranks(code):
+    if os.name != "posix":
+        pytest.skip("needs POSIX's process groups on loopback")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]

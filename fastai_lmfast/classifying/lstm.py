@@ -34,6 +34,7 @@ from fastai_lmfast.pretrained.loading import writing_in
 from fastai_lmfast.read.columns import joined_text
 from fastai_lmfast.read.frames import Text
 from fastai_lmfast.settings import use_settings
+from fastai_lmfast.step.layers import FastLayers
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.padded import Padding, sorted_order
@@ -60,7 +61,7 @@ def _outputs(model: Any, articles: Any, metadata: Mapping[str, Any], n_alone: in
     store = TokenStore(Arrays.in_memory(articles, 0, None))
     padding, bs = Padding(metadata["pad_idx"], True, metadata["seq_len"]), metadata.get("bs", BS)
     order, parts = sorted_order(store.lengths, bs, None), []
-    with torch.no_grad():
+    with torch.no_grad(), FastLayers(model, n_rows=len(store)).patches():
         for i, rows in enumerate(np.split(order, [*range(n_alone), *range(n_alone, len(order), bs)][1:])):
             longest = int(store.lengths[rows[0]])
             width = longest if i < n_alone else padding.in_whole_chunks(longest)

@@ -98,6 +98,7 @@ class Examples(NamedTuple):
     targets: torch.Tensor  # 1 in the column of each of a text's labels
 
     def at(self, rows: Any) -> "Examples":
+        rows = rows if torch.is_tensor(rows) else torch.tensor(rows)  # a copy, since pandas' arrays are read-only
         return Examples(self.features[rows], self.targets[rows])
 
     def followed_by(self, others: "Examples") -> "Examples":
@@ -117,6 +118,7 @@ class Head:
     inverse_penalty: float = _INVERSE_PENALTIES[0]
     inverse_temperature: float = 1.0
     is_balanced: bool = False  # whether every label is to be equally likely before a text is read
+    prior_share: float = 0.0  # of `log_priors`, which is taken from the bias
 
     def __call__(self, features: torch.Tensor) -> torch.Tensor:
         return F.linear(features, self.weight, self.bias)
@@ -144,7 +146,8 @@ class Head:
 
         opt.step(loss)
         change = weight.detach() / spread
-        new_bias = None if self.bias is None else self.bias + bias.detach() - change @ mean
+        shift = bias.detach() - change @ mean - self.prior_share * log_priors(targets, self.is_multi)
+        new_bias = None if self.bias is None else self.bias + shift
         return replace(self, weight=self.weight + change, bias=new_bias).times(self.inverse_temperature)
 
     def cross_validated(self, examples: Examples, folds: Array) -> tuple["Head", torch.Tensor]:
@@ -155,11 +158,14 @@ class Head:
             for fold in np.unique(folds[folds >= 0]):
                 is_out = torch.from_numpy(folds == fold)
                 logits[is_out] = head.fitted(examples.at(~is_out))(examples.features[is_out])
-            brier_score, factor = calibration(
-                logits[is_held], examples.targets[is_held], self.is_multi, self.is_balanced
-            )
-            if brier_score < lowest:
-                best, lowest = (replace(head, inverse_temperature=factor), logits * factor), brier_score
+            # Where the rows can be told apart without an error, weighting them moves a boundary too little.
+            for share in (0.0, 0.5, 1.0) if self.is_balanced and self.bias is not None else (0.0,):
+                shifted = logits - share * log_priors(examples.targets, self.is_multi)
+                held_out = shifted[is_held], examples.targets[is_held]
+                brier_score, factor = calibration(*held_out, self.is_multi, self.is_balanced)
+                if brier_score < lowest:
+                    lowest = brier_score
+                    best = replace(head, inverse_temperature=factor, prior_share=share), shifted * factor
         return best
 
     def times(self, factor: float) -> "Head":
