@@ -8,7 +8,7 @@ V1 := $(CURDIR)/.venv-v1/bin
 LOCK := requirements-lock.txt
 NEWEST_PYTHON ?= 3.14
 FLOOR_TESTS := tests/test_whole_job.py tests/common tests/read tests/store tests/training tests/classifying \
-	tests/pretrained tests/step/test_layers.py
+	tests/pretrained tests/step/test_layers.py tests/step/test_kernels.py
 DEVICE_TESTS := tests/step
 
 .PHONY: demo test test-slow lint export check-export test-notebooks test-fastai2 test-fastai27 test-floors test-newest test-fastai1 test-stand-ins test-as-windows test-windows test-gpu bench docs lock

@@ -7,7 +7,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from helpers import files_of, random_store, run, sentences
+from helpers import files_of, posix_only, random_store, run, sentences
+
+pytestmark = posix_only("Ray")
 
 # By default Ray asks cloud metadata services and a public DNS server about the machine. These settings stop that.
 OFFLINE = {

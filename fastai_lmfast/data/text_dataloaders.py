@@ -157,7 +157,11 @@ def labelled_rows(df: Any, getter: ColReader, transforms: Iterable[type]) -> Any
             df[name] = df[name].astype(object).map(label_text)
         elif any(isinstance(cell, set | frozenset | tuple | np.ndarray) for cell in df[name]):
             df[name] = [list(cell) if is_list_like(cell) else cell for cell in df[name]]
-    return without_unlabelled(df, has_label)
+    labelled = without_unlabelled(df, has_label)
+    if len(labelled) < len(df):  # pandas makes floats of integers beside a missing value
+        whole = [name for name in names if df[name].dtype == float and not (labelled[name] % 1 != 0).any()]
+        labelled = labelled.astype(dict.fromkeys(whole, int))
+    return labelled
 
 
 def _block_for(labels: Labels) -> Any:

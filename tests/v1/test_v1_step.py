@@ -6,7 +6,7 @@ import fastai.text as fa
 import pandas as pd
 import pytest
 import torch
-from helpers import sentences
+from helpers import TESTS, sentences
 
 from fastai_lmfast import generate
 from fastai_lmfast.step import loss as fused
@@ -169,7 +169,7 @@ def test_a_callback_may_change_the_loss_and_score_the_model(heads):
 
 def test_generate_continues_a_text_that_ends_with_xxeos_or_is_in_pieces():
     pytest.importorskip("sentencepiece")
-    for processor in None, [fa.SPProcessor(vocab_sz=50, n_cpus=1)]:
+    for processor in None, [fa.SPProcessor.load(TESTS / "faults/pieces_export")]:
         if processor:
             data = (
                 fa.TextList.from_df(DF, cols="text", processor=processor)
