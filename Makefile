@@ -65,9 +65,10 @@ test-newest: .venv/.uv
 test-as-windows: .venv/.dev
 	$(BIN)/pytest --as-windows -m 'not slow' tests/store/test_cache.py tests/resume/test_runs.py
 
-# WINDOWS_PYTHON runs Windows' own Python, with the package's dependencies and pytest.
+# WINDOWS_PYTHON runs Windows' own Python, with the package's dependencies and pytest. Under Wine its output must be a pipe.
+test-windows: SHELL = bash -o pipefail
 test-windows:
-	$(WINDOWS_PYTHON) -m pytest -o addopts=-ra --disable-warnings tests/test_windows.py </dev/null 2>&1 | tee /dev/stderr | tail -1 | grep -v 'failed\|error' | grep -q passed
+	$(WINDOWS_PYTHON) -m pytest -o addopts=-ra --disable-warnings tests/test_windows.py tests/store/test_store.py </dev/null 2>&1 | cat
 
 # The variable is for fastai 1's own `load` and `load_learner`.
 test-fastai1: .venv-v1/.ready

@@ -14,7 +14,8 @@ METHOD = """\
 ULMFiT as fastai's book has it, from a folder of 25,000 IMDB reviews to predictions, with the default AWD-LSTM at
 128×80 in fp16. Each fit is one epoch with validation, and nothing is pretrained. Exact is `FastTextDataLoaders`,
 `FastStep` and `generate`; tuned adds `negatives=2048`. Our columns include compiling the kernel and recording the
-graphs. Stock has the workers that make it quickest. These are single runs.
+graphs. Stock has the workers that make it quickest. These are single runs, and each column has its own shuffle. After
+so short a fit from nothing, the scores differ widely, and no run has yet measured how much of that is chance.
 """
 
 

@@ -41,8 +41,6 @@ and two layers of 192; the default one is fastai's. Negatives are {NEGATIVES:,}.
 first, each in a process of its own. Memory is the growth of the peak resident size during the fit, so it counts
 gradients and the optimizer's state, and not the weights. The share of the peak is the time that the step's matrix
 products would take at the speed of one large product in its precision, over the step's time.
-The small classifier is far from it in bfloat16, because each time step's product is so small that calling oneDNN
-takes about as long as multiplying.
 """
 # Each kind of step: its name, its negatives, and whether it is in bfloat16.
 STEPS = {
@@ -175,8 +173,8 @@ def profile(model):
     events = {event.key: event.self_cpu_time_total for event in profiler.key_averages()}
     kinds = {
         "Matrix products, with any LSTM that is torch's own": "mm$|mm_$|linear_pointwise|rnn_layer",
-        "The fused LSTM's cells": "^_Layer",
-        "The softmax and the sampling": "exp_|amax|softmax|topk|sum$|sub_$",
+        "The fused LSTM's loops, with a narrow layer's products": "^_Narrow|^_Wide",
+        "The softmax and the sampling": "^_Fused|exp_|amax|softmax|topk|sum$|sub_$",
         "Adam": "adam",
         "Dropout's masks": "bernoulli",
         "The embedding's gradient, and zeroing all gradients": "embedding|index_add|fill_|zero_",

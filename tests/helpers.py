@@ -122,6 +122,7 @@ def finish(process, status=0):
         out, err = process.communicate(timeout=900)
     finally:
         process.kill()
+    status = abs(status) if os.name == "nt" else status  # a signal's number
     assert process.returncode == status, out[-2000:] + err[-6000:]
     return re.sub(r"(?m)^tokenising: \d+%\n", "", out)  # whether a job is slow enough for these is up to the machine
 

@@ -32,7 +32,7 @@ MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if not path.relative_t
 
 def imported_parts(path):
     package = path.relative_to(PACKAGE.parent).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             base = package[: len(package) - node.level + 1] if getattr(node, "level", 0) else ()
             for alias in node.names:
@@ -53,7 +53,11 @@ def test_each_part_imports_only_from_its_own_row_and_those_above():
 def test_what_both_fastais_share_imports_neither():
     shared = [path for path in MODULES if path.parent.name in ("step", "cuda", "pretrained", "stream")]
     assert shared
-    assert [path.name for path in shared if re.search(r"^(from|import) fastai\b", path.read_text(), re.MULTILINE)] == []
+    assert [
+        path.name
+        for path in shared
+        if re.search(r"^(from|import) fastai\b", path.read_text(encoding="utf-8"), re.MULTILINE)
+    ] == []
 
 
 # Names of other libraries and of Python's that start with an underscore.
@@ -95,7 +99,10 @@ def private_names_used(source):
 
 def test_no_part_uses_the_private_names_of_another():
     parts = {path: path.relative_to(PACKAGE).parts[0] for path in MODULES}
-    sources = {part: "\n".join(path.read_text() for path in MODULES if parts[path] == part) for part in parts.values()}
+    sources = {
+        part: "\n".join(path.read_text(encoding="utf-8") for path in MODULES if parts[path] == part)
+        for part in parts.values()
+    }
     assert {part: names for part, source in sources.items() if (names := private_names_used(source))} == {}
 
 
@@ -161,8 +168,8 @@ def test_the_other_lists_of_requirements_agree_with_setup_cfg():
     (setup := ConfigParser()).read(TESTS.parent / "setup.cfg")
     required = setup["options"]["install_requires"].strip().splitlines()
     beside_fastai1 = [o for o in required if Requirement(o).name not in ("fastai", "torch", "numpy", "transformers")]
-    assert (TESTS.parent / "requirements-fastai1.txt").read_text().splitlines()[1:] == beside_fastai1
-    lock = (TESTS.parent / "requirements-lock.txt").read_text()
+    assert (TESTS.parent / "requirements-fastai1.txt").read_text(encoding="utf-8").splitlines()[1:] == beside_fastai1
+    lock = (TESTS.parent / "requirements-lock.txt").read_text(encoding="utf-8")
     assert "://" not in lock
     for requirement in map(Requirement, required):
         versions = re.findall(rf"(?m)^{canonicalize_name(requirement.name)}==(\S+)", lock)

@@ -51,7 +51,7 @@ def test_build_info_verify_and_cache(lmfast):
     assert "tokens.bin does not match" in lmfast("verify", "s", status=1)
     lmfast("build", "t.csv", "--text-col", 0, "--text-col", "b")
     (mine := get_settings().cache_dir / "stores/mine").mkdir()
-    assert re.search(r"/t\.csv\n1 store,", lmfast("cache", "list"))
+    assert re.search(r"[/\\]t\.csv\n1 store,", lmfast("cache", "list"))
     assert "Removed 1 store" in lmfast("cache", "clear")
     assert ("0 stores" in lmfast("cache"), mine.exists()) == (True, True)
 
@@ -105,7 +105,7 @@ def test_the_command_only_parses_calls_public_names_and_prints():
     for_printing = {"counted", "option", "printable", "spelt", "table_row", "warn"}
     allowed, used, libraries = {*fastai_lmfast.__all__, "__version__", *for_flags, *for_printing}, set(), set()
     for path in Path(fastai_lmfast.__file__).with_name("cli").glob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 libraries |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.level == 0 and not node.module.startswith("fastai_lmfast"):
@@ -118,4 +118,4 @@ def test_the_command_only_parses_calls_public_names_and_prints():
     assert libraries - sys.stdlib_module_names == {"fastai_lmfast"}
     assert not libraries & {"importlib", "pathlib", "shutil"}
     for path in Path(fastai_lmfast.__file__).parent.rglob("*.py"):
-        assert "cli" in path.parts[-2] or "import argparse" not in path.read_text()
+        assert "cli" in path.parts[-2] or "import argparse" not in path.read_text(encoding="utf-8")

@@ -175,7 +175,8 @@ def test_processes_that_build_at_once_do_the_work_once():
     assert len(Path("working").read_text().split()) == 20
 
 
-def test_a_killed_worker_or_a_failing_rule_leaves_nothing():
+def test_a_killed_worker_or_a_failing_rule_leaves_nothing(monkeypatch):
+    monkeypatch.setattr("fastai_lmfast.store.tokenize.SMALL_TEXT", 0)  # without fork, so little text has no workers
     with use_settings(n_workers=2):
         with pytest.raises(LMFastError, match="worker process died"):
             quick(sentences(3000), rules=[lambda t: os.kill(os.getpid(), 9) if t.endswith(" 2000.") else t])
