@@ -66,7 +66,7 @@ def as_path(path: StrPath, name: str = "path") -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a str or a Path, not {type(path).__name__}")
     # `Path` drops one of a URL's two slashes.
-    if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)) and not os.path.exists(path):
+    if re.match(r"[a-zA-Z][\w+.-]+:[/\\]", os.fspath(path)) and not os.path.exists(path):
         raise ValueError(
             f"{name} must be on a local disk or a mounted one, not the URL {without_credentials(str(path))!r}"
         )
