@@ -118,7 +118,9 @@ def users_seed() -> int | None:
     "The number that torch was seeded with, if someone has seeded it."
     torch = sys.modules.get("torch")
     # Unseeded, torch draws 64 bits. A user's seed is far smaller, even if it is a time in milliseconds.
-    return int(torch.initial_seed()) if torch and torch.initial_seed() < 2**44 else None
+    # On Windows it takes the nanoseconds since the machine started, which pass 2**33 within nine seconds.
+    limit = 2**33 if sys.platform == "win32" else 2**44
+    return int(torch.initial_seed()) if torch and torch.initial_seed() < limit else None
 
 
 def resolve_seed(seed: int | None) -> int:

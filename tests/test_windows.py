@@ -89,6 +89,11 @@ def test_a_folder_whose_file_cannot_be_moved_stays_whole(monkeypatch):
     assert Checkpoint.open("saved").weights["weight"].item() == 1
 
 
+def test_a_process_that_nobody_has_seeded_takes_the_settings_seed():
+    "On Windows torch seeds itself from the clock, with a number as small as a user's might be."
+    assert run("import torch; from fastai_lmfast.settings import resolve_seed; print(resolve_seed(None))") == "0\n"
+
+
 def test_an_open_file_is_replaced():
     torch.save({"weight": torch.ones(1)}, "model.pth")
     held = Checkpoint.open("model.pth")
