@@ -3,6 +3,7 @@ import json
 import os
 import pickle
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -72,6 +73,7 @@ def test_every_form_holds_the_same(learn):
     assert len(load_file("ck/weights.safetensors")) == len(list(learn.model.parameters()))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's count of the bytes that a process has read")
 def test_looking_reads_no_tensor_and_imports_neither_torch_nor_fastai(learn):
     checkpoint = Checkpoint.save("ck", {"big": torch.ones(2**22)}, preprocessor=learn.dls.preprocessor, meta={"a": 1})
     Path("file").write_bytes(checkpoint.to_bytes())
