@@ -4010,6 +4010,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                            'fastai_lmfast/text/huggingface_spec.py'),
                                                      'fastai_lmfast.text.huggingface_spec.HuggingFaceSpec._deciding': ( 'text/huggingface_spec.html#huggingfacespec._deciding',
                                                                                                                         'fastai_lmfast/text/huggingface_spec.py'),
+                                                     'fastai_lmfast.text.huggingface_spec.HuggingFaceSpec._new_tokenizer': ( 'text/huggingface_spec.html#huggingfacespec._new_tokenizer',
+                                                                                                                             'fastai_lmfast/text/huggingface_spec.py'),
                                                      'fastai_lmfast.text.huggingface_spec.HuggingFaceSpec.added_ids': ( 'text/huggingface_spec.html#huggingfacespec.added_ids',
                                                                                                                         'fastai_lmfast/text/huggingface_spec.py'),
                                                      'fastai_lmfast.text.huggingface_spec.HuggingFaceSpec.decode': ( 'text/huggingface_spec.html#huggingfacespec.decode',

@@ -27,7 +27,7 @@ _IGNORED_FILES = {".DS_Store", "Thumbs.db", "desktop.ini", ".ipynb_checkpoints"}
 def _version_of(folder: Path) -> tuple[int, int] | None:
     "Something that changes when `folder` is replaced."
     try:
-        stat = (folder / MANIFEST).stat()
+        stat = os.stat(os.path.join(folder, MANIFEST))
     except OSError:
         return None
     return stat.st_ino, stat.st_mtime_ns
@@ -133,7 +133,7 @@ class Format:
                 except OSError as e:
                     raise self.error(f"There is no {self.kind} at {folder}: {e.strerror}.") from None
             try:
-                opened = self.read(folder, lambda name: FileBlob(folder / name))
+                opened = self.read(folder, lambda name: FileBlob(os.path.join(folder, name)))
             except self.error:
                 if _version_of(folder) == version:
                     raise

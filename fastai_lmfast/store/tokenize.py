@@ -131,15 +131,15 @@ def _enough_to_judge(batches: Iterator[TextBatch]) -> tuple[list[TextBatch], int
     return head, n_characters
 
 
-def _refused(engine: Engine, batches: Sequence[TextBatch]) -> int:
+def _refused(engine: Engine, batch: TextBatch) -> int:
     "The origin of the first article with a word that is too long."
-    for text, origin in chain.from_iterable(zip(batch.texts, batch.origins.tolist()) for batch in batches):
+    for text, origin in zip(batch.texts, batch.origins.tolist()):
         try:
             if len(text) > MAX_MARKS // 2:
                 engine([text])
         except WordTooLong:
             return int(origin)
-    return int(batches[0].origins[0])
+    return int(batch.origins[0])
 
 
 def _copied(
@@ -176,20 +176,17 @@ def _tokenized(
     pool = workers.pool or (threads if engine.frees_the_gil else processes)
     if pool is processes and n_characters < SMALL_TEXT and not workers_fork():
         n_workers = 0  # the work would be done before they had started
-    # Batches are finished in order, in a thread of their own, while this one reads the next and counts the last.
-    n_finishers = int(engine.frees_the_gil and n_workers > 0)
-    try:
-        with (
-            progress("tokenising") as show,
-            closing(ordered_map(Job(prepare, settings), texts(), n_workers, pool)) as prepared,
-            closing(ordered_map(Job(engine.finish, settings), prepared, n_finishers, threads)) as finished,
-        ):
-            for tokenized in finished:
+    with (
+        progress("tokenising") as show,
+        closing(ordered_map(Job(prepare, settings), texts(), n_workers, pool)) as prepared,
+    ):
+        try:
+            for tokenized in map(engine.finish, prepared):
                 show(in_flight[0].fraction_read)
                 yield in_flight.popleft(), tokenized
-    except WordTooLong as e:
-        place = source.place(_refused(engine, in_flight))
-        raise SourceError(f"{place}: {e}. Remove it, or break it up with a rule.") from None
+        except WordTooLong as e:
+            place = source.place(_refused(engine, in_flight[0]))
+            raise SourceError(f"{place}: {e}. Remove it, or break it up with a rule.") from None
     source.check_unchanged()
 
 # %% ../../nbs/store/tokenize.ipynb #06eb2f31

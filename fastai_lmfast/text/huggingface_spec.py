@@ -186,7 +186,7 @@ class HuggingFaceSpec(TokenizerSpec):
         if settings := _settings_in(options):
             files[HF_SETTINGS] = json.dumps(settings, sort_keys=True).encode()
         tok_spec = cls(spec, files, given=given)
-        vars(tok_spec)["tokenizer"] = tokenizer  # parsing the JSON again takes a tenth of a second
+        vars(tok_spec)["parsed"] = tokenizer  # for whoever needs one first, since parsing can take a second
         return tok_spec
 
     def with_rules(self, rules: Sequence[Rule] | None) -> Self:
@@ -195,20 +195,22 @@ class HuggingFaceSpec(TokenizerSpec):
     def _deciding(self) -> list[Any]:
         return ["one start and one end token"]  # stores that were cached before that rule are built again
 
-    @cached_property
-    def tokenizer(self) -> Any:
-        tokenizer = _load(self.files[HF_FILE])
+    def _new_tokenizer(self) -> Any:
+        tokenizer = vars(self).pop("parsed", None) or _load(self.files[HF_FILE])
         tokenizer.encode_special_tokens = self.spec.get("split_special_tokens", False)
         return tokenizer
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self._new_tokenizer()
 
     @cached_property
     def settings(self) -> dict[str, Any]:
         return _settings_in(json.loads(self.files.get(HF_SETTINGS, b"{}")))
 
     def truncating(self, max_len: int) -> Any:
-        "A new `tokenizers.Tokenizer` that truncates a text or a pair as transformers does."
-        tokenizer = _load(self.files[HF_FILE])
-        tokenizer.encode_special_tokens = self.spec.get("split_special_tokens", False)
+        "A `tokenizers.Tokenizer` of the caller's own, that truncates a text or a pair as transformers does."
+        tokenizer = self._new_tokenizer()
         tokenizer.enable_truncation(max_len, direction=self.settings.get("truncation_side", "right"))
         return tokenizer
 
@@ -239,7 +241,7 @@ class HuggingFaceSpec(TokenizerSpec):
         return before, [*self.spec.get("before_eos", []), self.eos_id]
 
     def own_vocab(self) -> list[str]:
-        tokens = {i: token for token, i in self.tokenizer.get_vocab().items()}
+        tokens = {i: token for token, i in (vars(self).get("parsed") or self.tokenizer).get_vocab().items()}
         return [tokens.get(i, f"<unused {i}>") for i in range(max(tokens) + 1)]
 
     def decode(self, ids: list[int], vocab: list[str]) -> str:
@@ -249,7 +251,7 @@ class HuggingFaceSpec(TokenizerSpec):
             return super().decode(ids, vocab)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("tokenizer", "given")}
+        return {name: value for name, value in vars(self).items() if name not in ("tokenizer", "parsed", "given")}
 
 # %% ../../nbs/text/huggingface_spec.ipynb #7fb8e501
 def _libraries(tok: object) -> set[str]:
