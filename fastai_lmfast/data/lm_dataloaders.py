@@ -8,7 +8,6 @@ __all__ = ['FastLMDataLoaders']
 # %% ../../nbs/data/lm_dataloaders.ipynb #a2f70497
 from collections.abc import Mapping
 from functools import wraps
-from pathlib import Path
 from typing import Any
 
 from fastai.data.core import DataLoaders
