@@ -106,10 +106,13 @@ else:
 
 
 def _sync(path: Path) -> None:
-    if sys.platform == "win32" and path.is_dir():
-        return
-    # Windows syncs only a file that is open for writing, and in text mode would cut a last byte of 26 from it.
-    fd = os.open(path, os.O_RDWR | os.O_BINARY if sys.platform == "win32" else os.O_RDONLY)
+    flags = os.O_RDONLY
+    if sys.platform == "win32":
+        if path.is_dir():
+            return
+        # Windows syncs only a file that is open for writing, and in text mode would cut a last byte of 26 from it.
+        flags = os.O_RDWR | os.O_BINARY
+    fd = os.open(path, flags)
     try:
         os.fsync(fd)
     except OSError as e:
