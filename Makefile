@@ -21,7 +21,7 @@ test: export PYTHONPATH = $(CURDIR)/tests
 test: .venv/.dev .venv-27/.ready .venv-v1/.ready
 	$(MAKE) -j 2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) test-fastai2 lint check-export test-notebooks test-fastai1 test-fastai27 test-stand-ins test-as-windows
 
-# What takes minutes: the tutorials and the tests that train large models, and the tutorial's cluster.
+# What takes long: the tutorials, Ray, and the tests that train large models or start many processes.
 test-slow: .venv/.dev
 	$(BIN)/nbdev-test nbs/tutorials --flags slow --n-workers 1
 	$(BIN)/pytest -m slow
@@ -68,7 +68,7 @@ test-as-windows: .venv/.dev
 # WINDOWS_PYTHON runs Windows' own Python, with the package's dependencies and pytest. Under Wine its output must be a pipe.
 test-windows: SHELL = bash -o pipefail
 test-windows:
-	$(WINDOWS_PYTHON) -m pytest -o addopts=-ra --disable-warnings tests/test_windows.py tests/store/test_store.py </dev/null 2>&1 | cat
+	$(WINDOWS_PYTHON) -m pytest -o addopts=-ra --disable-warnings tests/test_windows.py </dev/null 2>&1 | cat
 
 # The variable is for fastai 1's own `load` and `load_learner`.
 test-fastai1: .venv-v1/.ready

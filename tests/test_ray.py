@@ -97,6 +97,7 @@ def on_the_cluster(ray_dir):
         ray.shutdown()
 
 
+@pytest.mark.slow
 def test_a_build_and_a_training_run_that_loses_a_worker():
     from learners import Watch, lm
 

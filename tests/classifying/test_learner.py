@@ -207,6 +207,7 @@ def test_a_model_that_needs_left_padding_is_refused():
 
 
 @posix_only("resource limits")
+@pytest.mark.slow
 def test_an_export_to_a_full_disk_says_so():
     script = """
         import resource

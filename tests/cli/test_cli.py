@@ -19,6 +19,7 @@ def perplexities(out):
     return [float(row.split()[3]) for row in re.findall(r"[\r\n](\d+ +\d.*)", out)]
 
 
+@pytest.mark.slow
 def test_training_on_wikitext_lowers_perplexity(lmfast, data):
     out = lmfast("train", data / "wikitext-2/valid.txt", "--epochs", 2, "--fraction", "0.2,0.4", *SMALL)
     first, second = perplexities(out)

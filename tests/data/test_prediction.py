@@ -72,6 +72,7 @@ def test_weights_are_never_loaded_onto_other_words():
     assert "PatchLearner" not in str([*stock.cbs, *first.cbs])
 
 
+@pytest.mark.slow
 def test_gpt2s_quotation_mark_is_not_its_end_token():
     df = pd.DataFrame({"text": ['say "cat"', "say cat"] * 5, "label": ["quoted", "bare"] * 5})
     dls = D.from_df(df, tok_tfm="distilbert/distilgpt2", bs=2, valid_pct=0)
@@ -80,6 +81,7 @@ def test_gpt2s_quotation_mark_is_not_its_end_token():
     assert dls.train_ds.tls[0].decode(x[0]) == '"<|endoftext|>'
 
 
+@pytest.mark.slow
 def test_a_token_with_the_paddings_id_keeps_its_language_models_embedding():
     df = pd.DataFrame({"text": ['say "cat"', "say cat"] * 5, "label": ["quoted", "bare"] * 5})
     df, options = df.assign(held=df.index < 4), {"tok_tfm": "distilbert/distilgpt2", "bs": 2, "valid_col": "held"}

@@ -112,6 +112,7 @@ many_scripts = settings(max_examples=int(os.environ.get("N_SCRIPTS", 25)))
 @given(scripts, scripts, st.sampled_from([{}, {"code": 2}, {"seed": 1}, {"seed": UNSEEDED}]))
 @example([(0.1, None, 1)] * 2, [(0.1, None, 1)], {})
 @example([(0.1, "stop", 1), (0.1, None, 1)], [(0.1, "stop", 2), (0.1, None, 1)], {})
+@pytest.mark.slow
 def test_a_rerun_in_a_finished_folder_gives_the_weights_of_an_empty_one(before, after, edit):
     old = script(before, folder := new_folder())[1]
     trained, ends = script(after, folder, **edit)
@@ -145,6 +146,7 @@ def test_a_killed_script_resumes_and_a_changed_one_is_refused(stages, when, seed
 
 @many_scripts
 @given(scripts, st.integers(0, 2))
+@pytest.mark.slow
 def test_with_reuse_no_stage_before_a_changed_one_is_trained(before, at):
     script(before, folder := new_folder())
     after = [(0.3, *stage[1:]) if i == at else stage for i, stage in enumerate(before)]
@@ -157,6 +159,7 @@ THREE = [(0.1, None, 1)] * 3
 
 
 @pytest.mark.parametrize("seed", ["0", "null"])
+@pytest.mark.slow
 def test_a_script_that_is_really_killed_resumes_in_a_new_process(seed):
     code = """
         import json, os, sys, torch

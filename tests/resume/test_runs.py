@@ -65,6 +65,7 @@ actions = st.one_of(fits, fits, fits, st.tuples(st.sampled_from(["restart", "res
 
 @settings(max_examples=50)
 @given(st.lists(actions, min_size=2, max_size=8))
+@pytest.mark.slow
 def test_no_notebook_history_gives_other_weights_or_loses_good_ones(history):
     folder, scores, n_restarts = Path(tempfile.mkdtemp(dir=".")), [], 0
 

@@ -81,7 +81,8 @@ ON_THE_STAND_IN = ["fastai's smoothing"]  # it is slow
 def test_losses_gradients_and_weights_are_the_plain_learners(case, device, capsys):
     def result(*more, **options):
         cbs = [make() for make in CASES[case].get("cbs", [])]
-        return trained(*cbs, *more, device=device, **{k: v for k, v in CASES[case].items() if k != "cbs"}, **options)
+        where = "cpu" if options.get("double") and device == "standin" else device  # which has no float64
+        return trained(*cbs, *more, device=where, **{k: v for k, v in CASES[case].items() if k != "cbs"}, **options)
 
     for ours, plain, exact in zip(result(FastStep()), result(), result(double=True)):
         assert (ours - exact).norm() <= 3 * (plain - exact).norm() < 1e-4 * exact.norm()

@@ -91,6 +91,7 @@ def test_any_edit_to_a_notebooks_function_is_noticed():
     assert len({quick(["a cat"], rules=[partial(re.sub, "a", new)]).path for new in "bbc"}) == 2
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_helper_module_is_noticed_in_a_new_process():
     script = """
         import own
@@ -247,6 +248,7 @@ def test_a_cached_build_imports_neither_torch_nor_spacy():
     assert path.is_relative_to(get_settings().cache_dir)
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(start_method):
     script = f"""
         import multiprocessing, os
@@ -261,6 +263,7 @@ def test_a_script_needs_no_main_guard(start_method):
     assert run(script) in ["2 False\n", *["1 False\n"] * (start_method != "fork")]
 
 
+@pytest.mark.slow
 def test_a_child_does_not_wait_for_its_parents_lock():
     script = """
         import os, subprocess, sys

@@ -110,6 +110,7 @@ def test_200_broken_off_epochs_leak_nothing(mode):
     assert memory_after - memory < 20e6  # 200 plans would be 64 MB, and 200 blocks 120 MB
 
 
+@pytest.mark.slow
 def test_a_random_collate_fn_in_processes_differs_by_batch_and_epoch_and_repeats(start_method):
     first, second = (loader(lambda batch: (torch.rand(1),), num_workers=n) for n in (1, 2))
     draws = lists(first) + lists(first)
