@@ -218,7 +218,9 @@ def drafted(parent: Path, error: type[LMFastError]) -> Iterator[Draft]:
     try:
         parent.mkdir(parents=True, exist_ok=True)
         sweep(parent)
-        (scratch := long_path(parent.absolute()) / f"{DRAFT_PREFIX}{os.urandom(4).hex()}").mkdir()
+        scratch = long_path(parent.absolute()) / f"{DRAFT_PREFIX}{os.urandom(4).hex()}"
+        # It may hold raw text, so it is private. On Windows the published files would inherit that.
+        scratch.mkdir(0o777 if sys.platform == "win32" else 0o700)
         draft = Draft(scratch)
         with locked(draft.scratch / "lock") as has_lock:
             if has_lock:  # without one, nobody can tell that this writer has died, and the draft is never swept

@@ -20,6 +20,8 @@ from fastai_lmfast import (
     use_settings,
 )
 from fastai_lmfast.cli.main import main
+from fastai_lmfast.common.files import drafted
+from fastai_lmfast.errors import StoreError
 
 SIZES = ["--emb-sz", 4, "--n-hid", 4, "--n-layers", 1, "--epochs", 1, "--bs", 4, "--seq-len", 12, "--words", 0]
 
@@ -97,3 +99,9 @@ def test_damaged_ids_in_the_cache_are_never_used():
         found = articles_of(again())
         assert found == right[: len(found)]
         flip(store.path / "tokens.bin", 4)
+
+
+@posix_only("file modes")
+def test_only_its_owner_reads_a_draft():
+    with drafted(Path("named"), StoreError) as draft:
+        assert stat.S_IMODE(draft.scratch.stat().st_mode) == 0o700
