@@ -28,7 +28,7 @@ from .store.build import build_store as build_store
 from .store.core import TokenStore as TokenStore
 from .stream.preloader import LMPreLoader as LMPreLoader
 from .text.preprocessor import Preprocessor as Preprocessor
-from .read.articles import read_articles as read_articles
+from .read.items import read_articles as read_articles
 from .classifying.predict_file import predict_file as predict_file
 from .saved import describe_saved as describe_saved
 from .saved import export_saved as export_saved

@@ -45,20 +45,8 @@ from fastai_lmfast.data.chat_dataloaders import ChatLoader
 from fastai_lmfast.data.lm_dataloader import FastLMDataLoader
 from fastai_lmfast.errors import CheckpointError, check_int, check_switch
 from fastai_lmfast.generation import generate
+from fastai_lmfast.pretrained import causal
 from fastai_lmfast.pretrained.adapters import adapter_names, has_adapter, merged, save_adapter, with_lora
-from fastai_lmfast.pretrained.causal import (
-    add_end_ids,
-    causal_groups,
-    causal_model_in,
-    check_is_causal,
-    check_isolates,
-    context_of,
-    load_causal_model,
-    logits_of,
-    make_trainable_exact,
-    preprocessor_with,
-    router_loss,
-)
 from fastai_lmfast.pretrained.loading import check_tokens_fit, own_file, turn_off_hub_kernels, writing_in
 from fastai_lmfast.text.chat import ChatTemplate
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec, huggingface_spec, named_tokenizer
@@ -89,14 +77,12 @@ class CausalLM(LoopCallback):
 
     def do_batch(self, body: Callable[[], None]) -> None:
         if isinstance(self.learn.model, torch.nn.DataParallel):
-            raise ValueError(
-                "causal_lm_learner can't run under parallel_ctx. Use distrib_ctx, with a process for each GPU."
-            )
+            raise ValueError("A causal model can't run under parallel_ctx. Use distrib_ctx, with a process per GPU.")
         model = unwrapped(self.learn.model)
         forward = model.forward
 
         def noting_router_loss(**named: Any) -> Any:
-            self._router_loss = router_loss(model, output := forward(**named))
+            self._router_loss = causal.router_loss(model, output := forward(**named))
             return output
 
         def call(*batch: torch.Tensor, **named: Any) -> Any:
@@ -104,7 +90,7 @@ class CausalLM(LoopCallback):
                 return forward(*batch, **named)
             if self._positions is not None:
                 batch = batch[0], self._positions[: len(batch[0])].to(batch[0].device)
-            return logits_of(noting_router_loss, self.isolate, *batch)
+            return causal.logits_of(noting_router_loss, self.isolate, *batch)
 
         with Patch(model, "forward", call):
             body()
@@ -144,7 +130,7 @@ def save_causal_model(model: Any, preprocessor: Preprocessor | None, folder: Pat
     if (folder / other).exists():
         raise CheckpointError(f"{folder} holds {kind}, which would be loaded instead. Choose another folder.")
     tokenizer = _tokenizer_to_save(model, preprocessor)
-    add_end_ids(model, {tokenizer.eos_token_id} - {None})
+    causal.add_end_ids(model, {tokenizer.eos_token_id} - {None})
     with writing_in(folder):
         if has_adapter(model):
             save_adapter(model, folder)
@@ -160,11 +146,9 @@ def save_causal_model(model: Any, preprocessor: Preprocessor | None, folder: Pat
 def export_causal_model(checkpoint: Checkpoint, folder: Path) -> None:
     "Write the model of a run or of a folder as a standalone model, with any adapter merged into it."
     if not (checkpoint.config or "adapter" in checkpoint.meta):
-        raise CheckpointError(
-            f"{checkpoint.path} holds neither a classifier nor a transformers model, so it has no export."
-        )
-    model = causal_model_in(checkpoint)
-    preprocessor = preprocessor_with(checkpoint, model)
+        raise CheckpointError(f"{checkpoint.path} has no export: it is neither a classifier nor a transformers model.")
+    model = causal.causal_model_in(checkpoint)
+    preprocessor = causal.preprocessor_with(checkpoint, model)
     save_causal_model(merged(model) if has_adapter(model) else model, preprocessor, folder, checkpoint.is_chat)
 
 # %% ../nbs/causal_lm.ipynb #f0af12df
@@ -211,9 +195,8 @@ class CausalLMLearner(Learner):
 
     def load(self, file: Any, *args: Any, **kwargs: Any) -> Any:
         model, name = unwrapped(self.model), file if isinstance(file, str | os.PathLike) else "buffer"
-        with model._register_load_state_dict_pre_hook(
-            partial(put_back_base, (self.path / self.model_dir / name).parent, model)
-        ):
+        folder = (self.path / self.model_dir / name).parent
+        with model._register_load_state_dict_pre_hook(partial(put_back_base, folder, model)):
             return super().load(file, *args, **kwargs)
 
     def show_batch(self, **kwargs: Any) -> Any:
@@ -235,18 +218,18 @@ def _learn_answers(learn: Any) -> None:
     if "fast_step" not in vars(learn) and is_tested("step", learn.dls.device):
         learn.add_cb(FastStep())  # which runs the head on the answers alone
     # A base model with a new template doesn't know that the end of a turn is where to stop.
-    add_end_ids(learn.model, set(ChatTemplate(learn.dls.preprocessor.tok_spec).end_of_turn()))
+    causal.add_end_ids(learn.model, set(ChatTemplate(learn.dls.preprocessor.tok_spec).end_of_turn()))
 
 
 def _loaders_for(model: Any, dls: DataLoaders) -> tuple[DataLoaders, bool]:
     "Loaders of conversations that suit `model`, and whether it keeps those in a row apart."
     changes: dict[str, Any] = {}
-    if not dls.train.is_seq_len_given and dls.train.seq_len > context_of(model):
-        changes["seq_len"] = context_of(model)
+    if not dls.train.is_seq_len_given and dls.train.seq_len > causal.context_of(model):
+        changes["seq_len"] = causal.context_of(model)
     if (dls.train.row_len or dls.train.seq_len) > isolation_limit(model):
         changes["row_len"] = int(isolation_limit(model))
     try:
-        check_isolates(model)
+        causal.check_isolates(model)
     except ValueError:
         notice(f"{type(model).__name__} can't keep packed conversations apart as it is, so each gets its own row.")
         changes["shares_rows"] = False
@@ -269,7 +252,7 @@ def causal_lm_learner(
         raise TypeError(f"dls must be a language model's loaders, such as FastLMDataLoaders, not {repr(dls)[:60]}")
     if isinstance(model, str | os.PathLike):
         halves = half_dtypes(torch.device(dls.device or "cpu"), for_training=True)
-        model = load_causal_model(model, halves=halves if lora else ())
+        model = causal.load_causal_model(model, halves=halves if lora else ())
     if not hasattr(model, "can_generate") or model.get_output_embeddings() is None:
         raise TypeError(f"model must be a transformers model with a language-model head, not a {type(model).__name__}")
     turn_off_hub_kernels(model)
@@ -278,22 +261,20 @@ def causal_lm_learner(
     check_tokens_fit(model, [dl.store for dl in dls.loaders])
     if is_chat := isinstance(dls.train, ChatLoader):
         dls, isolate_articles = _loaders_for(model, dls)
-    if (seq_len := max(dl.seq_len for dl in dls.loaders)) > context_of(model):
-        raise ValueError(f"seq_len={seq_len} is past the model's context of {context_of(model):,} tokens. Lower it.")
+    if (seq_len := max(dl.seq_len for dl in dls.loaders)) > causal.context_of(model):
+        raise ValueError(
+            f"seq_len={seq_len} is past the model's context of {causal.context_of(model):,} tokens. Lower it."
+        )
     if check_switch("isolate_articles", isolate_articles) and not is_chat:
-        check_isolates(model)
+        causal.check_isolates(model)
         if seq_len > isolation_limit(model):
             raise ValueError(f"This model keeps articles apart only up to seq_len={isolation_limit(model)}. Lower it.")
         if not all(dl.positions for dl in dls.loaders):
             dls = type(dls)(*(dl.new(positions=True) for dl in dls.loaders), path=dls.path, device=dls.device)
-    check_is_causal(model)
-    make_trainable_exact(model, trainable := adapter_names(model))
-    defaults = {
-        "loss_func": CrossEntropyLossFlat(),
-        "metrics": TokenPerplexity(),
-        "splitter": causal_groups,
-        "lr": LORA_LR if lora else TRANSFORMER_LR,
-    }
+    causal.check_is_causal(model)
+    causal.make_trainable_exact(model, trainable := adapter_names(model))
+    defaults = {"loss_func": CrossEntropyLossFlat(), "metrics": TokenPerplexity(), "splitter": causal.causal_groups}
+    defaults["lr"] = LORA_LR if lora else TRANSFORMER_LR
     options = defaults | kwargs
     if trainable:
         options["splitter"] = partial(_only_trainable, options["splitter"], trainable)

@@ -9,6 +9,7 @@ __all__ = ['LMFastError', 'SourceError', 'StoreError', 'CheckpointError']
 import operator
 import re
 import sys
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from numbers import Real
 from types import ModuleType
@@ -49,6 +50,17 @@ def printable(text: str, keep: str = "") -> str:
 def without_credentials(text: str) -> str:
     "`text`, without the user, the password and the query of any URL in it."
     return re.sub(r"""(://[^\s?]*)\?[^\s'"]*=[^\s'"]*""", r"\1", re.sub(r"(?<=://)[^\s/]*@", "", text))
+
+
+def check_type(name: str, value: object, kind: Any, wording: str) -> None:
+    "Raise unless `value` is of the type `kind`, which `wording` describes."
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wording}, not {repr(value)[:60]}")
+
+
+def is_collection(value: object) -> bool:
+    "Whether `value` holds several items, and is no text or dict."
+    return isinstance(value, Iterable) and not isinstance(value, str | Mapping)
 
 
 def check_int(name: str, value: Any, least: int | None = 0) -> int:

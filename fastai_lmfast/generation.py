@@ -10,6 +10,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from importlib import import_module
 from numbers import Real
 from typing import Any, cast
 
@@ -17,7 +18,7 @@ import torch
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.loading import plain_name, unwrapped
-from fastai_lmfast.checkpoint.stages import language_model_in
+from fastai_lmfast.checkpoint.run import language_model_in
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.devices import device_named, half_dtypes
 from fastai_lmfast.errors import CheckpointError, check_fraction, check_int, fastai_major
@@ -45,9 +46,7 @@ class LSTMStepper:
     def __init__(self, weights: Mapping[str, torch.Tensor], where: object) -> None:
         n_layers = sum(bool(re.fullmatch(r"0\.rnns\.\d+\.weight_hh_l0_raw", name)) for name in weights)
         if not (n_layers and "1.decoder.weight" in weights) or any(name.endswith("_reverse") for name in weights):
-            raise CheckpointError(
-                f"{where} is not an AWD-LSTM language model. Use Checkpoint.load_into with your own model."
-            )
+            raise CheckpointError(f"{where} is not an AWD-LSTM language model. Use load_into with your own model.")
         parts = "module.weight_ih_l0", "weight_hh_l0_raw", "module.bias_ih_l0", "module.bias_hh_l0"
         self._layers = [[weights[f"0.rnns.{i}.{part}"] for part in parts] for i in range(n_layers)]
         self._embedding = weights["0.encoder.weight"]
@@ -95,25 +94,21 @@ def _stepper_of(model: Any) -> tuple[Stepper, list[int]]:
 
 def _opened(model: Any, device: Any) -> tuple[Stepper, list[int], Preprocessor, bool]:
     "A stepper, its end ids, its preprocessor, and whether it was trained on conversations."
-    if hasattr(model, "model") and device is not None:
-        raise ValueError(f"device={device!r} is for a saved model. A Learner generates where its model is.")
-    if hasattr(model, "dls") and hasattr(model, "model"):
-        from fastai_lmfast.data.chat_dataloaders import ChatLoader
-        from fastai_lmfast.data.control import preprocessor_of
-
-        if getattr(model.dls.train, "backwards", False):
+    if hasattr(model, "model") and not isinstance(model, torch.nn.Module):
+        if device is not None:
+            raise ValueError(f"device={device!r} is for a saved model. A Learner generates where its model is.")
+        if fastai_major() == 1:
+            loader, is_chat = model.data, False
+            preprocessor = import_module("fastai_lmfast.v1.lists").preprocessor_for_prompts(model.data.valid_ds)
+        else:
+            loader = model.dls.train
+            is_chat = isinstance(loader, import_module("fastai_lmfast.data.chat_dataloaders").ChatLoader)
+            preprocessor = import_module("fastai_lmfast.data.control").preprocessor_of(model.dls.train_ds)
+        if getattr(loader, "backwards", False):
             raise ValueError("The Learner reads its texts backwards, so it can't continue a prompt")
-        if not (preprocessor := preprocessor_of(model.dls.train_ds)):
+        if not preprocessor:
             raise ValueError("The Learner's data has no vocabulary, so it can't turn a prompt into ids")
-        return *_stepper_of(unwrapped(model.model)), preprocessor, isinstance(model.dls.train, ChatLoader)
-    if hasattr(model, "data") and hasattr(model, "model") and fastai_major() == 1:
-        from fastai_lmfast.v1.lists import preprocessor_for_prompts
-
-        if getattr(model.data, "backwards", False):
-            raise ValueError("The Learner reads its texts backwards, so it can't continue a prompt")
-        if not (preprocessor := preprocessor_for_prompts(model.data.valid_ds)):
-            raise ValueError("The Learner's data has no vocabulary, so it can't turn a prompt into ids")
-        return *_stepper_of(unwrapped(model.model)), preprocessor, False
+        return *_stepper_of(unwrapped(model.model)), preprocessor, is_chat
     if isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a Learner, a Checkpoint or a path; a {type(model).__name__} has no tokenizer")
     checkpoint = Checkpoint.open(language_model_in(model) if isinstance(model, str | os.PathLike) else model)

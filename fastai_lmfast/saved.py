@@ -13,9 +13,18 @@ from pathlib import Path
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, is_sequence_classifier
-from fastai_lmfast.checkpoint.run import CALL_STAGES, LM, ROW_KEYS, TRAINED_KEYS, Run, parts_of, run_summary
+from fastai_lmfast.checkpoint.run import (
+    CALL_STAGES,
+    LM,
+    ROW_KEYS,
+    TRAINED_KEYS,
+    Run,
+    finished_classifier,
+    latest_stage,
+    parts_of,
+    run_summary,
+)
 from fastai_lmfast.checkpoint.sources import CHECKPOINT, SUPERSEDED, numbered, superseded_runs
-from fastai_lmfast.checkpoint.stages import finished_classifier, latest_stage
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.files import MANIFEST, StrPath, drafted
 from fastai_lmfast.common.report import as_text
@@ -29,9 +38,8 @@ def _open(path: StrPath) -> TokenStore | Checkpoint:
     folder = latest_stage(path)
     if not folder.exists():
         raise StoreError(f"There is no store or checkpoint at {path}.")
-    is_checkpoint = (
-        folder.is_file() or bool(numbered(folder)) or any(folder.glob("*.safetensors")) or is_pretrained(folder)
-    )
+    has_weights = any(folder.glob("*.safetensors")) or is_pretrained(folder)
+    is_checkpoint = folder.is_file() or bool(numbered(folder)) or has_weights
     with suppress(OSError, ValueError, LookupError, TypeError):
         is_checkpoint = json.loads((folder / MANIFEST).read_bytes())["format"] == CHECKPOINT.name
     return Checkpoint.open(folder) if is_checkpoint else TokenStore.open(folder)
@@ -48,9 +56,8 @@ def _checkpoints_in(run: Path) -> list[Path]:
 def describe_saved(path: StrPath) -> str:
     "A summary of a store, a checkpoint, a run or a `save_pretrained` folder."
     opened, folder = _open(path), latest_stage(path)
-    summary = as_text(
-        {"store" if isinstance(opened, TokenStore) else "checkpoint": str(opened.path), **opened.summary()}
-    )
+    kind = "store" if isinstance(opened, TokenStore) else "checkpoint"
+    summary = as_text({kind: str(opened.path), **opened.summary()})
     stages = run_summary(Run(folder)) if numbered(folder) else []
     return f"{summary}\n\n{as_text(stages)}" if stages else summary
 

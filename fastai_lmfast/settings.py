@@ -18,7 +18,7 @@ from typing import Any
 from platformdirs import user_cache_path
 
 from fastai_lmfast.common.files import long_path
-from fastai_lmfast.errors import YES_OR_NO, check_int
+from fastai_lmfast.errors import YES_OR_NO, check_int, check_type
 
 # %% ../nbs/settings.ipynb #04129de8
 def default_cache_dir() -> Path:
@@ -45,10 +45,8 @@ class Settings:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        if not isinstance(self.cache_dir, str | os.PathLike):
-            raise TypeError(f"cache_dir must be a path, not {self.cache_dir!r}")
-        if not isinstance(self.progress, bool):
-            raise TypeError(f"progress must be True or False, not {self.progress!r}")
+        check_type("cache_dir", self.cache_dir, str | os.PathLike, "a path")
+        check_type("progress", self.progress, bool, "True or False")
         # Absolute, since a worker may run in another folder.
         object.__setattr__(self, "cache_dir", long_path(Path(self.cache_dir).expanduser().absolute()))
         for name, least in ("seed", 0), ("n_workers", 0), ("prefetch", 1):
@@ -64,10 +62,8 @@ def _from_environment() -> Settings:
         variable = f"LMFAST_{name.upper()}"
         if text := os.environ.get(variable, "").strip():
             try:
-                value: Any = (
-                    text if name == "cache_dir" else YES_OR_NO[text.lower()] if name == "progress" else int(text)
-                )
-                settings = replace(settings, **{name: value})
+                parse: Any = {"cache_dir": str, "progress": lambda word: YES_OR_NO[word.lower()]}.get(name, int)
+                settings = replace(settings, **{name: parse(text)})
             except (KeyError, ValueError) as e:
                 hint = "use 1 or 0" if name == "progress" else e
                 raise ValueError(f"{variable}={text!r} in the environment is not valid: {hint}") from None

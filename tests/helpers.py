@@ -19,11 +19,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from fastai_lmfast import (
-    Checkpoint,
-    LMFastError,
-    TokenStore,
-)
+from fastai_lmfast import Checkpoint, LMFastError, TokenStore
+from fastai_lmfast.common.files import remove_folder
 
 TESTS = Path(__file__).parent
 
@@ -97,6 +94,11 @@ def files_of(folder):
 
 def flip(path, at):
     np.memmap(path, np.uint8, "r+")[at] ^= 1  # in place, since Windows won't truncate a mapped file
+
+
+def remove(folder):
+    "`shutil.rmtree`, also where Windows would refuse because a store in it is still mapped."
+    remove_folder(Path(folder).absolute(), LMFastError)
 
 
 def posix_only(what):

@@ -1,6 +1,7 @@
 """Callbacks and devices for the tests of the training step."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import fastai.text.all as fa
 import torch
@@ -50,3 +51,16 @@ def shapes_seen():
 class Sharpen(fa.Callback):
     def after_pred(self):
         self.learn.pred = 2 * self.pred
+
+
+def record_eagerly(functions):
+    "A fake `record_on_cuda`. It saves no time."
+    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+
+    def again(function, results):
+        with torch.set_grad_enabled(modes[0]), torch.autocast("cpu", modes[2], modes[1], cache_enabled=False):
+            for old, new in zip(results, function()):
+                old.data.copy_(new)
+
+    first_results = [[t.clone() for t in function()] for function in functions]
+    return [(results, partial(again, function, results)) for function, results in zip(functions, first_results)]

@@ -84,9 +84,8 @@ class DataFraction(FitCallback):
     def before_validate(self) -> None:
         loader, valid = real_loader(self.dl), self._schedule.valid
         if valid.fraction < 1 and not self.in_lr_find and len(loader) and loader is real_loader(self.dls.valid):
-            self.learn.dl = (
-                control(loader).part(self._schedule, valid).loader if self.in_validation else self._valid_part
-            )
+            part = control(loader).part(self._schedule, valid).loader if self.in_validation else self._valid_part
+            self.learn.dl = part
 
     def after_fit(self) -> None:
         if not self.in_validation:

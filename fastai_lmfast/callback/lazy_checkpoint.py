@@ -48,9 +48,8 @@ class LazyCheckpoint(Callback):
         if self._source is not None and (not self._deferred or self._deferred.model is not unwrapped(learn.model)):
             checkpoint = self._checkpoint or Checkpoint.open(self._source)
             vocab_of = text_vocab if checkpoint.labels or not label_names(learn.dls) else vocab_as_read
-            self._deferred = Deferred(
-                checkpoint, learn.model, lambda: vocab_of(learn.dls), self._strict, lambda: label_names(learn.dls)
-            )
+            get_vocab, get_labels = lambda: vocab_of(learn.dls), lambda: label_names(learn.dls)
+            self._deferred = Deferred(checkpoint, learn.model, get_vocab, self._strict, get_labels)
             self._checkpoint = None
         if self._deferred and self._deferred.pending:
             self._deferred.watch()

@@ -29,7 +29,7 @@ from fastai_lmfast.common.ranks import from_first_process, rank_and_world
 from fastai_lmfast.common.report import notice, warn
 from fastai_lmfast.data.chat_dataloaders import ChatLoader
 from fastai_lmfast.data.control import classifier_metadata, preprocessor_of
-from fastai_lmfast.errors import CheckpointError, check_int, check_switch
+from fastai_lmfast.errors import CheckpointError, check_int, check_switch, check_type
 from fastai_lmfast.pretrained.adapters import base_names
 from fastai_lmfast.pretrained.causal import model_metadata
 from fastai_lmfast.resume.history import Decision, History, history_of, retraining_notice
@@ -110,9 +110,8 @@ class FitSaver:
 
     def _may_write(self) -> bool:
         assert self._writer
-        broken = [
-            name for name, has_nan in _not_finite(self._learn.model).items() if has_nan or name not in self._masks
-        ]
+        not_finite = _not_finite(self._learn.model)
+        broken = [name for name, has_nan in not_finite.items() if has_nan or name not in self._masks]
         if broken and not self.has_diverged:
             warn(
                 f"The weights are no longer finite ({broken[0]}), so no more checkpoints are saved. Those in "
@@ -221,8 +220,7 @@ class SaveCheckpoint(LoopCallback, FitCallback):
         if not (comp is None or callable(comp)):
             raise TypeError(f"comp must be np.less or np.greater, not {comp!r}")
         self._comp = comp
-        if not (monitor is None or isinstance(monitor, str)):
-            raise TypeError(f"monitor must be a metric's name, such as 'valid_loss', not {monitor!r}")
+        check_type("monitor", monitor, str | None, "a metric's name, such as 'valid_loss'")
         self._run = Run(as_path(path))
         self._every = None if every is None else check_int("every", every, 1)
         self._keep, self._monitor = check_int("keep", keep, 1), monitor

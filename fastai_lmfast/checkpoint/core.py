@@ -15,25 +15,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fastai_lmfast.checkpoint import sources
 from fastai_lmfast.checkpoint.encoding import check_tensors, flatten, split_extra, unflatten, write_safetensors
 from fastai_lmfast.checkpoint.foreign.pretrained import base_of_adapter
 from fastai_lmfast.checkpoint.loading import Mismatch, WeightTransfer, unwrapped
-from fastai_lmfast.checkpoint.sources import (
-    CHECKPOINT,
-    STATE,
-    STATE_TENSORS,
-    WEIGHTS,
-    Contents,
-    base_folder,
-    open_blob,
-    open_dict,
-    open_path,
-    tensors_of,
-)
 from fastai_lmfast.common.blobs import BytesBlob, write_zip
 from fastai_lmfast.common.files import MANIFEST, StrPath, as_path, drafted
-from fastai_lmfast.common.report import as_html, as_text
-from fastai_lmfast.errors import CheckpointError
+from fastai_lmfast.common.report import Summarized
+from fastai_lmfast.errors import CheckpointError, check_type
 from fastai_lmfast.text.preprocessor import Preprocessor, write_preprocessor
 
 # %% ../../nbs/checkpoint/core.ipynb #035d1f5c
@@ -43,8 +32,7 @@ def _checked_meta(meta: Any) -> Any:
             return value.tolist()
         raise TypeError(f"meta must hold only what JSON can, not the {type(value).__name__} {repr(value)[:60]}")
 
-    if not (meta is None or isinstance(meta, Mapping)):
-        raise TypeError(f"meta must be a dict, not {repr(meta)[:60]}")
+    check_type("meta", meta, Mapping | None, "a dict")
     return json.loads(json.dumps(dict(meta or {}), default=plain))
 
 
@@ -53,38 +41,34 @@ def write_checkpoint(
 ) -> None:
     "Write and publish a checkpoint. `run` and `state` are `SaveCheckpoint`'s record and training state."
     weights = unwrapped(weights).state_dict() if hasattr(weights, "state_dict") else weights
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"weights must be a module or a state dict, not {repr(weights)[:60]}")
-    if not (preprocessor is None or isinstance(preprocessor, Preprocessor)):
-        raise TypeError(
-            f"preprocessor must be a Preprocessor, such as store.preprocessor, not {repr(preprocessor)[:60]}"
-        )
+    check_type("weights", weights, Mapping, "a module or a state dict")
+    check_type("preprocessor", preprocessor, Preprocessor | None, "a Preprocessor, such as store.preprocessor")
     weights, extra = split_extra(weights)
-    files, fields = {WEIGHTS: weights}, {"meta": _checked_meta(meta), "run": run, "tensors": {}}
+    files, fields = {sources.WEIGHTS: weights}, {"meta": _checked_meta(meta), "run": run, "tensors": {}}
     if classifier:
         fields["classifier"] = _checked_meta(classifier)
     if extra:
         fields["extra"] = flatten(extra, None)
-    tree = None if state is None else flatten(state, files.setdefault(STATE_TENSORS, {}))
+    tree = None if state is None else flatten(state, files.setdefault(sources.STATE_TENSORS, {}))
     for tensors in files.values():
         check_tensors(tensors)
-    CHECKPOINT.check_replaceable(target)
+    sources.CHECKPOINT.check_replaceable(target)
     with drafted(target.parent, CheckpointError) as draft:
         digests = {}
         for name, tensors in files.items():
             fields["tensors"][name], digests[name] = write_safetensors(draft.folder / name, tensors)
         if tree is not None:
-            (draft.folder / STATE).write_text(json.dumps(tree))
+            (draft.folder / sources.STATE).write_text(json.dumps(tree))
         write_preprocessor(preprocessor, draft.folder)
-        CHECKPOINT.write(draft.folder, fields, digests)
-        CHECKPOINT.check_replaceable(target)
+        sources.CHECKPOINT.write(draft.folder, fields, digests)
+        sources.CHECKPOINT.check_replaceable(target)
         draft.publish(target)
 
 # %% ../../nbs/checkpoint/core.ipynb #bf624158
-class Checkpoint:
+class Checkpoint(Summarized):
     "An open checkpoint. It holds its files open, so pruning or replacing the folder can't harm it."
 
-    def __init__(self, contents: Contents) -> None:
+    def __init__(self, contents: sources.Contents) -> None:
         self._contents = contents
         self.weights = contents.weights
         self.meta = contents.meta
@@ -98,11 +82,11 @@ class Checkpoint:
         if isinstance(source, cls):
             return source
         if isinstance(source, str | os.PathLike):
-            return cls(open_path(as_path(source)))
+            return cls(sources.open_path(as_path(source)))
         if isinstance(source, bytes | bytearray | memoryview):
-            return cls(open_blob(BytesBlob(source), "the bytes"))
+            return cls(sources.open_blob(BytesBlob(source), "the bytes"))
         if isinstance(source, Mapping):
-            return cls(open_dict(source))
+            return cls(sources.open_dict(source))
         raise TypeError(f"source must be a path, bytes or a dict, not {repr(source)[:60]}")
 
     @classmethod
@@ -156,7 +140,10 @@ class Checkpoint:
 
     def training_state(self) -> Any:
         c = self._contents
-        return unflatten(json.loads(c.blobs[STATE].read()), tensors_of(STATE_TENSORS, c.where, c.manifest, c.blobs))
+        return unflatten(
+            json.loads(c.blobs[sources.STATE].read()),
+            sources.tensors_of(sources.STATE_TENSORS, c.where, c.manifest, c.blobs),
+        )
 
     def load_into(
         self,
@@ -174,10 +161,12 @@ class Checkpoint:
         contents = self._contents
         try:
             for name, blob in contents.blobs.items():
-                CHECKPOINT.check(contents.where, contents.manifest, name, blob.digest())
+                sources.CHECKPOINT.check(contents.where, contents.manifest, name, blob.digest())
         except (CheckpointError, EOFError, OSError) as e:
             self.weights.verify()  # names the tensor, if it is one
-            raise e if isinstance(e, CheckpointError) else CHECKPOINT.damaged(contents.where, f"{name}: {e}") from None
+            raise (
+                e if isinstance(e, CheckpointError) else sources.CHECKPOINT.damaged(contents.where, f"{name}: {e}")
+            ) from None
         if not contents.blobs or "base" in self.record:
             self.weights.verify()
 
@@ -187,7 +176,9 @@ class Checkpoint:
             if os.path.isdir(base := base_of_adapter(self.path)):
                 Checkpoint.open(base).verify()
         elif (
-            self.path and "base" in self.record and not (frozen := base_folder(self.path, self.record["base"])).exists()
+            self.path
+            and "base" in self.record
+            and not (frozen := sources.base_folder(self.path, self.record["base"])).exists()
         ):
             raise CheckpointError(f"The base model under the adapter of {self.path} is missing: there is no {frozen}.")
 
@@ -217,12 +208,6 @@ class Checkpoint:
 
     def __repr__(self) -> str:
         return f"Checkpoint({len(self.weights):,} tensors, meta={self.meta})"
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(as_text(self.summary()))
-
-    def _repr_html_(self) -> str:
-        return as_html(self.summary())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).open, (self.path or self.to_bytes(),)

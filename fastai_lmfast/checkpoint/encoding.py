@@ -31,9 +31,7 @@ def memory_of(tensor: Any) -> tuple[Any, ...]:
 
 def split_extra(state: Mapping[Any, Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
     "The tensors of a state dict, and those of its modules' extra states that aren't tensors."
-    extra = {
-        name: value for name, value in state.items() if str(name).endswith(EXTRA_STATE) and not hasattr(value, "shape")
-    }
+    extra = {name: v for name, v in state.items() if str(name).endswith(EXTRA_STATE) and not hasattr(v, "shape")}
     return {name: value for name, value in state.items() if name not in extra}, extra
 
 
@@ -79,11 +77,8 @@ def write_safetensors(path: Path, tensors: Mapping[str, Any]) -> tuple[dict[str,
     for name in names:
         tensor = tensors[name]
         offsets = [end, end := end + tensor.numel() * tensor.element_size()]
-        entries[name] = {
-            "dtype": DTYPES[str(tensor.dtype)[6:]][0],
-            "shape": list(tensor.shape),
-            "data_offsets": offsets,
-        }
+        dtype = DTYPES[str(tensor.dtype).removeprefix("torch.")][0]
+        entries[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": offsets}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     file_hash, digests = xxhash.xxh3_64(start := len(header).to_bytes(8, "little") + header), {}

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple, Protocol
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.sources import SUPERSEDED, first_intact, numbered, superseded_runs
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.common.files import MANIFEST, drafted, duplicate
+from fastai_lmfast.common.files import MANIFEST, StrPath, as_path, drafted, duplicate
 from fastai_lmfast.common.report import counted, warn
 from fastai_lmfast.errors import CheckpointError
 
@@ -58,9 +59,7 @@ class Run:
 
     def __init__(self, path: Path) -> None:
         if path.is_file() or (path / MANIFEST).exists():
-            raise CheckpointError(
-                f"{path} is a file, a store or a single checkpoint, not a run folder. Choose another."
-            )
+            raise CheckpointError(f"{path} is a file, a store or a checkpoint, and not a run folder. Choose another.")
         self.path = path
 
     def records(self) -> dict[Path, dict[str, Any]]:
@@ -166,3 +165,35 @@ class Relay(Protocol):
 
 
 relay: ContextVar[Relay | None] = ContextVar("lmfast_relay", default=None)
+
+# %% ../../nbs/checkpoint/run.ipynb #6aacc38e
+N_ULMFIT_FITS = 3  # of an AWD-LSTM classifier
+
+
+def language_model_in(path: StrPath) -> Path:
+    "The run of an AWD-LSTM classifier's language model. Any other path stands for itself."
+    folder = as_path(path)
+    is_classifier_run = numbered(folder / LM) and (not numbered(folder) or Checkpoint.open(folder).labels)
+    return folder / LM if is_classifier_run else folder
+
+
+def latest_stage(path: StrPath) -> Path:
+    "`path`; or, until a classifier has a checkpoint there, the run of its language model or of its fine-tuning."
+    folder = Path(path).expanduser()
+    stages = [stage for stage in (folder / LM, folder / TUNING) if numbered(stage)]
+    return stages[0] if stages and not numbered(folder) else folder
+
+
+def finished_classifier(path: Path) -> Checkpoint:
+    "The checkpoint that `path` stands for. A run of `train_classifier` must have finished."
+    if not ((path / LM).is_dir() or (path / TUNING).is_dir() or numbered(path)):
+        return Checkpoint.open(path)
+    if numbered(path):
+        checkpoint = Checkpoint.open(path)
+        n_fits = N_ULMFIT_FITS if (path / LM).is_dir() else checkpoint.classifier.get("fits")
+        if not n_fits or (checkpoint.meta.get("finished") and checkpoint.meta.get("fit") == n_fits):
+            return checkpoint
+    raise CheckpointError(
+        f"The run in {path} was stopped before its classifier was finished. To finish it, repeat the call or the "
+        f"command that began it, without {option('resume', False)}; or name one of its numbered checkpoints."
+    )

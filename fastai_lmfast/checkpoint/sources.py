@@ -14,22 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from fastai_lmfast.checkpoint.encoding import check_tensors, read_safetensors, split_extra, unflatten
+from fastai_lmfast.checkpoint.foreign import pretrained
 from fastai_lmfast.checkpoint.foreign.exports import MODEL_KEYS, classifier_in, model_in, preprocessor_in
-from fastai_lmfast.checkpoint.foreign.pretrained import (
-    ADAPTER_FILE,
-    CHAT_FILE,
-    is_pretrained,
-    pretrained_preprocessor,
-    settings_in,
-    weight_files,
-)
 from fastai_lmfast.checkpoint.foreign.torch_file import TorchFile
 from fastai_lmfast.checkpoint.weights import Weights
 from fastai_lmfast.common.blobs import Blob, FileBlob, read_zip
 from fastai_lmfast.common.files import MANIFEST
 from fastai_lmfast.common.manifest import Format
 from fastai_lmfast.common.report import warn
-from fastai_lmfast.errors import CheckpointError, NewerCheckpoint
+from fastai_lmfast.errors import CheckpointError, NewerCheckpoint, check_type
 from fastai_lmfast.text.preprocessor import Preprocessor, read_preprocessor
 
 # %% ../../nbs/checkpoint/sources.ipynb #c83cf23e
@@ -115,19 +108,19 @@ def first_intact(folders: list[Path], check: Callable[[Contents], Any] = lambda 
 
 def _pretrained(folder: Path) -> Contents:
     entries: dict[str, Any] = {}
-    for file, names in weight_files(folder).items():
+    for file, names in pretrained.weight_files(folder).items():
         entries |= (shard := open_path(file).weights.entries)
         if missing := [name for name in names if name not in shard]:
             raise CheckpointError(
-                f"The shard {file} lacks {missing[0]}, which the index puts there. Copy or download it again."
+                f"The shard {file} lacks {missing[0]}, which the index puts there. {pretrained.AGAIN}"
             )
-    config = settings_in(folder, "config.json")
+    config = pretrained.settings_in(folder, "config.json")
     meta: dict[str, Any] = {name: config[name] for name in ("model_type", "architectures") if name in config}
-    if adapter := settings_in(folder, ADAPTER_FILE):
+    if adapter := pretrained.settings_in(folder, pretrained.ADAPTER_FILE):
         meta |= {"adapter": adapter.get("peft_type"), "base model": adapter.get("base_model_name_or_path")}
-    if settings_in(folder, CHAT_FILE).get("chat"):
+    if pretrained.settings_in(folder, pretrained.CHAT_FILE).get("chat"):
         meta["chat"] = True
-    preprocessor = cache(partial(pretrained_preprocessor, folder))
+    preprocessor = cache(partial(pretrained.pretrained_preprocessor, folder))
     classifier = partial(dict[str, Any], config.get("lmfast", {}))  # where our own classifiers say how they read
     return Contents(folder, Weights(entries, folder), preprocessor, meta, config=config, classifier=classifier)
 
@@ -137,7 +130,7 @@ def open_path(path: Path) -> Contents:
     if path.name == SUPERSEDED and (runs := superseded_runs(path.parent)):
         path = runs[0]
     if not (path.is_file() or (path / MANIFEST).exists() or numbered(path)):
-        if is_pretrained(path):
+        if pretrained.is_pretrained(path):
             return _pretrained(path)
         if (path / "export.pkl").is_file():  # as `Classifier.export` writes an AWD-LSTM
             path = path / "export.pkl"
@@ -212,9 +205,7 @@ def open_dict(source: Mapping[str, Any]) -> Contents:
     key = next((key for key in ("weights", *MODEL_KEYS) if isinstance(source.get(key), Mapping)), None)
     check_tensors(split_extra(tensors := source[key] if key else source)[0])
     preprocessor, meta = (source.get("preprocessor"), source.get("meta")) if key else (None, None)
-    if not (preprocessor is None or isinstance(preprocessor, Preprocessor)):
-        raise TypeError(f"preprocessor must be a Preprocessor or None, not {repr(preprocessor)[:60]}")
+    check_type("preprocessor", preprocessor, Preprocessor | None, "a Preprocessor or None")
     classifier = partial(dict[str, Any], source.get("classifier", {}) if key else {})
-    return Contents(
-        "the dict", Weights(tensors, "the dict"), lambda: preprocessor, dict(meta or {}), classifier=classifier
-    )
+    weights = Weights(tensors, "the dict")
+    return Contents(weights.where, weights, lambda: preprocessor, dict(meta or {}), classifier=classifier)

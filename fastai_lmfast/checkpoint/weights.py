@@ -59,9 +59,8 @@ class Stored:
         raw = torch.empty(self.n_bytes, dtype=torch.uint8, device="cpu") if scratch is None else scratch[: self.n_bytes]
         self.fill(raw.numpy())
         flat = raw.view(dtype)
-        tensor = (
-            flat.view(self.shape) if self.strides is None else flat.as_strided(self.shape, self.strides, self.offset)
-        )
+        is_view = self.strides is not None
+        tensor = flat.as_strided(self.shape, self.strides or (), self.offset) if is_view else flat.view(self.shape)
         tensor = tensor.conj_physical() if self.conj else tensor
         return -tensor if self.neg else tensor
 

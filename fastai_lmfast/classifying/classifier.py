@@ -11,7 +11,7 @@ import os
 import pickle
 import re
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from itertools import chain, compress
@@ -24,16 +24,10 @@ import torch
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, pretrained_preprocessor
+from fastai_lmfast.checkpoint.run import finished_classifier
 from fastai_lmfast.checkpoint.sources import numbered
-from fastai_lmfast.checkpoint.stages import finished_classifier
+from fastai_lmfast.classifying import labelled_rows
 from fastai_lmfast.classifying.evaluation import Evaluation, confidence_in, predicted
-from fastai_lmfast.classifying.labelled_rows import (
-    LabelledRows,
-    label_columns,
-    names_columns,
-    reading_for_new_texts,
-    reading_like,
-)
 from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arguments import delegates, option
 from fastai_lmfast.common.arrays import Array
@@ -41,7 +35,7 @@ from fastai_lmfast.common.devices import device_named
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.patch import Patch
 from fastai_lmfast.common.report import counted, warn
-from fastai_lmfast.errors import CheckpointError, check_fraction, check_int, check_switch
+from fastai_lmfast.errors import CheckpointError, check_fraction, check_int, check_switch, is_collection
 from fastai_lmfast.pretrained.encoder import encoder_in, labels_of_model, last_layer, load_encoder, save_encoder
 from fastai_lmfast.pretrained.encoder_input import EncoderInput
 from fastai_lmfast.pretrained.head import probs_of
@@ -64,12 +58,8 @@ class StoredEncoder:
     def __init__(self, model: Any, preprocessor: Preprocessor, metadata: Mapping[str, Any]) -> None:
         self.model, self.n_out = model.eval(), model.config.num_labels
         self.preprocessor, self._metadata = preprocessor, metadata
-        options = (
-            metadata.get("pair", False),
-            metadata.get("max_len"),
-            metadata.get("pooling", "token"),
-            metadata.get("pad_idx"),
-        )
+        is_pair, pooling = metadata.get("pair", False), metadata.get("pooling", "token")
+        options = is_pair, metadata.get("max_len"), pooling, metadata.get("pad_idx")
         self._single = EncoderInput.of(model, preprocessor, *options)
         # A model from elsewhere doesn't say whether it reads pairs.
         self._pair = self._single if "pair" in metadata else replace(self._single, is_pair=True)
@@ -105,19 +95,17 @@ def pretrained_metadata(model: Any) -> dict[str, Any]:
     return recorded | {"multi": config.problem_type == "multi_label_classification" or len(labels) == 1}
 
 # %% ../../nbs/classifying/classifier.ipynb #7e423b11
+_TRAIN_ONE = "Train one with train_classifier, or with lmfast train --label-col."
+
+
 def readable(checkpoint: Checkpoint) -> Preprocessor:
     "The preprocessor of a classifier that needs nothing but its checkpoint to read a text."
     metadata, preprocessor = checkpoint.classifier, checkpoint.get_preprocessor()
     name = checkpoint.path or "The source"
     if not (preprocessor and ("seq_len" in metadata or "config" in metadata)):
-        is_older = any(name.startswith("1.layers.") for name in checkpoint.weights)
-        raise CheckpointError(
-            f"{name} holds a classifier without its labels. Give the file of its learn.export(), "
-            "or use load_learner(file).predict in Python."
-            if is_older
-            else f"{name} holds a language model, or another model that isn't a classifier. "
-            "Train one with train_classifier, or with lmfast train --label-col."
-        )
+        if any(name.startswith("1.layers.") for name in checkpoint.weights):
+            raise CheckpointError(f"{name} holds a classifier without its labels. Give the file of its learn.export().")
+        raise CheckpointError(f"{name} holds a language model, or another model that isn't a classifier. {_TRAIN_ONE}")
     spec, custom = preprocessor.tok_spec.spec, list(metadata.get("transforms", []))
     if spec["kind"] == "none":
         raise CheckpointError(
@@ -136,7 +124,7 @@ def readable(checkpoint: Checkpoint) -> Preprocessor:
 
 
 def _as_list(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+    if not is_collection(values):
         raise TypeError(f"{name} must be a list, a Series or another iterable, not {repr(values)[:60]}")
     return list(values)
 
@@ -160,14 +148,10 @@ def _pretrained(source: StrPath) -> tuple[StoredEncoder, dict[str, Any]]:
     "The classifier in one of transformers' folders or repositories, and its metadata."
     model, has_head = load_encoder(source, compact=True)
     if not has_head:
-        raise CheckpointError(
-            f"{source} is no trained classifier. Train it with train_classifier, or with lmfast train --label-col."
-        )
-    folder = Path(source).expanduser()
-    is_ours = "lmfast" in vars(model.config) and folder.is_dir()  # and then its `tokenizer.json` says all
-    preprocessor = (
-        pretrained_preprocessor(folder) if is_ours else preprocessor_for(named_tokenizer(os.path.expanduser(source)))
-    )
+        raise CheckpointError(f"{source} is no trained classifier. {_TRAIN_ONE}")
+    name = os.path.expanduser(source)
+    is_ours = "lmfast" in vars(model.config) and os.path.isdir(name)  # and then its `tokenizer.json` says all
+    preprocessor = pretrained_preprocessor(Path(name)) if is_ours else preprocessor_for(named_tokenizer(name))
     metadata = pretrained_metadata(model)
     return StoredEncoder(model, cast(Preprocessor, preprocessor), metadata), metadata
 
@@ -217,9 +201,8 @@ class Classifier:
             if "config" in metadata:
                 stored = StoredEncoder(encoder_in(checkpoint, compact=True), preprocessor, metadata)
             else:
-                stored = (_lstm().StoredFastai1LSTM if metadata.get("fastai") == 1 else _lstm().StoredLSTM)(
-                    checkpoint, preprocessor
-                )
+                kind = _lstm().StoredFastai1LSTM if metadata.get("fastai") == 1 else _lstm().StoredLSTM
+                stored = kind(checkpoint, preprocessor)
         stored.model.to(device_named(device))
         return cls(stored, metadata, memory)
 
@@ -228,9 +211,8 @@ class Classifier:
         model, metadata = self._stored.model, dict(self.metadata)
         if isinstance(self._stored, StoredEncoder):
             metadata["config"] = json.loads(model.config.to_json_string())
-        return Checkpoint.open(
-            {"weights": model.state_dict(), "preprocessor": self._stored.preprocessor, "classifier": metadata}
-        )
+        parts = {"weights": model.state_dict(), "preprocessor": self._stored.preprocessor, "classifier": metadata}
+        return Checkpoint.open(parts)
 
     @property
     def labels(self) -> list[Any]:
@@ -249,7 +231,7 @@ class Classifier:
     def _texts_in(self, texts: Any) -> list[Text]:
         if not is_frame(texts):
             return list(map(as_text_or_pair, _as_list("texts", texts)))
-        columns = reading_like({**self.metadata, "pair": False}, texts, {}).columns
+        columns = labelled_rows.reading_like({**self.metadata, "pair": False}, texts, {}).columns
         texts = with_dotted_columns(texts, columns)
         cells = texts.iloc[:, choose_columns(list(map(str, texts.columns)), columns, "the DataFrame")]
         rows = [list(map(as_text_or_pair, row)) for row in cells.itertuples(index=False)]
@@ -282,9 +264,8 @@ class Classifier:
         for rank, best in enumerate(np.argsort(-probs, 1, kind="stable").T[:top_k], 1):
             confidence, suffix = probs[np.arange(len(best)), best], f"_{rank}" if rank > 1 else ""
             # Where one label is given, the others are only what else it might be, so no threshold hides them.
-            is_given = (
-                confidence > threshold if self.metadata["multi"] else confidence >= (threshold if rank == 1 else 0)
-            )
+            least = threshold if rank == 1 else 0
+            is_given = confidence > threshold if self.metadata["multi"] else confidence >= least
             labels = [names[i] if given else "" for i, given in zip(best.tolist(), is_given)]
             columns[f"label{suffix}"] = pd.Series(labels, dtype=object).infer_objects()
             columns[f"confidence{suffix}"] = confidence.round(7)
@@ -294,12 +275,9 @@ class Classifier:
         "`predict` for a list of texts."
         if not self.labels:
             if top_k is not None or threshold is not None:
-                raise ValueError(
-                    f"This model predicts numbers, so {option('top_k')} and {option('threshold')} can't apply"
-                )
-            return pd.DataFrame(
-                {f"label_{i}" if i > 1 else "label": values for i, values in enumerate(self._probs(texts).T, 1)}
-            )
+                raise ValueError(f"This model predicts numbers. Leave out {option('top_k')} and {option('threshold')}.")
+            names = ["label", *(f"label_{i + 1}" for i in range(1, self._stored.n_out))]
+            return pd.DataFrame(self._probs(texts), columns=names)
         n_ranks, threshold = 1 if top_k is None else check_int("top_k", top_k, 1), self._threshold(threshold) or 0
         probs = self._probs(texts)
         columns = self._ranked(probs, n_ranks, threshold)
@@ -309,9 +287,8 @@ class Classifier:
             preds = predicted(probs, True, threshold)
             columns["label"] = pd.Series([list(compress(self.labels, row)) for row in preds], dtype=object)
             columns["confidence"] = confidence_in(probs, preds, True).round(7)
-        return pd.DataFrame(
-            columns | {f"p_{label_text(label)}": values for label, values in zip(self.labels, probs.round(7).T)}
-        )
+        columns |= {f"p_{label_text(label)}": values for label, values in zip(self.labels, probs.round(7).T)}
+        return pd.DataFrame(columns)
 
     def predict(
         self,
@@ -340,14 +317,16 @@ class Classifier:
         self._warn_of_truncation()
         return torch.nn.functional.normalize(features[: len(listed)]).numpy()
 
-    def _labelled(self, texts: Any, labels: Any, delimiter: str | None, arguments: Mapping[str, Any]) -> LabelledRows:
+    def _labelled(
+        self, texts: Any, labels: Any, delimiter: str | None, arguments: Mapping[str, Any]
+    ) -> labelled_rows.LabelledRows:
         "The rows of a table with their labels' columns, or of some texts with their labels."
         delimiter = delimiter or self.metadata.get("label_delim")
         is_files = isinstance(texts, str | os.PathLike | Locations)
-        if is_files or (is_frame(texts) and names_columns(labels, texts)):
-            reading = reading_for_new_texts(self.metadata, texts, arguments)
-            label_col = label_columns(self.metadata, texts, reading) if labels is None else labels
-            rows = LabelledRows.read(texts, reading, label_col, delimiter, known=self.metadata)
+        if is_files or (is_frame(texts) and labelled_rows.names_columns(labels, texts)):
+            reading = labelled_rows.reading_for_new_texts(self.metadata, texts, arguments)
+            label_col = labelled_rows.label_columns(self.metadata, texts, reading) if labels is None else labels
+            rows = labelled_rows.LabelledRows.read(texts, reading, label_col, delimiter, known=self.metadata)
             if not self.reads_pairs:
                 rows.frame = rows.frame.drop(columns="pair", errors="ignore")
             return rows
@@ -361,7 +340,7 @@ class Classifier:
         parsed = Labels.of_cells(table, names, delimiter, "row {}".format, self.metadata)
         frame = pd.DataFrame({"text": list(map(as_one_text, listed)), "pair": listed, "labels": parsed.of_texts})
         frame["has_label"] = parsed.has_label
-        return LabelledRows(frame, _index_of(texts, len(listed)), parsed.is_multi, {})
+        return labelled_rows.LabelledRows(frame, _index_of(texts, len(listed)), parsed.is_multi, {})
 
     @delegates(reading_of)
     def evaluate(
@@ -390,12 +369,10 @@ class Classifier:
         seen = set(chain(*rows.frame.labels))
         unknown = sorted(seen - set(self.labels), key=str)
         if unknown and len(unknown) == len(seen):
-            raise ValueError(
-                f"The classifier knows none of the labels, such as {unknown[0]!r}. It has {self.labels[:5]}."
-            )
-        notes = (
-            [f"The classifier can't give {counted(len(unknown), 'label')}, such as {unknown[0]!r}."] if unknown else []
-        )
+            raise ValueError(f"The classifier knows none of the labels, such as {unknown[0]!r}, but {self.labels[:5]}.")
+        notes = []
+        if unknown:
+            notes.append(f"The classifier can't give {counted(len(unknown), 'label')}, such as {unknown[0]!r}.")
         if n_trained := int(np.isin(text_keys(rows.frame.text), self.memory.trained_keys).sum()):
             notes.append(f"The classifier was trained on {n_trained:,} of these texts, so the scores are too high.")
         probs, targets = self._probs(rows.texts), rows.frame.labels.tolist()

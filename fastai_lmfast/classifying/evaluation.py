@@ -95,10 +95,8 @@ class Evaluation:
         self._is_multi, self._threshold, self._notes, self._noun = is_multi, threshold, list(notes), noun
         self._n_known, self._advice = len(labels), advice
         preds = predicted(probs, is_multi, 0.5 if threshold is None else threshold)
-        confidence, preds = (
-            confidence_in(probs, preds, is_multi),
-            np.pad(preds, [(0, 0), (0, len(self._labels) - len(labels))]),
-        )
+        confidence = confidence_in(probs, preds, is_multi)
+        preds = np.pad(preds, [(0, 0), (0, len(self._labels) - len(labels))])
         target_mask, columns = np.zeros_like(preds), {label: i for i, label in enumerate(self._labels)}
         for row, names in zip(target_mask, targets):
             row[[columns[name] for name in names]] = True
@@ -147,10 +145,8 @@ class Evaluation:
     @cached_property
     def confusion(self) -> pd.DataFrame:
         "The confusion matrix, with the right labels in its rows and the predicted ones in its columns."
-        missed, wrong = (
-            (self._targets & ~self._preds).astype(np.float32),
-            (self._preds & ~self._targets).astype(np.float32),
-        )
+        missed = (self._targets & ~self._preds).astype(np.float32)
+        wrong = (self._preds & ~self._targets).astype(np.float32)
         counts = (missed.T @ wrong).astype(int) + np.diag((self._preds & self._targets).sum(0))
         return pd.DataFrame(counts, pd.Index(self._labels, name="label"), pd.Index(self._labels, name="predicted"))
 
@@ -162,11 +158,9 @@ class Evaluation:
     def errors(self) -> pd.DataFrame:
         "The texts that it gets wrong, the most confident first, with their index in the table that they came from."
         wrong = sorted(np.flatnonzero(~self._is_right), key=lambda i: -self._confidence[i])
-        rows = [
-            (self._texts[i], self._names(self._targets[i]), self._names(self._preds[i]), float(self._confidence[i]))
-            for i in wrong
-        ]
-        return pd.DataFrame(rows, self._index[wrong], ["text", "label", "predicted", "confidence"])
+        targets, preds = map(self._names, self._targets[wrong]), map(self._names, self._preds[wrong])
+        rows = zip([self._texts[i] for i in wrong], targets, preds, self._confidence[wrong].tolist())
+        return pd.DataFrame(list(rows), self._index[wrong], ["text", "label", "predicted", "confidence"])
 
     def _confusions(self) -> pd.DataFrame:
         counts = self.confusion.to_numpy()
@@ -175,9 +169,8 @@ class Evaluation:
 
     def to_dict(self) -> dict[str, Any]:
         "The scores as JSON can hold them."
-        scores = {
-            name: plain(getattr(self, name)) for name in ("accuracy", "coverage", "macro_f1", "calibration_error")
-        }
+        names = "accuracy", "coverage", "macro_f1", "calibration_error"
+        scores = {name: plain(getattr(self, name)) for name in names}
         tables = {"confusions": self._confusions(), "errors": self.errors}
         listed = {name: table.head(20).to_dict("records") for name, table in tables.items()}
         per_label = self.per_label.to_dict("index")
@@ -236,9 +229,8 @@ class Evaluation:
         marks = np.unique(curve.coverage.searchsorted([0.25, 0.5, 0.75, 0.9]))
         for threshold, (coverage, accuracy) in curve.iloc[marks].iterrows():
             ax.plot(coverage, accuracy, "o", color="C0", markersize=4)
-            ax.annotate(
-                f"{threshold:.2f}", (coverage, accuracy), (-6, -12), textcoords="offset points", ha="right", fontsize=8
-            )
+            label = f"{threshold:.2f}"
+            ax.annotate(label, (coverage, accuracy), (-6, -12), textcoords="offset points", ha="right", fontsize=8)
         if self.coverage < 1:
             ax.axvline(self.coverage, color="grey", linestyle="--", linewidth=1)
         for axis in ax.xaxis, ax.yaxis:

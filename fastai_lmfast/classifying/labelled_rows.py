@@ -21,11 +21,11 @@ import pandas as pd
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.errors import SourceError
-from fastai_lmfast.read.columns import Column, choose_columns, loose, wanted_columns
+from fastai_lmfast.read.columns import choose_columns, column_named, loose, wanted_columns
 from fastai_lmfast.read.files import Files, Row, is_fasttext, open_files
 from fastai_lmfast.read.frames import Text, as_text_or_pair
 from fastai_lmfast.read.given_splits import says_valid
-from fastai_lmfast.read.items import Items, is_frame, locations_in
+from fastai_lmfast.read.items import Items, is_frame, is_list_of_names, locations_in
 from fastai_lmfast.read.labels import Labels, named_labels
 from fastai_lmfast.read.listing import check_formats
 from fastai_lmfast.read.reading import Reading
@@ -35,12 +35,10 @@ def open_table(source: Any, reading: Reading) -> Files | Items:
     "The source for a DataFrame, or for some paths, globs or URLs."
     if is_frame(source):
         return Items(source, reading)
-    if isinstance(source, list | tuple) and source and all(isinstance(name, str | os.PathLike) for name in source):
+    if is_list_of_names(source):
         return open_files(source, reading)
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(
-            f"The texts must be a table in memory, or the paths of files or folders, not {repr(source)[:60]}"
-        )
+        raise TypeError(f"The texts must be a table, or the paths of files or folders, not {repr(source)[:60]}")
     return open_files([source], reading)
 
 
@@ -59,29 +57,22 @@ def column_names(source: Any, arguments: Mapping[str, Any]) -> list[str] | None:
     return []
 
 
-def _column(name: str) -> Column:
-    return int(name) if name.isascii() and name.isdigit() else name
-
-
 def reading_like(metadata: Mapping[str, Any], source: Any, given: Mapping[str, Any]) -> Reading:
     "How to read `source` for a classifier with that `metadata`, unless the `given` arguments say otherwise."
     arguments = {"mark_fields": False if "pair" in metadata else metadata.get("mark_fields")} | dict(given)
-    recorded = list(map(_column, metadata.get("text_col", ["text"])))
+    recorded = list(map(column_named, metadata.get("text_col", ["text"])))
     names = None if "text_col" in given else column_names(source, arguments)
     if names is not None and not is_frame(source) and open_table(source, Reading.of(arguments)).has_text_files:
         arguments["text_col"] = "text"  # fastText's format, which is a table only if a column is asked for
     elif names is not None and recorded != ["text"]:
-        has_recorded = all(
-            {loose(name), loose(str(name).partition(".")[0])} & set(map(loose, names)) for name in recorded
-        )
+        present = set(map(loose, names))
+        has_recorded = all({loose(name), loose(str(name).partition(".")[0])} & present for name in recorded)
         is_plain = len(recorded) == 1 and (len(names) == 1 or "text" in map(loose, names))
         if has_recorded or not is_plain:
             arguments = {"header": metadata.get("header", "infer"), "text_col": recorded} | arguments
     reading = Reading.of(arguments)
     if metadata.get("pair") and len(reading.columns) != 2:
-        raise ValueError(
-            f"This classifier reads pairs of texts. Give a table, and name both columns with {option('text_col')}."
-        )
+        raise ValueError(f"This classifier reads pairs of texts. Name two columns of a table by {option('text_col')}.")
     return reading
 
 # %% ../../nbs/classifying/labelled_rows.ipynb #9ebc7074
@@ -99,9 +90,8 @@ def reading_for_new_texts(metadata: Mapping[str, Any], source: Any, given: Mappi
     files = cast(Files, open_table(source, reading))
     if files.has_text_files:
         is_one_file = list(locations_in(source) or []) == [files.files[0].name]  # a folder has a file for each text
-        return (
-            replace(reading, articles="line") if is_one_file and not {"articles", "separator"} & set(given) else reading
-        )
+        is_cut = "articles" in given or "separator" in given
+        return replace(reading, articles="line") if is_one_file and not is_cut else reading
     names = column_names(source, given) or []
     if files.formats[0] not in ("csv", "tsv") or len(names) != 1 or reading.columns or "header" in given:
         return reading
@@ -174,18 +164,14 @@ class LabelledRows:
         valid_col: Any = None,  # Instead of `valid`, a column that marks the validation rows
     ) -> "LabelledRows":
         "Every row, also one without a text or a label."
-        reading, given = (
-            reading if label_col is None else reading.with_labels(label_delim),
-            [source, valid][: 1 + (valid is not None)],
-        )
+        reading = reading if label_col is None else reading.with_labels(label_delim)
+        given = [source] if valid is None else [source, valid]
         sources = [open_table(part, reading) for part in given]
         parts = [list(opened.rows()) for opened in sources]
         for opened, part in zip(sources, parts):
             opened.warn()
             if not any(row.text.strip() for row in part):
-                raise SourceError(
-                    f"{opened.name} holds no text. For a table, check its header and {option('text_col')}."
-                )
+                raise opened.no_text()
         rows = list(chain(*parts))  # read together, so that a label has one spelling
 
         def place(i: int) -> str:
@@ -234,6 +220,5 @@ class LabelledRows:
     @property
     def cells(self) -> pd.Series:
         "The labels as fastai's blocks take them."
-        return (
-            self.frame.labels if self.is_multi else pd.Series([labels[0] for labels in self.frame.labels], dtype=object)
-        )
+        labels = self.frame.labels
+        return labels if self.is_multi else pd.Series([names[0] for names in labels], dtype=object)

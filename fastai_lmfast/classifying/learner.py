@@ -39,17 +39,7 @@ from fastai_lmfast.data.labelled_texts import labels_of
 from fastai_lmfast.data.sorted_dl import FastSortedDL
 from fastai_lmfast.data.store_text import EncoderText, store_text_in
 from fastai_lmfast.errors import check_switch
-from fastai_lmfast.pretrained.encoder import (
-    LARGE_VOCAB,
-    encoder_groups,
-    give_labels,
-    head_layers,
-    last_layer,
-    load_encoder,
-    narrowed,
-    save_encoder,
-    with_head,
-)
+from fastai_lmfast.pretrained import encoder
 from fastai_lmfast.pretrained.encoder_input import DeclaredReading, EncoderInput, declared_reading
 from fastai_lmfast.pretrained.head import Examples, Head, calibration, confidence_cap, folds_of
 from fastai_lmfast.pretrained.loading import check_tokens_fit, turn_off_hub_kernels
@@ -105,7 +95,9 @@ def learner_checkpoint(learn: Any) -> tuple[Checkpoint, Memory]:
     "A checkpoint in memory with a copy of any Learner's weights, and the keys of its training texts."
     model, dataset = unwrapped(learn.model), learn.dls.train_ds
     metadata = classifier_metadata(learn.dls, model, learn.loss_func) or {}
-    weights = {name: tensor.detach().to("cpu", copy=True) for name, tensor in narrowed(model.state_dict()).items()}
+    weights = {
+        name: tensor.detach().to("cpu", copy=True) for name, tensor in encoder.narrowed(model.state_dict()).items()
+    }
     checkpoint = Checkpoint.open({"weights": weights, "preprocessor": preprocessor_of(dataset), "classifier": metadata})
     if metadata and (text := store_text_in(dataset.tls[0])):
         return checkpoint, Memory.of_rows(text.text_keys_of(dataset.tls[0]))
@@ -116,7 +108,7 @@ def learner_checkpoint(learn: Any) -> tuple[Checkpoint, Memory]:
 def _without_words(model: Any) -> list[list[torch.Tensor]]:
     "`encoder_groups` without the tokens' embeddings, which no `unfreeze` can then reach."
     words = (model := unwrapped(model)).get_input_embeddings().weight
-    return [[p for p in group if p is not words] for group in encoder_groups(model)]
+    return [[p for p in group if p is not words] for group in encoder.encoder_groups(model)]
 
 # %% ../../nbs/classifying/learner.ipynb #fe15b3f9
 class SequenceClassifierLearner(Learner):
@@ -146,7 +138,7 @@ class SequenceClassifierLearner(Learner):
     def _inputs_of(self, layer: nn.Module, store: TokenStore) -> torch.Tensor:
         "What reaches a `layer` of the head, for each article."
         model = unwrapped(self.model).to(self.dls.device)
-        last, seen = last_layer(model)[1], []
+        last, seen = encoder.last_layer(model)[1], []
         with (
             layer.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0])),
             Patch(last, "forward", lambda features: seen.pop()),  # so they come out as the logits
@@ -160,7 +152,7 @@ class SequenceClassifierLearner(Learner):
         if not self.has_new_head:
             return
         model, store = unwrapped(self.model), self.dls.train.store
-        *hidden, last = (m for layer in head_layers(model) for m in layer.modules() if isinstance(m, nn.Linear))
+        *hidden, last = (m for layer in encoder.head_layers(model) for m in layer.modules() if isinstance(m, nn.Linear))
         for layer in (layer for layer in hidden if layer.in_features == layer.out_features):
             inputs = self._inputs_of(layer, store[:: len(store) // 64 + 1])
             mean = inputs.mean(0) * (layer.bias is not None)
@@ -180,20 +172,20 @@ class SequenceClassifierLearner(Learner):
 
     def examples(self, ds_idx: int, rows: Array | None = None) -> Examples:
         # The texts of a loader, or some `rows` of them, as the head's last layer sees them.
-        dl, last = self.dls[ds_idx], last_layer(unwrapped(self.model))[1]
+        dl, last = self.dls[ds_idx], encoder.last_layer(unwrapped(self.model))[1]
         if not len(rows := np.arange(len(dl.store)) if rows is None else rows):
             return Examples(torch.zeros(0, last.in_features), torch.zeros(0, last.out_features))
         return Examples(self._inputs_of(last, dl.store.select(rows)), self.targets_of(dl)[rows])
 
     @property
     def head(self) -> Head:
-        layer = last_layer(unwrapped(self.model))[1]
+        layer = encoder.last_layer(unwrapped(self.model))[1]
         bias = None if layer.bias is None else layer.bias.detach().cpu().clone()
         return Head(layer.weight.detach().cpu().clone(), bias, self.metadata["multi"])
 
     @head.setter
     def head(self, head: Head) -> None:
-        head.put_into(last_layer(unwrapped(self.model))[1])
+        head.put_into(encoder.last_layer(unwrapped(self.model))[1])
 
     def fit_head(self) -> None:
         "Embed each training text once, and fit a calibrated head on that. The validation rows play no part."
@@ -236,9 +228,8 @@ class SequenceClassifierLearner(Learner):
 
     def save_pretrained(self, path: StrPath) -> None:
         "Write the model and its tokenizer, for `from_pretrained`, `pipeline` and `Classifier.open`."
-        from_first_process(
-            partial(save_encoder, unwrapped(self.model), self.encoder_input, self.metadata, as_path(path))
-        )
+        model = unwrapped(self.model)
+        from_first_process(partial(encoder.save_encoder, model, self.encoder_input, self.metadata, as_path(path)))
 
 # %% ../../nbs/classifying/learner.ipynb #113eb5e6
 @delegates(Learner.__init__)  # type: ignore[untyped-decorator]
@@ -262,32 +253,33 @@ def sequence_classifier_learner(
             "and without rules or backwards."
         )
     if not (metadata := classifier_metadata(dls, nn.Identity(), None)):
-        raise ValueError(
-            "The loaders have no labels. Give them a CategoryBlock, MultiCategoryBlock or RegressionBlock."
-        )
+        raise ValueError("The loaders have no labels. Use a CategoryBlock, MultiCategoryBlock or RegressionBlock.")
     name = model if isinstance(model, str | os.PathLike) else None
-    model, has_head = load_encoder(name) if name else with_head(model)
+    model, has_head = encoder.load_encoder(name) if name else encoder.with_head(model)
     turn_off_hub_kernels(model)
     declared = DeclaredReading(pooling) if pooling else declared_reading(model, name)
     check_tokens_fit(model, [dl.store for dl in dls.loaders])
-    encoder_input = EncoderInput.of(
-        model, text.preprocessor, len(text.column_names) == 2, max_len or declared.max_len, declared.pooling
-    )
+    is_pair = len(text.column_names) == 2
+    encoder_input = EncoderInput.of(model, text.preprocessor, is_pair, max_len or declared.max_len, declared.pooling)
     encoder_input.adapt_to(model.float())
     if "labels" in metadata:
         problem = f"{'multi' if metadata['multi'] else 'single'}_label_classification"
-        knows_labels = give_labels(model, list(map(str, metadata["labels"])), problem)
+        knows_labels = encoder.give_labels(model, list(map(str, metadata["labels"])), problem)
     else:
-        knows_labels = give_labels(model, [f"LABEL_{i}" for i in range(get_c(dls))], "regression")
+        knows_labels = encoder.give_labels(model, [f"LABEL_{i}" for i in range(get_c(dls))], "regression")
     text = EncoderText(text, encoder_input, json.loads(model.config.to_json_string()))
     dls = type(dls)(*(_for_encoder(dl, text) for dl in dls.loaders), path=dls.path, device=dls.device)
     encoder_input.warn_of_truncation()
     words = model.get_input_embeddings().weight
     if train_embeddings is None:  # Adam on them would be most of a step, and would part them from other languages'
-        train_embeddings = len(words) <= LARGE_VOCAB and words.requires_grad
+        train_embeddings = len(words) <= encoder.LARGE_VOCAB and words.requires_grad
     words.requires_grad_(check_switch("train_embeddings", train_embeddings))
     # With `train_bn`, a frozen model would still go backward through every block, for the sake of its norms.
-    defaults = {"splitter": encoder_groups if train_embeddings else _without_words, "lr": 5e-5, "train_bn": False}
+    defaults = {
+        "splitter": encoder.encoder_groups if train_embeddings else _without_words,
+        "lr": 5e-5,
+        "train_bn": False,
+    }
     learn = SequenceClassifierLearner(dls, model, **(defaults | kwargs))
     learn.has_new_head = not (has_head and knows_labels)
     return cast(SequenceClassifierLearner, learn.add_cb(CallEncoder()))

@@ -70,6 +70,10 @@ def _outputs(model: Any, articles: Any, metadata: Mapping[str, Any], n_alone: in
     return torch.cat(parts)[order.argsort()]
 
 
+def _joined(texts: Sequence[Text], mark_fields: bool | None) -> list[str]:
+    return [text if isinstance(text, str) else joined_text(text, mark_fields, "pair", 0) for text in texts]
+
+
 class StoredLSTM:
     "The AWD-LSTM classifier in `checkpoint`."
 
@@ -83,9 +87,8 @@ class StoredLSTM:
         *lin_ftrs, self.n_out = (head[name][0] for name in sorted(head))
         config = awd_lstm_clas_config | lstm_sizes(checkpoint) | {"output_p": output_p}
         options = {name: self._metadata.get(name) for name in ("seq_len", "max_len", "pad_idx", "y_range")}
-        self.model = get_text_classifier(
-            AWD_LSTM, len(preprocessor.vocab), self.n_out, config=config, lin_ftrs=lin_ftrs, ps=ps, **options
-        )
+        options |= {"config": config, "lin_ftrs": lin_ftrs, "ps": ps}
+        self.model = get_text_classifier(AWD_LSTM, len(preprocessor.vocab), self.n_out, **options)
         checkpoint.load_into(self.model.eval())
 
     @property
@@ -94,11 +97,7 @@ class StoredLSTM:
 
     def outputs(self, texts: Sequence[Text]) -> torch.Tensor:
         metadata = self._metadata
-        joined = [
-            text if isinstance(text, str) else joined_text(text, metadata.get("mark_fields"), "pair", 0)
-            for text in texts
-        ]
-        ids, lengths = self.preprocessor.encode_all(joined)
+        ids, lengths = self.preprocessor.encode_all(_joined(texts, metadata.get("mark_fields")))
         if (substitute_id := metadata.get("stand_in", end_token_for_padding(self.preprocessor))) is not None:
             ids = np.where(ids == PAD_ID, substitute_id, ids)
         return _outputs(self.model, split_by(ids, lengths), metadata)
@@ -106,37 +105,23 @@ class StoredLSTM:
     def loaders(self, rows: pd.DataFrame, labels: list[Any] | None, is_multi: bool, **options: Any) -> Any:
         "Loaders on a table's `text` and its next column, which read as this model does."
         metadata, preprocessor = self._metadata, self.preprocessor
-        dls = FastTextDataLoaders.from_df(
-            rows,
-            y_block=label_block(labels, is_multi) if labels else RegressionBlock(self.n_out),
-            text_vocab=preprocessor.vocab,
-            tok_tfm=preprocessor.tok_spec,
-            seq_len=metadata["seq_len"],
-            backwards=metadata["backwards"],
-            **options,
-        )
+        options |= {"text_vocab": preprocessor.vocab, "tok_tfm": preprocessor.tok_spec}
+        options |= {"seq_len": metadata["seq_len"], "backwards": metadata["backwards"]}
+        y_block = label_block(labels, is_multi) if labels else RegressionBlock(self.n_out)
+        dls = FastTextDataLoaders.from_df(rows, y_block=y_block, **options)
         read_as_recorded(dls, metadata)
         return dls
 
     def export(self, folder: Path, onnx: bool) -> None:
         "Write fastai's `export.pkl`. A Learner needs loaders, and an export empties them, so two made-up rows serve."
         if onnx:
-            raise ValueError(
-                f"{option('onnx', True)} is for a transformers encoder, and this is an AWD-LSTM. Leave it out."
-            )
+            raise ValueError(f"{option('onnx', True)} is for a transformers encoder, not an AWD-LSTM. Leave it out.")
         metadata, labels = self._metadata, self._metadata.get("labels")
         cell = [0.0] * self.n_out if not labels else labels[:1] if metadata["multi"] else labels[0]
         rows = pd.DataFrame({"text": ["a", "b"], "label": [cell] * 2, "is_valid": [False, True]})
         with use_settings(progress=False):
-            dls = self.loaders(
-                rows,
-                labels,
-                metadata.get("multi", False),
-                valid_col="is_valid",
-                bs=1,
-                val_bs=metadata.get("bs", BS),
-                device="cpu",
-            )
+            shape = {"bs": 1, "val_bs": metadata.get("bs", BS)}
+            dls = self.loaders(rows, labels, metadata.get("multi", False), valid_col="is_valid", device="cpu", **shape)
         loss = BCEWithLogitsLossFlat(thresh=metadata.get("threshold", 0.5)) if metadata.get("multi") else None
         with writing_in(folder), replacing(folder / "export.pkl") as aside:
             TextLearner(dls, self.model, loss_func=loss).export(aside)
@@ -145,7 +130,7 @@ class StoredLSTM:
 NOT_TRAINABLE = "A fastai 1 classifier can be trained further only under fastai 1. Open it there with load_learner."
 
 
-class StoredFastai1LSTM:
+class StoredFastai1LSTM(StoredLSTM):
     "The AWD-LSTM classifier of a fastai 1 export. It gives what `learn.predict` does there."
 
     def __init__(self, checkpoint: Checkpoint, preprocessor: Preprocessor) -> None:
@@ -166,14 +151,10 @@ class StoredFastai1LSTM:
         self.model[1].layers, self.n_out, self._metadata = nn.Sequential(*layers), shapes[max(shapes)][0], metadata
         checkpoint.load_into(self.model.eval())
 
-    @property
-    def head(self) -> Any:
-        return self.model[1].layers
-
     def outputs(self, texts: Sequence[Text]) -> torch.Tensor:
         # As in `TokenizeProcessor`, a text of one column has its field's mark too.
         marks = self._metadata["mark_fields"]
-        joined = [text if isinstance(text, str) else joined_text(text, marks, "pair", 0) for text in texts]
+        joined = _joined(texts, marks)
         joined = [f"xxfld 1 {text}" if marks and not text.startswith("xxfld ") else text for text in joined]
         ids, lengths = self.preprocessor.encode_all(joined)
         # Which chunks of a long text are kept depends on the padding, so such a text goes alone.

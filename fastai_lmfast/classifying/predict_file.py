@@ -62,9 +62,8 @@ _ENDINGS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None, ".json":
 def _write(file: IO[str], lines: Iterable[str], columns: list[str], ending: str) -> None:
     "Write the JSON `lines` in the format of a file with that `ending`."
     if ending == ".json":
-        return file.writelines(
-            chain("[", (f"{',' * bool(i)}\n{line.rstrip()}" for i, line in enumerate(lines)), "\n]\n")
-        )
+        items = (f"{',' if i else ''}\n{line.rstrip()}" for i, line in enumerate(lines))
+        return file.writelines(chain("[", items, "\n]\n"))
     if (delimiter := _ENDINGS[ending]) is None:
         return file.writelines(lines)
     rows = chain([columns], (map(record.get, columns) for record in map(json.loads, lines)))
@@ -114,10 +113,8 @@ def predict_file(
                 table = predict([pair_in(row) if are_pairs else row.text for row in group])
                 for row, cells in zip(group, table.itertuples(index=False)):
                     preds, others = dict(zip(output_columns, cells)), _identifying_cells(row)
-                    inputs = {
-                        _unused_name(name, others | preds) if name in preds else name: cell
-                        for name, cell in others.items()
-                    }
+                    taken = others | preds
+                    inputs = {_unused_name(name, taken) if name in preds else name: others[name] for name in others}
                     input_columns |= dict.fromkeys(inputs)
                     scratch.write(json.dumps(plain(inputs | preds), ensure_ascii=False) + "\n")
                 show(files.fraction_read())

@@ -15,7 +15,7 @@ from typing import Any, get_args
 
 import fastai_lmfast
 from fastai_lmfast.common.arguments import as_flag, changed_arguments
-from fastai_lmfast.read.columns import Column
+from fastai_lmfast.read.columns import column_named
 from fastai_lmfast.read.items import Locations
 from fastai_lmfast.read.reading import reading_of
 from fastai_lmfast.store.options import build_options
@@ -33,16 +33,12 @@ def _number(kind: type, above: float, at_most: float = math.inf) -> Callable[[st
     return parse
 
 
-_COUNT, _COUNT_OR_0, _FRACTION = _number(int, 0), _number(int, -1), _number(float, 0, 1)
+_COUNT, _COUNT_OR_0 = _number(int, 0), _number(int, -1)
+_FRACTION, _PROBABILITY = _number(float, 0, 1), _number(float, -1e-99, 1)
 
 
 def _fractions(text: str) -> list[float]:
     return list(map(_FRACTION, text.split(",")))
-
-
-def _column(text: str) -> Column:
-    "A column's name, or its position if it is a number."
-    return int(text) if text.isascii() and text.isdigit() else text
 
 
 class _Sources(Action):
@@ -64,9 +60,8 @@ def _marker(text: str) -> str:
 
 def _flag(parser: Any, name: str, kind: Any, default: Any, help: str) -> None:
     shown = "" if default is None else f" (default: {default})"
-    parser.add_argument(
-        name, type=kind, default=default, help=help + shown, metavar="X" if kind in (str, _marker, _column) else "N"
-    )
+    metavar = "X" if kind in (str, _marker, column_named) else "N"
+    parser.add_argument(name, type=kind, default=default, help=help + shown, metavar=metavar)
 
 # %% ../../nbs/cli/flags.ipynb #9299e151
 def _json_object(text: str) -> Any:
@@ -77,14 +72,8 @@ def _json_object(text: str) -> Any:
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {"separator": _marker, "delimiter": _marker, "label_delim": _marker}
-_PARSERS |= {
-    "header": _header,
-    "fraction": _fractions,
-    "answer_col": _column,
-    "valid_col": _column,
-    "system_col": _column,
-}
-_PARSERS |= {"template_kwargs": _json_object}
+_PARSERS |= {"answer_col": column_named, "valid_col": column_named, "system_col": column_named}
+_PARSERS |= {"header": _header, "fraction": _fractions, "template_kwargs": _json_object}
 _NOT_FLAGS = "rules", "vocab", "build_arguments"  # a command line can't hold these
 
 
@@ -96,7 +85,9 @@ def _argument_flags(parser: Any, function: Callable[..., Any], only: Collection[
         (kind, doc), flag = get_args(parameter.annotation), as_flag(name, ...)
         kinds, help = (kind, *get_args(kind)), doc.replace("%", "%%")
         if name in ("text_col", "label_col", "prompt_col"):
-            parser.add_argument(flag, action="append", type=_column, metavar="X", help=f"{help}. Repeat it for several")
+            parser.add_argument(
+                flag, action="append", type=column_named, metavar="X", help=f"{help}. Repeat it for several"
+            )
         elif name in ("valid", "unlabelled"):
             parser.add_argument(flag, action=_Sources, metavar="X", help=f"{help}. Repeat it for several")
         elif bool in kinds:
@@ -136,12 +127,8 @@ def make_parser() -> ArgumentParser:
         return commands.add_parser(name, help=help, description=help)
 
     train = command("train", "train a language model or, given labels, a classifier; run again to resume")
-    train.add_argument(
-        "sources",
-        nargs="*",
-        action=_Sources,
-        help="files, folders, globs or URLs, or a store (default: Python's own help topics)",
-    )
+    sources = "files, folders, globs or URLs, or a store (default: Python's own help topics)"
+    train.add_argument("sources", nargs="*", action=_Sources, help=sources)
     _argument_flags(train.add_argument_group("training"), TrainOptions)
     train.set_defaults(runs_dir="lmfast-runs")  # unlike a call, the command has no other way to hand its model over
     _build_flags(train)
@@ -156,14 +143,8 @@ def make_parser() -> ArgumentParser:
     for sub in predict, evaluate:
         sub.add_argument("checkpoint", help="a classifier's run, checkpoint or export, or a transformers one's name")
         sub.add_argument("sources", nargs="+", action=_Sources, help="files, folders, globs or URLs")
-        blank = (
-            "leave a label below this confidence blank; "
-            if sub is predict
-            else "score only answers of this confidence; "
-        )
-        _flag(
-            sub, "--threshold", _number(float, -1e-99, 1), None, f"{blank}with several labels a text, it chooses them"
-        )
+        effect = "leave a label below this confidence blank" if sub is predict else "score only answers this confident"
+        _flag(sub, "--threshold", _PROBABILITY, None, f"{effect}; with several labels a text, it chooses them")
         _argument_flags(sub.add_argument_group("reading"), reading_of)
 
     export = command("export", "write a folder for transformers, or fastai's export.pkl for an AWD-LSTM classifier")

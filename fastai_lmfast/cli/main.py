@@ -7,16 +7,123 @@ __all__ = []
 
 # %% ../../nbs/cli/main.ipynb #4a238b2b
 import io
+import json
 import os
 import sys
+import time
 import warnings
-from collections.abc import Sequence
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from inspect import signature
+from typing import Any
 
-from fastai_lmfast.cli.commands import COMMANDS
-from fastai_lmfast.cli.flags import make_parser
-from fastai_lmfast.common.arguments import as_flag, spelt
+import fastai_lmfast as lmfast
+from fastai_lmfast.cli.flags import build_arguments, make_parser, train_arguments
+from fastai_lmfast.common.arguments import as_flag, option, spelt
+from fastai_lmfast.common.report import counted, table_row, warn
 from fastai_lmfast.errors import LMFastError, printable
 from fastai_lmfast.settings import use_settings
+
+# %% ../../nbs/cli/main.ipynb #78fdfa45
+def _print(text: object) -> None:
+    print(printable(str(text), keep="\n"))
+
+
+_DEVICES = {None: None, True: "gpu", False: "cpu"}  # by the value of --gpu
+
+
+def _print_generated(model: Any, prompt: str, args: Namespace, device: str | None = None) -> None:
+    options = {"temperature": args.temperature, "top_p": args.top_p, "seed": lmfast.get_settings().seed}
+    text = lmfast.generate(model, prompt, args.words, device=device, **options)
+    _print("\n".join(line.strip() for line in text.split("\n") if line.strip()))
+
+
+def _classifier(args: Namespace) -> Any:
+    return lmfast.Classifier.open(args.checkpoint, _DEVICES[args.gpu])
+
+# %% ../../nbs/cli/main.ipynb #d931f7f9
+def _train_by(function: Callable[..., Any], source: Any, args: Namespace, reason: str) -> Any:
+    "Call `function` with the flags that were given. `reason` says why one that it doesn't take can't be used."
+    arguments = train_arguments(args) | {"seed": lmfast.get_settings().seed}
+    if others := [name for name in arguments if name not in signature(function).parameters]:
+        raise ValueError(f"{option(others[0])} {reason}")
+    return function(source, **arguments)
+
+
+def train(args: Namespace) -> None:
+    if args.label_col or args.labels_from_folders:
+        if args.prompt is not None:
+            warn("--prompt is for a language model, and a classifier writes no text.")
+        reason = "is for a language model, so it can't go with labels."
+        classifier = _train_by(lmfast.train_classifier, args.sources, args, reason)
+        _print(f"Saved the model in {classifier.path}")
+        if classifier.validation:
+            _print(classifier.validation)
+        return
+    reason = "is for a classifier. Leave it out, or give --label-col."
+    learn = _train_by(lmfast.train_language_model, args.sources or None, args, reason)
+    if not lmfast.get_settings().progress:  # which has hidden the table
+        names = learn.recorder.metric_names[1:]
+        _print("\n".join(table_row(row, names) for row in (names[:-1], learn.recorder.values[-1])))
+    _print(f"Saved the model in {learn.run_folder}\n")
+    prompt = "The" if args.prompt is None and not isinstance(learn.dls, lmfast.FastChatDataLoaders) else args.prompt
+    if learn.dls.preprocessor and args.words and prompt is not None:
+        _print_generated(learn, prompt, args)
+
+
+def predict(args: Namespace) -> None:
+    lmfast.predict_file(_classifier(args), args.sources, args.out, args.top_k, args.threshold, **build_arguments(args))
+
+
+def evaluate(args: Namespace) -> None:
+    if args.label_col and args.labels_from_folders:
+        raise ValueError("Give one of --label-col and --labels-from-folders.")
+    arguments = build_arguments(args) | {"label_delim": args.label_delim}
+    scores = _classifier(args).evaluate(args.sources, args.label_col, args.threshold, **arguments)
+    _print(json.dumps(scores.to_dict()) if args.json else scores)
+
+
+def export(args: Namespace) -> None:
+    _print(f"Wrote {args.folder}: {', '.join(lmfast.export_saved(args.checkpoint, args.folder, args.onnx))}")
+
+
+def generate(args: Namespace) -> None:
+    _print_generated(args.checkpoint, args.prompt, args, _DEVICES[args.gpu])
+
+
+def build(args: Namespace) -> None:
+    _print(lmfast.describe_saved(str(lmfast.build_store(args.sources, args.out, **build_arguments(args)).path)))
+
+
+def info(args: Namespace) -> None:
+    _print(lmfast.describe_saved(args.path))
+
+
+def verify(args: Namespace) -> None:
+    for path in lmfast.verify_saved(args.path):
+        _print(f"OK: {path}")
+
+
+def cache(args: Namespace) -> None:
+    stored = lmfast.StoreCache(lmfast.get_settings().cache_dir)
+    if args.store and args.action != "remove":
+        raise ValueError(f"{args.action} is for all the stores. For one, use `lmfast cache remove {args.store}`.")
+    folders = [stored.find(args.store)] if args.action == "remove" else stored.entries()
+    sizes = {folder: stored.size_of(folder) for folder in folders}
+    if args.action == "list":
+        for folder, size in sizes.items():
+            made = time.strftime("%Y-%m-%d %H:%M", time.localtime(folder.stat().st_mtime))
+            print(printable(f"{folder.name}  {size / 1e6:9,.1f} MB  {made}  {stored.name_of(folder)}"))
+    elif args.action == "remove":
+        stored.remove(*folders)
+    else:
+        stored.clear()
+    verb = "" if args.action == "list" else "Removed "
+    _print(f"{verb}{counted(len(sizes), 'store')}, {sum(sizes.values()) / 1e6:,.1f} MB in {stored.root}")
+
+
+COMMANDS = {command.__name__: command for command in (build, info, verify, generate, train, predict, export, cache)}
+COMMANDS["eval"] = evaluate
 
 # %% ../../nbs/cli/main.ipynb #75bbc81c
 def _report(kind: str, message: object) -> None:
@@ -30,11 +137,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     given = {name: getattr(args, name, None) for name in ("seed", "n_workers", "cache_dir")}
     try:
-        with (
-            warnings.catch_warnings(),
-            spelt(as_flag),
-            use_settings(**{k: v for k, v in given.items() if v is not None}),
-        ):
+        settings = use_settings(**{name: value for name, value in given.items() if value is not None})
+        with warnings.catch_warnings(), spelt(as_flag), settings:
             warnings.showwarning = lambda message, *_, **__: _report("warning", message)
             warnings.simplefilter("ignore", FutureWarning)  # torch's, for programmers
             COMMANDS[args.command](args)
@@ -46,8 +150,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         flag = " without --no-resume" if not getattr(args, "resume", True) else ""
-        _report(
-            "interrupted", f"run the same command{flag} to resume" if args.command == "train" else "nothing was changed"
-        )
+        advice = f"run the same command{flag} to resume" if args.command == "train" else "nothing was changed"
+        _report("interrupted", advice)
         return 130
     return 0

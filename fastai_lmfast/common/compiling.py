@@ -44,9 +44,8 @@ def _lower_prefetch(context: Any, builder: Any, signature: Any, args: Any) -> No
     kind = ir.FunctionType(ir.VoidType(), [pointer, int32, int32, int32])
     wanted = builder.bitcast(address(context, builder, signature.args[0], *args), pointer)
     for_reading, keep_near, is_data = int32(0), int32(3), int32(1)
-    builder.call(
-        builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind), [wanted, for_reading, keep_near, is_data]
-    )
+    function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+    builder.call(function, [wanted, for_reading, keep_near, is_data])
 
 
 def _lower_copy(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -73,9 +72,7 @@ def _numba() -> Any:
     array, int64, void = numba.types.Array, numba.int64, numba.void
     type_callable(prefetch)(lambda context: lambda array, index: void(array, int64))
     lower_builtin(prefetch, array, int64)(_lower_prefetch)
-    type_callable(copy_items)(
-        lambda context: lambda to, at, source, start, count: void(to, int64, source, int64, int64)
-    )
+    type_callable(copy_items)(lambda context: lambda to, at, source, start, n: void(to, int64, source, int64, int64))
     lower_builtin(copy_items, array, int64, array, int64, int64)(_lower_copy)
     overload(widen, inline="always", strict=False)(lambda to, source, count: _widen_by_item)
     return numba

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
-from fastai_lmfast.errors import LMFastError, without_credentials
+from fastai_lmfast.errors import LMFastError, check_type, without_credentials
 
 # %% ../../nbs/common/files.ipynb #5bcd7ac9
 class LockHeld(Exception):
@@ -63,13 +63,10 @@ def long_path(path: Path) -> Path:
 
 def as_path(path: StrPath, name: str = "path") -> Path:
     "`path` made absolute, with `~` and links followed."
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{name} must be a str or a Path, not {type(path).__name__}")
+    check_type(name, path, str | os.PathLike, "a str or a Path")
     # `Path` drops one of a URL's two slashes.
     if re.match(r"[a-zA-Z][\w+.-]+:[/\\]", os.fspath(path)) and not os.path.exists(path):
-        raise ValueError(
-            f"{name} must be on a local disk or a mounted one, not the URL {without_credentials(str(path))!r}"
-        )
+        raise ValueError(f"{name} must be on a local or mounted disk, not the URL {without_credentials(str(path))!r}")
     return long_path(Path(path).expanduser().resolve())
 
 # %% ../../nbs/common/files.ipynb #8bacf8a2

@@ -36,16 +36,8 @@ class NotLoadable(ValueError):
     "A name is neither a folder nor a repository that can be downloaded."
 
 
-def not_a_transformer(what: str) -> ValueError:
-    return ValueError(
-        f"{what} is a table of word vectors, as model2vec saves one, and no transformer. Choose a pretrained encoder."
-    )
-
-
 def loading_error(what: str, error: Exception) -> ValueError:
     "The error for a model or a tokenizer that `from_pretrained` couldn't load. `what` names it."
     if "gated" in str(error).lower():
-        return ValueError(
-            f"{what} is gated. Accept its terms on its page on the hub, then log in with `hf auth login`."
-        )
+        return ValueError(f"{what} is gated. Accept its terms on the hub, then log in with `hf auth login`.")
     return NotLoadable(f"{what} is neither a folder nor a name that loads: {str(error).splitlines()[0]}")

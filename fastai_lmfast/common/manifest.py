@@ -89,9 +89,7 @@ class Format:
             raise self.damaged(where, f"{MANIFEST} is not valid JSON ({e})") from None
         format_name = manifest.get("format") if isinstance(manifest, dict) else None
         if format_name != self.name:
-            raise self.error(
-                f"{where} is not a {self.kind}: its {MANIFEST} has the format {format_name!r}, not {self.name!r}."
-            )
+            raise self.error(f"{where} is not a {self.kind}: its {MANIFEST} has the format {format_name!r}.")
         version = manifest.get("version")
         if isinstance(version, int) and version > self.newest:
             raise (self.too_new or self.error)(

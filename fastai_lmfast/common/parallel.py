@@ -19,6 +19,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from itertools import islice
 from typing import Any
@@ -109,9 +110,8 @@ def processes(job: Job, n_workers: int) -> Iterator[Submit]:
     "A pool of processes."
     loky = import_module("loky")  # not at the top, since a small or cached build never needs it
     context = multiprocessing.get_context("fork") if workers_fork() else loky.backend.get_context("loky")
-    executor = loky.ProcessPoolExecutor(
-        n_workers, context=context, initializer=_start_worker, initargs=(job, os.getpid())
-    )
+    start = partial(_start_worker, job, os.getpid())
+    executor = loky.ProcessPoolExecutor(n_workers, context=context, initializer=start)
     try:
         yield lambda item: executor.submit(_run_job, item).result
     except loky.BrokenProcessPool as e:

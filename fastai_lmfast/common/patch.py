@@ -74,11 +74,9 @@ class Patch(Change):
             setattr(self.__wrapped__, name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            (getattr, (self._owner, self._name))
-            if self._previous is _ABSENT
-            else (operator.getitem, ([self._previous], 0))
-        )
+        if self._previous is _ABSENT:
+            return getattr, (self._owner, self._name)
+        return operator.getitem, ([self._previous], 0)
 
     def apply(self) -> "Patch":
         vars(self._owner)[self._name] = self

@@ -111,11 +111,19 @@ def table_row(cells: Iterable[Any], names: Iterable[str]) -> str:
     return "  ".join(text.ljust(max(len(name), 8)) for text, name in zip(texts, names)).rstrip()
 
 
-def as_html(rows: Mapping[str, str]) -> str:
-    "`rows` for a notebook. Inside `<code>`, dollar signs aren't taken for mathematics."
-    cell = '<tr><th style="text-align:left">{}</th><td style="text-align:left"><code>{}</code></td></tr>'
-    cells = (cell.format(*(html.escape(printable(text)) for text in row)) for row in rows.items())
-    return f"<table>{''.join(cells)}</table>"
+class Summarized:
+    "Shows its `summary` as a table, in IPython and in a notebook."
+
+    summary: Callable[[], Mapping[str, str]]
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(as_text(self.summary()))
+
+    def _repr_html_(self) -> str:
+        # Inside `<code>`, dollar signs aren't taken for mathematics.
+        cell = '<tr><th style="text-align:left">{}</th><td style="text-align:left"><code>{}</code></td></tr>'
+        cells = (cell.format(*(html.escape(printable(text)) for text in row)) for row in self.summary().items())
+        return f"<table>{''.join(cells)}</table>"
 
 # %% ../../nbs/common/report.ipynb #00c0def4
 _T = TypeVar("_T")

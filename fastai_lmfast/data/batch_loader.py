@@ -17,7 +17,7 @@ from dataclasses import asdict
 from functools import partial
 from itertools import islice
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -28,31 +28,27 @@ from fastai.torch_basics import Pipeline
 from fastai.torch_core import defaults, num_distrib
 from fastcore.basics import noop
 
-from fastai_lmfast.common.arrays import Array, digest_of
+from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.parallel import Job
 from fastai_lmfast.common.ranks import rank_and_world
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.data.learner_patches import patch_new_learners
 from fastai_lmfast.settings import Settings, get_settings, in_force, resolve_seed, set_settings
 from fastai_lmfast.store.core import TokenStore
-from fastai_lmfast.stream.feed import to_device
+from fastai_lmfast.stream.feed import seed_generators, to_device
 from fastai_lmfast.stream.preloader import Cursor, HasCursor, Position
 from fastai_lmfast.stream.schedule import Schedule, Window, store_usage
 
 # %% ../../nbs/data/batch_loader.ipynb #9428c83c
-_from_numpy, _as_subclass = torch.from_numpy, getattr(torch, "as_subclass")  # noqa: B009 (where fastai keeps torch's own)
+_from_numpy, with_type = torch.from_numpy, getattr(torch, "as_subclass")  # noqa: B009 (where fastai keeps torch's own)
 
 
 def as_input(array: Array) -> Any:
-    return _as_subclass(_from_numpy(array), LMTensorText)
+    return with_type(_from_numpy(array), LMTensorText)
 
 
 def as_text_tensor(array: Array) -> Any:
-    return _as_subclass(_from_numpy(array), TensorText)
-
-
-def with_type(tensor: torch.Tensor, kind: type) -> Any:
-    return _as_subclass(tensor, kind)
+    return with_type(_from_numpy(array), TensorText)
 
 
 def transforms_in(pipeline: Any) -> list[Any]:
@@ -89,6 +85,7 @@ def announce_fallback(cause: str) -> None:
     notice(f"fastai's own loader makes these batches, row by row and from the same tokens, because {cause}.")
 
 # %% ../../nbs/data/batch_loader.ipynb #e45ef684
+PIPELINES = "after_item", "before_batch", "after_batch"
 ROW_METHODS = "create_item", "do_item", "chunkify", "create_batch", "retain", "do_batch", "create_batches", "sample"
 
 
@@ -112,8 +109,7 @@ def random_states() -> list[Any]:
 def seeded(*seed_by: int) -> Iterator[None]:
     "A block whose random numbers on the CPU are decided by `seed_by`, and which shifts nobody else's."
     with preserving_global_rng(), torch.random.fork_rng([]):
-        for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
-            set_seed(int(digest_of(seed_by), 16) % 2**32 if seed_by else 0)
+        seed_generators(*seed_by)
         yield
 
 
@@ -163,7 +159,7 @@ class BatchLoader(HasCursor, TfmdDL):
 
     @property
     def store(self) -> TokenStore:
-        raise NotImplementedError
+        return cast(TokenStore, self.dataset.store)
 
     # What the callbacks ask of any loader. `StockControl` answers the same for fastai's, and says what each means.
     shards_itself = True
@@ -179,18 +175,18 @@ class BatchLoader(HasCursor, TfmdDL):
         return Part(part, store_usage(part.store, self.store))
 
     def sync_order(self, part: Any) -> None:
-        part.cursor = self.cursor
+        part._cursor = self._cursor
 
     def next_order(self) -> dict[str, Any]:
-        return {"position": asdict(self.cursor.position)}
+        return {"position": asdict(self._cursor.position)}
 
     def set_next_order(self, order: Mapping[str, Any]) -> None:
-        self.cursor.position = Position(**order["position"])
+        self._cursor.position = Position(**order["position"])
 
     def rest_of_epoch(self, batches: Iterable[Any], done: int) -> Generator[Any, None, None]:
         if not self.can_jump:
             return skip_batches(batches, done)
-        return (batch for batch in (batches if self.cursor.skip(done, len(self)) else ()))
+        return (batch for batch in (batches if self._cursor.skip(done, len(self)) else ()))
 
     def on_window(self, schedule: Schedule, at: Window) -> "BatchLoader":
         raise NotImplementedError
@@ -200,11 +196,9 @@ class BatchLoader(HasCursor, TfmdDL):
 
     def _replaced(self, *names: str) -> dict[str, Any]:
         "Those of the methods `names` that an argument, an assignment or the user's subclass has replaced."
-        library_class = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("fastai_lmfast."))
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("fastai_lmfast."))
         methods = {name: getattr(self, name) for name in names}
-        return {
-            name: f for name, f in methods.items() if getattr(f, "__func__", None) is not getattr(library_class, name)
-        }
+        return {name: f for name, f in methods.items() if getattr(f, "__func__", None) is not getattr(ours, name)}
 
     def fallback_reason(self) -> str | None:
         "Why this loader has to fall back to fastai's row-by-row loader, if it has to."
@@ -226,9 +220,8 @@ class BatchLoader(HasCursor, TfmdDL):
         arguments["wif"] = partial(_start_stock_worker, Job(arguments.get("wif", noop), self._settings))
         with preserving_global_rng():
             loader = kind(dataset, do_setup=False, num_workers=self.fake_l.num_workers, **(arguments | kwargs))
-        vars(loader).update(
-            {name: arguments[name] for name in ("do_item", "chunkify") if name in arguments}
-        )  # no arguments
+        not_arguments = {"do_item", "chunkify"} & arguments.keys()  # fastai's constructor ignores these
+        vars(loader).update({name: arguments[name] for name in not_arguments})
         return loader
 
     @property
@@ -242,14 +235,6 @@ class BatchLoader(HasCursor, TfmdDL):
         # Inheriting from it would make everyone import `fastai.distributed`, which fails without accelerate.
         distributed = sys.modules.get("fastai.distributed") if num_distrib() else None
         return getattr(distributed, "DistributedDL", type(self))
-
-    @property
-    def cursor(self) -> Cursor:
-        return self._cursor
-
-    @cursor.setter
-    def cursor(self, cursor: Cursor) -> None:
-        self._cursor = cursor
 
     @property
     def _n_rows(self) -> int:
@@ -275,24 +260,11 @@ class BatchLoader(HasCursor, TfmdDL):
 
     def _copied_arguments(self, *extra_names: str) -> dict[str, Any]:
         "What `new` hands on."
-        names = (
-            *extra_names,
-            "bs",
-            "shuffle",
-            "seed",
-            "after_item",
-            "before_batch",
-            "after_batch",
-            "device",
-            "drop_last",
-        )
+        names = *extra_names, "bs", "shuffle", "seed", "drop_last", "device", *PIPELINES
         # As in fastai, a function that stands for a method goes along, and a bound method doesn't.
         hooks = {name: f for name, f in vars(self).items() if name in self._methods and not isinstance(f, MethodType)}
-        return (
-            hooks
-            | {name: getattr(self, name) for name in names}
-            | {"do_setup": False, "num_workers": self.fake_l.num_workers}
-        )
+        arguments = {name: getattr(self, name) for name in names}
+        return hooks | arguments | {"do_setup": False, "num_workers": self.fake_l.num_workers}
 
     def _copy(self, cls: Any, dataset: Any, arguments: Mapping[str, Any]) -> Any:
         self._falls_back()  # so that the copy, such as a validation loader, doesn't tell again
@@ -302,9 +274,7 @@ class BatchLoader(HasCursor, TfmdDL):
         return loader
 
     def create_batches(self, samps: Any) -> Any:
-        raise TypeError(
-            f"A {type(self).__name__} makes each batch in one step, and can't be driven by indices. Iterate over it."
-        )
+        raise TypeError(f"A {type(self).__name__} makes whole batches, and can't be driven by indices. Iterate it.")
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**vars(self), "_built": None, "_cursor": self._cursor.copy(), "rng": None}
@@ -317,6 +287,5 @@ class BatchLoader(HasCursor, TfmdDL):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         patch_new_learners()
-        self.__dict__.update(
-            state, _settings=state.get("_settings") or get_settings(), rng=random.Random(state["seed"])
-        )
+        settings = state.get("_settings") or get_settings()
+        self.__dict__.update(state, _settings=settings, rng=random.Random(state["seed"]))

@@ -9,9 +9,8 @@ __all__ = ['FastChatDataLoaders']
 import html
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import import_module
-from itertools import starmap
 from typing import Annotated, Any, Literal, cast, get_args
 
 import numpy as np
@@ -37,6 +36,7 @@ from fastai_lmfast.read.reading import reading_of
 from fastai_lmfast.store.chat_build import build_conversations
 from fastai_lmfast.store.core import VALID_PCT, TokenStore, train_and_valid
 from fastai_lmfast.stream.packing import IGNORED, Packing, ordinary_length
+from fastai_lmfast.stream.preloader import HasState
 from fastai_lmfast.stream.schedule import Schedule, Window
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec
 
@@ -72,22 +72,18 @@ class MarkedConversations:
         self._conversations = [[(printable(text, "\n\t"), mark) for text, mark in parts] for parts in conversations]
 
     def __repr__(self) -> str:
-        texts = (
-            "".join(f"⟦{text}⟧" if is_learned else text for text, is_learned in parts) for parts in self._conversations
-        )
-        return "\n\n".join(text.strip() for text in texts)
+        return "\n\n".join(text.strip() for text in self._marked("⟦{}⟧", str))
 
     def _repr_html_(self) -> str:
-        def marked(text: str, is_learned: bool) -> str:
-            return f"<mark>{html.escape(text)}</mark>" if is_learned else html.escape(text)
+        texts = self._marked("<mark>{}</mark>", html.escape)
+        return "<hr>".join(f'<pre style="white-space:pre-wrap">{text}</pre>' for text in texts)
 
-        return "<hr>".join(
-            f'<pre style="white-space:pre-wrap">{"".join(starmap(marked, parts))}</pre>'
-            for parts in self._conversations
-        )
+    def _marked(self, mark: str, escape: Callable[[str], str]) -> Iterator[str]:
+        for parts in self._conversations:
+            yield "".join(mark.format(escape(text)) if is_learned else escape(text) for text, is_learned in parts)
 
 # %% ../../nbs/data/chat_dataloaders.ipynb #2051c07f
-class ChatLoader(BatchLoader):
+class ChatLoader(HasState, BatchLoader):
     "Packed batches of conversations. In a group of processes, each takes `bs` rows of one shared order."
 
     backwards, n_inp = False, 1
@@ -111,10 +107,6 @@ class ChatLoader(BatchLoader):
         self.is_seq_len_given, self.shares_rows = is_seq_len_given, shares_rows
         dataset = StoreDataset(_within_limit(dataset.store, seq_len, too_long), split_idx=dataset.split_idx)
         super().__init__(dataset, seed, bs=check_int("bs", bs, 1), **kwargs)
-
-    @property
-    def store(self) -> TokenStore:
-        return cast(TokenStore, self.dataset.store)
 
     @property
     def packing(self) -> Packing:
@@ -157,14 +149,6 @@ class ChatLoader(BatchLoader):
         shape = {"bs * world_size": self._n_rows, "seq_len": self.seq_len}
         return {"store": self.store.identity, "shuffle": self.shuffle, "seed": self.seed, **shape}
 
-    def state_dict(self) -> dict[str, Any]:
-        "The position after the last batch that was handed out."
-        return self._cursor.state(self._order())
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        "Make the next iteration resume from `state`."
-        self._cursor.load(state, self._order(), len(self))
-
     def _conversations(self, b: Any, answers: torch.Tensor) -> list[list[tuple[str, bool]]]:
         "The conversations of a batch, with the tokens of `answers` wherever there is a target."
         decode, conversations = self.dataset.preprocessor.decode, []
@@ -174,9 +158,8 @@ class ChatLoader(BatchLoader):
             for columns in np.split(np.arange(len(x)), np.flatnonzero(positions == 0)[1:]):
                 if is_learned[columns].any():  # the padding isn't
                     stretches = np.split(columns, np.flatnonzero(np.diff(is_learned[columns])) + 1)
-                    conversations.append(
-                        [(decode(ids[stretch]), bool(is_learned[stretch[0]])) for stretch in stretches]
-                    )
+                    parts = [(decode(ids[stretch]), bool(is_learned[stretch[0]])) for stretch in stretches]
+                    conversations.append(parts)
         return conversations
 
     @staticmethod
@@ -192,26 +175,20 @@ class ChatLoader(BatchLoader):
     def show_results(self, b: Any, out: Any, max_n: int = 4, **kwargs: Any) -> None:
         "The same, each followed by the model's likeliest next token for each marked one."
         pairs = list(zip(self._conversations(b, b[1]), self._conversations(b, out)))[:max_n]
-        self._show(
-            [
-                [*targets, *((f"\nPredicted: {text}", False) for text, is_learned in preds if is_learned)]
-                for targets, preds in pairs
-            ]
-        )
+        for targets, preds in pairs:
+            targets += [(f"\nPredicted: {text}", False) for text, is_learned in preds if is_learned]
+        self._show([targets for targets, _ in pairs])
 
     def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> "ChatLoader":
         "A copy at epoch 0, with other arguments or on another store of conversations."
         dataset = self.dataset if dataset is None else dataset
-        dataset = (
-            StoreDataset(dataset, split_idx=self.dataset.split_idx) if isinstance(dataset, TokenStore) else dataset
-        )
+        if isinstance(dataset, TokenStore):
+            dataset = StoreDataset(dataset, split_idx=self.dataset.split_idx)
         if not isinstance(dataset, StoreDataset) or (len(dataset) and dataset.store.arrays.mask is None):
             raise TypeError("A chat loader needs a store of conversations. Make one with FastChatDataLoaders.")
         arguments = self._copied_arguments("seq_len", "too_long", "is_seq_len_given", "shares_rows", "row_len")
-        return cast(
-            ChatLoader,
-            self._copy(cls, dataset, arguments | {n: value for n, value in kwargs.items() if value is not None}),
-        )
+        arguments |= {name: value for name, value in kwargs.items() if value is not None}
+        return cast(ChatLoader, self._copy(cls, dataset, arguments))
 
     def on_window(self, schedule: Schedule, at: Window) -> "ChatLoader":
         return self if at.fraction == 1 else self.new(schedule.view(self.store, at, 0))
@@ -227,9 +204,7 @@ def _splits(
     if train.arrays.mask is None or held_out.arrays.mask is None:
         raise ValueError("The store holds plain text, and no conversations. Use FastLMDataLoaders.")
     if n_seen := int(np.isin(held_out.article_keys, train.article_keys).sum()):
-        warn(
-            f"The training set repeats {counted(n_seen, 'validation conversation')}, so the validation loss is too low."
-        )
+        warn(f"The training set repeats {counted(n_seen, 'validation conversation')}, so valid_loss is too low.")
     return train, held_out
 
 
@@ -259,16 +234,10 @@ def _chat_pair(
     width = longest if seq_len is None else check_int("seq_len", seq_len, 2)
     train, valid = (_within_limit(split, width, too_long, splits) for split in splits)
     if not len(train):
-        raise ValueError(
-            f"No conversation is left to train on. Lower {option('valid_pct')}, or raise {option('seq_len')}."
-        )
-    options: dict[str, Any] = {
-        "too_long": too_long,
-        "is_seq_len_given": seq_len is not None,
-        "row_len": None if seq_len else ordinary_length(np.concatenate([train.lengths, valid.lengths])),
-        "seed": seed,
-        "shuffle": shuffle,
-    }
+        raise ValueError(f"No conversation is left to train on. Check {option('valid_pct')} and {option('seq_len')}.")
+    options: dict[str, Any] = {"too_long": too_long, "seed": seed, "shuffle": shuffle}
+    if seq_len is None:
+        options |= {"is_seq_len_given": False, "row_len": ordinary_length(np.append(train.lengths, valid.lengths))}
     device = default_device() if device is None else device
     # As in fastai, `drop_last` goes with `shuffle`, and makes `get_preds` not shuffle. No row is dropped.
     loader = ChatLoader(StoreDataset(train, split_idx=0), bs, width, device=device, drop_last=shuffle, **options)
@@ -309,10 +278,8 @@ class FastChatDataLoaders(DataLoaders):
         "Loaders on the conversations in JSON, JSON Lines, Parquet or CSV files."
         reading = (options := ChatOptions.of(kwargs)).reading(kwargs)
         train, valid = named_splits(train, valid)
-        train, valid = (
-            None if source is None else build_conversations(Conversations(source, reading, options), tok).store
-            for source in (train, valid)
-        )
+        train = build_conversations(Conversations(train, reading, options), tok).store
+        valid = None if valid is None else build_conversations(Conversations(valid, reading, options), tok).store
         return cls.from_store(train, valid, path=path, **arguments_for(_chat_pair, kwargs))
 
     @classmethod

@@ -31,14 +31,7 @@ from fastai_lmfast.data.batch_loader import BatchLoader, Part, seeded, skip_batc
 from fastai_lmfast.data.learner_patches import text_vocab
 from fastai_lmfast.data.sorted_dl import FastSortedDL
 from fastai_lmfast.data.store_dataset import StoreDataset
-from fastai_lmfast.data.store_text import (
-    EncoderText,
-    StoreText,
-    end_token_for_padding,
-    some_items,
-    store_text_in,
-    transformed,
-)
+from fastai_lmfast.data.store_text import StoreText, end_token_for_padding, some_items, store_text_in, transformed
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.schedule import Schedule, Window, usage
 from fastai_lmfast.text.kinds import spec_of
@@ -127,7 +120,7 @@ def classifier_metadata(dls: Any, model: Any, loss_func: Any) -> dict[str, Any] 
         metadata["text_col"] = list(map(str, text.column_names))
     for encoder in (module for module in model.modules() if isinstance(module, SentenceEncoder)):
         metadata |= {"seq_len": encoder.bptt, "max_len": encoder.max_len, "pad_idx": encoder.pad_idx}
-    return metadata | (dict(text.noted) if text else {}) | (text.about if isinstance(text, EncoderText) else {})
+    return metadata | ({**text.noted, **text.about} if text else {})
 
 
 def read_as_recorded(dls: Any, metadata: Mapping[str, Any]) -> None:
@@ -143,9 +136,8 @@ def read_as_recorded(dls: Any, metadata: Mapping[str, Any]) -> None:
 
 
 def _is_backwards(dataset: Any) -> bool:
-    return any(
-        t.backwards if isinstance(t, StoreText) else transform_name(t) == "reverse_text" for t in _transforms(dataset)
-    )
+    transforms = _transforms(dataset)
+    return any(t.backwards if isinstance(t, StoreText) else transform_name(t) == "reverse_text" for t in transforms)
 
 
 def stores_of(datasets: list[Any]) -> tuple[list[TokenStore], bool]:
@@ -180,11 +172,8 @@ def _own_arguments(dl: Any, positions: list[int]) -> dict[str, Any]:
 def loader_on_items(dl: Any, positions: list[int]) -> Any:
     "A loader like `dl` on some of its items."
     dataset = dl.dataset
-    part = (
-        some_items(dataset, positions)
-        if isinstance(dataset, Datasets | TfmdLists)
-        else torch.utils.data.Subset(dataset, positions)
-    )
+    subset: Any = some_items if isinstance(dataset, Datasets | TfmdLists) else torch.utils.data.Subset
+    part = subset(dataset, positions)
     if not hasattr(dl, "new"):
         raise TypeError(f"DataFraction needs one of fastai's loaders, not a {type(dl).__module__}.{type(dl).__name__}")
     global_state = random.getstate()  # a new loader draws a seed, and `shuffle_like` replaces it

@@ -24,13 +24,8 @@ from fastcore.foundation import L
 from fastai_lmfast.checkpoint.encoding import tensor_digest
 from fastai_lmfast.common.arrays import Array, Lists, digest_of
 from fastai_lmfast.data.batch_loader import as_text_tensor, random_states, transform_name, with_type
-from fastai_lmfast.data.store_text import (
-    item_name,
-    some_items,
-    store_text_in,
-    transformed,
-    transforms_after,
-)
+from fastai_lmfast.data.store_text import item_name, some_items, store_text_in, transformed, transforms_after
+from fastai_lmfast.errors import check_type
 from fastai_lmfast.read.items import is_frame
 from fastai_lmfast.read.labels import is_missing
 from fastai_lmfast.store.core import TokenStore
@@ -144,8 +139,7 @@ class LabelledTexts:
     @classmethod
     def of(cls, dataset: Any, skip_empty: bool) -> "LabelledTexts":
         "Read all of a `Datasets`. With `skip_empty`, note which texts are empty."
-        if not isinstance(dataset, Datasets):
-            raise TypeError(f"A classifier's loader needs a Datasets, not a {type(dataset).__name__}")
+        check_type("dataset", dataset, Datasets, "a Datasets, for a classifier's loader")
         before, texts, without_empty = random_states(), dataset.tls[0], None
         if transform := store_text_in(texts):
             store, has_text = transform.articles(texts, skip_empty)
@@ -166,10 +160,7 @@ class LabelledTexts:
         return cls(dataset, store, list(filter(None, labels)), backwards, cause, without_empty)
 
     def _labels_at(self, positions: Array) -> list[tuple[Any, type]]:
-        return [
-            (values.select(positions) if isinstance(values, OneHots) else values[positions], kind)
-            for values, kind in self.labels
-        ]
+        return [(y.select(positions) if isinstance(y, OneHots) else y[positions], kind) for y, kind in self.labels]
 
     def with_text(self) -> "LabelledTexts":
         "These, without the empty texts."
@@ -185,10 +176,7 @@ class LabelledTexts:
     def identity(self) -> str:
         # Only non-empty texts are hashed, to match the runs that earlier releases saved.
         store, positions = self.without_empty or (self.store, np.arange(len(self.store)))
-        labels = (
-            values.digest() if isinstance(values, OneHots) else tensor_digest(values)
-            for values, _ in self._labels_at(positions)
-        )
+        labels = (y.digest() if isinstance(y, OneHots) else tensor_digest(y) for y, _ in self._labels_at(positions))
         return digest_of([store.identity, *labels])
 
     def batch(self, which: Array, width: int, padding: Padding) -> tuple[Any, ...]:

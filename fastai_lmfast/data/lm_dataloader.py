@@ -39,19 +39,18 @@ from fastai_lmfast.data.options import FASTAI_NAMES, LM_LOADER_NAMES, check_for_
 from fastai_lmfast.data.store_dataset import StoreDataset
 from fastai_lmfast.data.store_text import StoreText, some_items, store_text_in, transformed, transforms_after
 from fastai_lmfast.errors import check_int, check_switch
-from fastai_lmfast.read.articles import read_articles
 from fastai_lmfast.read.columns import TextCol
-from fastai_lmfast.read.items import is_frame
+from fastai_lmfast.read.items import is_frame, read_articles
 from fastai_lmfast.settings import resolve_seed
 from fastai_lmfast.store.core import TokenStore, check_store
 from fastai_lmfast.store.format import Arrays
 from fastai_lmfast.stream.feed import Collator, Converters
 from fastai_lmfast.stream.plan import BS, SEQ_LEN, article_order, check_rows
-from fastai_lmfast.stream.preloader import LMPreLoader, Position
+from fastai_lmfast.stream.preloader import HasState, LMPreLoader, Position
 from fastai_lmfast.stream.schedule import Schedule, Window
 
 # %% ../../nbs/data/lm_dataloader.ipynb #d1d05ebb
-class FastLMDataLoader(BatchLoader):
+class FastLMDataLoader(HasState, BatchLoader):
     "Batches `(x, y)` for a language model. In a group of processes, each takes `bs` rows of one shared order."
 
     positions = False  # for a loader that was pickled without it
@@ -88,10 +87,6 @@ class FastLMDataLoader(BatchLoader):
         self._ordering = {name: f for name in ("get_idxs", "shuffle_fn") if (f := kwargs.pop(name, None))}
         super().__init__(StoreDataset(store, backwards, split_idx), seed, bs=bs, shuffle=shuffle, **kwargs)
         self.n, self.dataset.draw = len(self) * bs, draw
-
-    @property
-    def store(self) -> TokenStore:
-        return cast(TokenStore, self.dataset.store)
 
     @property
     def _preloader(self) -> LMPreLoader:
@@ -180,18 +175,14 @@ class FastLMDataLoader(BatchLoader):
         return self._finished(self._last_steps(), self._collator.one(self._preloader, self._converters, self._settings))
 
     def _one_pass(self) -> None:
-        self._types = explode_types(
-            tuple(f(np.zeros(1)) for f in self._converters) if self._is_empty else self.one_batch()
-        )
+        batch = tuple(convert(np.zeros(1)) for convert in self._converters) if self._is_empty else self.one_batch()
+        self._types = explode_types(batch)
 
     @property
     def n_inp(self) -> int:
         "How many of a batch's tensors go to the model: all but the last."
-        if (
-            self._n_inp is None
-            and (self.collate_fn or has_transforms(self.after_batch) or self.fallback_reason())
-            and not self._is_empty
-        ):
+        is_unknown = self._n_inp is None and not self._is_empty
+        if is_unknown and (self.collate_fn or has_transforms(self.after_batch) or self.fallback_reason()):
             with torch.random.fork_rng([]), preserving_global_rng():  # a resumed fit asks at another moment
                 self.one_batch()
         return self._n_inp or 1 + self.positions
@@ -201,13 +192,8 @@ class FastLMDataLoader(BatchLoader):
         # `get_preds` reorders its results by a loader's indices if it has any, which is what crashes on stock LM data.
         raise AttributeError("A language model's batches have no indices")
 
-    def state_dict(self) -> dict[str, Any]:
-        "The position after the last batch that was handed out."
-        return self._preloader.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        "Make the next iteration resume from `state`."
-        self._preloader.load_state_dict(state)
+    def _order(self) -> dict[str, Any]:
+        return self._preloader._order()
 
     def show_batch(self, b: Any = None, *args: Any, unique: bool = False, **kwargs: Any) -> Any:
         "Show the first rows of `b`, by default `one_batch`, as text."
@@ -234,9 +220,7 @@ class FastLMDataLoader(BatchLoader):
         elif dataset is not None and not isinstance(dataset, StoreDataset):
             dataset = self.dataset.like(read_articles(dataset, text_col=text_col) if is_frame(dataset) else dataset)
             arguments["bs"] = max(1, min(self.bs, dataset.store.n_tokens - 1))
-        arguments |= {
-            name: value for name, value in kwargs.items() if value is not None or name not in ("bs", "seq_len")
-        }
+        arguments |= {name: v for name, v in kwargs.items() if v is not None or name not in ("bs", "seq_len")}
         return cast(FastLMDataLoader, self._copy(cls, self.dataset if dataset is None else dataset, arguments))
 
     def on_window(self, schedule: Schedule, at: Window) -> "FastLMDataLoader":

@@ -17,9 +17,7 @@ from fastai_lmfast.common.arguments import delegates
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.data.lm_dataloader import FastLMDataLoader
 from fastai_lmfast.data.lm_pair import converted, fastest_loaders, lm_pair, pair_arguments
-from fastai_lmfast.data.options import (
-    DATALOADERS_KWARGS,
-)
+from fastai_lmfast.data.options import DATALOADERS_KWARGS
 from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders
 from fastai_lmfast.errors import check_fraction
 from fastai_lmfast.read.given_splits import named_splits

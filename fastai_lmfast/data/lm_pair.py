@@ -13,15 +13,10 @@ from fastai.text.data import LMDataLoader
 from fastai.torch_core import default_device
 
 from fastai_lmfast.common.arguments import delegates
-from fastai_lmfast.data.batch_loader import announce_fallback, draws_random_numbers
+from fastai_lmfast.data.batch_loader import PIPELINES, announce_fallback, draws_random_numbers
 from fastai_lmfast.data.control import stores_of
 from fastai_lmfast.data.lm_dataloader import FastLMDataLoader
-from fastai_lmfast.data.options import (
-    FASTAI_NAMES,
-    LM_LOADER_NAMES,
-    for_validation,
-    loader_arguments,
-)
+from fastai_lmfast.data.options import FASTAI_NAMES, LM_LOADER_NAMES, for_validation, loader_arguments
 from fastai_lmfast.data.store_dataset import StoreDataset
 from fastai_lmfast.errors import check_int
 from fastai_lmfast.store.core import TokenStore, train_and_valid
@@ -81,13 +76,9 @@ def converted(dls: Any, arguments: Mapping[str, Any]) -> list[FastLMDataLoader]:
             "Use a DataBlock with a FastTextBlock, which draws for each epoch, or keep the stock loaders."
         )
     stores, backwards = stores_of([dl.dataset for dl in loaders])
-    stock_arguments = {
-        name: getattr(train, name)
-        for name in ("bs", "seq_len", "shuffle", "after_item", "before_batch", "after_batch", "device")
-    }
-    stock_arguments |= {
-        f"val_{name}": getattr(valid, name) for name in ("bs", "seq_len", "after_batch") if name not in arguments
-    }
+    stock_arguments = {name: getattr(train, name) for name in ("bs", "seq_len", "shuffle", "device", *PIPELINES)}
+    for name in {"bs", "seq_len", "after_batch"} - set(arguments):
+        stock_arguments[f"val_{name}"] = getattr(valid, name)
     stock_arguments |= {"backwards": backwards, "do_setup": "after_batch" in arguments}
     valid_store, given = stores[1] if stores[1:] else stores[0][:0], pair_arguments(arguments)
     pair = lm_pair(stores[0], valid_store, 0, arguments.get("seed"), **(stock_arguments | given))

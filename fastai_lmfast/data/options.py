@@ -13,19 +13,10 @@ from fastai_lmfast.errors import check_int
 
 # %% ../../nbs/data/options.ipynb #d56afd20
 # What is handed on to fastai's `TfmdDL`.
-FASTAI_NAMES = {
-    "after_batch",
-    "device",
-    "num_workers",
-    "batch_size",
-    "before_iter",
-    "after_iter",
-    "do_setup",
-    "verbose",
-}
+FASTAI_NAMES = {"after_batch", "device", "num_workers", "batch_size", "before_iter", "after_iter", "do_setup"}
 FASTAI_NAMES |= {"drop_last", "pin_memory", "pin_memory_device", "persistent_workers", "timeout", "indexed", "wif"}
 FASTAI_NAMES |= {"after_item", "before_batch", "get_idxs", "shuffle_fn", "sample", "create_item", "create_batch"}
-FASTAI_NAMES |= {"create_batches", "do_batch", "retain"}
+FASTAI_NAMES |= {"create_batches", "do_batch", "retain", "verbose"}
 DATALOADERS_KWARGS = FASTAI_NAMES | {"shuffle_train", "item_tfms"}  # for a training and a validation loader
 BLOCK_NAMES = {"dl_type", "dl_kwargs", "n", "sort_func", "res", "lens", "cache", "wgts", "partial_n"}  # `dataloaders`'
 BLOCK_NAMES |= {"n_workers"}  # of the tokenising
@@ -52,9 +43,7 @@ def check_for_validation(arguments: Mapping[str, Any], names: Collection[str]) -
 def loader_arguments(arguments: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     "Those `arguments` that are for a pair of loaders which take `names`, checked."
     if wrong := {"after_item", "item_tfms"} & set(arguments):  # fastai fails on the first, and ignores the second
-        raise TypeError(
-            f"{min(wrong)} has no effect here. Give it to a DataBlock as item_tfms, or use collate_fn or after_batch."
-        )
+        raise TypeError(f"{min(wrong)} has no effect here. Use a DataBlock's item_tfms, or collate_fn or after_batch.")
     if arguments.get("sample") is not None and not callable(arguments["sample"]):  # a function is fastai's method
         raise TypeError(
             "sample= keeps a fraction of the texts as a store is built, which only build_store and "
@@ -69,3 +58,11 @@ def loader_arguments(arguments: Mapping[str, Any], names: Collection[str]) -> di
         if given.get(name) is not None:
             check_int(name, given[name], 1)
     return {name: value for name, value in given.items() if name != "batch_size"}
+
+
+def block_arguments(arguments: Mapping[str, Any], is_lm: bool) -> dict[str, Any]:
+    "Those `arguments` that are for `DataBlock.dataloaders`. `after_batch` goes to the block's `batch_tfms`."
+    if not (is_lm or "dl_type" in arguments):
+        check_for_validation(arguments, SORTED_LOADER_NAMES)
+    given = loader_arguments(arguments, LM_LOADER_NAMES | BLOCK_NAMES)
+    return {name: value for name, value in given.items() if name != "after_batch"}

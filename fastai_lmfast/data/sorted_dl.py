@@ -186,10 +186,8 @@ class FastSortedDL(BatchLoader):
         while len(which := np.fromiter(islice(order, n_rows), np.int64)) >= (n_rows if self.drop_last else 1):
             per_rank = -(-len(which) // world_size)
             self._n_real = len(which) if per_rank * world_size > len(which) else None
-            yield (
-                which,
-                which.take(np.arange(rank * per_rank, (rank + 1) * per_rank), mode="clip") if world_size > 1 else which,
-            )
+            positions = np.arange(rank * per_rank, (rank + 1) * per_rank)
+            yield which, which.take(positions, mode="clip")
 
     def _stock_batches(self, order: Iterable[int]) -> Iterator[Any]:
         if rank_and_world()[1] == 1:
@@ -210,9 +208,8 @@ class FastSortedDL(BatchLoader):
             batches = self._stock_batches(order)
             pads = [f for f in transforms_in(self.before_batch) if type(f) is Pad_Chunk and f.pad_first]
             if is_scored and pads:
-                steps.insert(
-                    0, partial(_in_whole_chunks, Padding(pads[0].pad_idx, True, self.chunk_len or pads[0].seq_len))
-                )
+                padding = Padding(pads[0].pad_idx, True, self.chunk_len or pads[0].seq_len)
+                steps.insert(0, partial(_in_whole_chunks, padding))
         else:
             padding, lengths = _padding_of(self.before_batch) or Padding(), self.store.lengths
             if is_scored and self.chunk_len:
@@ -226,16 +223,14 @@ class FastSortedDL(BatchLoader):
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
         gathered = fastai_to_detach(b, cpu, gather)
-        return (
-            each_tensor(lambda t: t[: self._n_real] if t.ndim else t, gathered) if gather and self._n_real else gathered
-        )
+        if gather and self._n_real:
+            return each_tensor(lambda t: t[: self._n_real] if t.ndim else t, gathered)
+        return gathered
 
     def one_batch(self) -> Any:
         if not len(self):
-            raise ValueError(
-                "This DataLoader does not contain any batches: "
-                f"it has {counted(len(self.store), 'text')} for bs={self.bs}"
-            )
+            n_texts = counted(len(self.store), "text")
+            raise ValueError(f"This DataLoader does not contain any batches: it has {n_texts} for bs={self.bs}")
         TfmdDL.before_iter(self)  # tells the transforms which split this is
         cursor, self._cursor = self._cursor, Cursor(Position(self.epoch))  # peeking doesn't advance the loader
         try:

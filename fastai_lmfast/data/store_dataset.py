@@ -39,9 +39,8 @@ class _Items(Sequence[Any]):
 # %% ../../nbs/data/store_dataset.ipynb #a7af85fa
 class _ForeignVocab(list[str]):
     def index(self, token: str, *bounds: Any) -> Any:
-        return (
-            slice(0) if token == "xxunk" and token not in self else super().index(token, *bounds)
-        )  # rules out nothing
+        is_lacking = token == "xxunk" and token not in self
+        return slice(0) if is_lacking else super().index(token, *bounds)  # an empty slice rules out nothing
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (list(self),)
@@ -85,11 +84,8 @@ class StoreDataset:
 
     @cached_property
     def vocab(self) -> list[str]:
-        return (
-            self.preprocessor.vocab
-            if self.preprocessor.tok_spec.eos_id is None
-            else _ForeignVocab(self.preprocessor.vocab)
-        )
+        vocab = self.preprocessor.vocab
+        return vocab if self.preprocessor.tok_spec.eos_id is None else _ForeignVocab(vocab)
 
     @cached_property
     def numericalize(self) -> Any:
@@ -117,11 +113,8 @@ class StoreDataset:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return Tokenizer(
-            self._tokenize,
-            rules=[],
-            sep=" " if self.preprocessor.tok_spec.eos_id is None else _Decoding(self.preprocessor),
-        )
+        separator = " " if self.preprocessor.tok_spec.eos_id is None else _Decoding(self.preprocessor)
+        return Tokenizer(self._tokenize, rules=[], sep=separator)
 
     def _tokenize(self, texts: Iterable[str]) -> Iterator[list[str]]:
         return map(self.preprocessor.tokens, texts)

@@ -138,9 +138,7 @@ def _encoded(values: Sequence[Any], preprocessor: Preprocessor, reading: Reading
         if kind is list:
             yield from map(preprocessor.numbered, group)
             continue
-        texts = (
-            file_texts(group, reading) if kind is Path else (value if isinstance(value, str) else "" for value in group)
-        )
+        texts = file_texts(group, reading) if kind is Path else ("" if is_missing(text) else text for text in group)
         while batch := list(islice(texts, 1000)):
             ids, lengths = preprocessor.encode_all(batch)
             yield from split_by(ids, lengths)
@@ -183,6 +181,7 @@ class StoreText(Transform):
     preprocessor: Preprocessor
     is_padded = False  # whether its texts are a classifier's
     noted: Mapping[str, Any] = MappingProxyType({})  # by `train_classifier`, for the checkpoints to record
+    about: Mapping[str, Any] = MappingProxyType({})  # an encoder's settings, for the same
     counts_training_only = False  # for the vocabulary, as fastai does if its `Tokenizer` has counted nothing itself
     counted_folder: Callable[[list[str]], list[Path]] | None = None  # gives the files to count, if more than the items
     _corpus: Source | None = None
@@ -199,9 +198,7 @@ class StoreText(Transform):
     def __getstate__(self) -> dict[str, Any]:
         if "preprocessor" not in vars(self):
             return dict(vars(self))
-        state = {
-            name: value for name, value in vars(self).items() if name not in ("_corpus", "counter", "counted_folder")
-        }
+        state = {name: v for name, v in vars(self).items() if name not in ("_corpus", "counter", "counted_folder")}
         return state | {"_index": None, "_recipe": None, "_options": replace(self._options, vocab=None)}
 
     def _with_text(self, items: Any, columns: Sequence[Column]) -> Any:
@@ -238,9 +235,8 @@ class StoreText(Transform):
                 "Check valid_col, valid_pct or the splitter."
             )
         if self.counts_training_only and self._options.vocab is None:
-            counted = build(
-                self._source(None, some_items(items, np.arange(len(items))[training]))[0], self._recipe, self._options
-            )
+            training_texts = self._source(None, some_items(items, np.arange(len(items))[training]))[0]
+            counted = build(training_texts, self._recipe, self._options)
             self._options = self._options.numbering_like(counted.store.any_preprocessor())
         if paths and self.counted_folder and not (self._options.vocab or self._recipe.has_own_vocab):
             self._count_on(self.counted_folder(paths))
@@ -295,9 +291,8 @@ class StoreText(Transform):
 
     def _source(self, frame: Any, texts: Any) -> tuple[Source, list[str]]:
         if self._text_col and is_frame(frame):
-            self._text_names = [
-                frame.columns[i] for i in choose_columns(list(frame.columns), self._reading.columns, "the DataFrame")
-            ]
+            columns = list(frame.columns)
+            self._text_names = [columns[i] for i in choose_columns(columns, self._reading.columns, "the DataFrame")]
             return Items(frame, self._reading), []
         values = self._values(texts)
         if not values:
@@ -319,9 +314,7 @@ class StoreText(Transform):
             if set(self._text_names) <= set(frame.columns):
                 texts.items = self._with_text(frame, [list(frame.columns).index(name) for name in self._text_names])
             elif self._text_col not in frame.columns:
-                raise SourceError(
-                    f"The DataFrame needs the columns {self._text_names}, or one called {self._text_col!r}."
-                )
+                raise SourceError(f"The DataFrame needs the columns {self._text_names}, or {self._text_col!r}.")
         return self._articles(self._values(texts), skip_empty)
 
     def text_keys_of(self, texts: Any) -> Array:

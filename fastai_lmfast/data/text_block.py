@@ -100,29 +100,21 @@ class FastTextBlock(TransformBlock):
         **kwargs: Any,
     ) -> None:
         tok, text_cols = kwargs.get("tok", tok_tfm), getattr(tok_tfm, "text_cols", text_cols)
-        tok_spec, options = spec_and_options(
-            {**kwargs, "tok": tok, "vocab": vocab, "min_freq": min_freq, "max_vocab": max_vocab}
-        )
+        tokenising = {"tok": tok, "vocab": vocab, "min_freq": min_freq, "max_vocab": max_vocab}
+        tok_spec, options = spec_and_options(kwargs | tokenising)
         reading = Reading.of(kwargs, text_col=text_cols, mark_fields=mark_fields)
         reading = reading.for_tokenizer(knows_marks=not tok_spec.has_own_vocab)
         if not is_lm and text_cols is None:
             if reading.separator or reading.articles not in ("auto", "file"):
-                raise ValueError(
-                    "A label belongs to a whole file, so a classifier's files can't be cut by articles or separator"
-                )
+                raise ValueError("A label belongs to a whole file, so articles or separator can't cut a classifier's.")
             reading = reading.whole_files()
         seq_len = check_int("seq_len", seq_len, 1)
         text = StoreText(tok_spec, options, reading, backwards, None if text_cols is None else tok_text_col)
         text.is_padded = not is_lm
         text.counts_training_only = isinstance(tok, Tokenizer) and not (tok.mode or tok.counter or text_cols)
-        super().__init__(
-            type_tfms=[text],
-            item_tfms=[MeetLoader(seq_len)],
-            dl_type=BlockLMDataLoader if is_lm else FastSortedDL,
-            dls_kwargs={"seq_len": seq_len}
-            if is_lm
-            else {"before_batch": Pad_Chunk(seq_len=seq_len), "skip_empty": True},
-        )
+        dl_type = BlockLMDataLoader if is_lm else FastSortedDL
+        for_dls = {"seq_len": seq_len} if is_lm else {"before_batch": Pad_Chunk(seq_len=seq_len), "skip_empty": True}
+        super().__init__(type_tfms=[text], item_tfms=[MeetLoader(seq_len)], dl_type=dl_type, dls_kwargs=for_dls)
 
     @classmethod
     @delegates(reading_of, build_options, but=_NOT_FOR_A_BLOCK, also=_FOR_STOCKS_FOLDER)

@@ -7,7 +7,7 @@ __all__ = ['FastTextDataLoaders']
 
 # %% ../../nbs/data/text_dataloaders.ipynb #909ce2e9
 import csv
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
 from itertools import islice
@@ -35,26 +35,12 @@ from typing_extensions import Self
 from fastai_lmfast.common.arguments import arguments_for, delegates, in_python, spelt
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.data.lm_pair import fastest_loaders, lm_pair
-from fastai_lmfast.data.options import (
-    BLOCK_NAMES,
-    DATALOADERS_KWARGS,
-    LM_LOADER_NAMES,
-    SORTED_LOADER_NAMES,
-    check_for_validation,
-    loader_arguments,
-)
+from fastai_lmfast.data.options import BLOCK_NAMES, DATALOADERS_KWARGS, block_arguments
 from fastai_lmfast.data.sorted_dl import FastSortedDL
 from fastai_lmfast.data.store_text import file_texts, folder_name, transformed
 from fastai_lmfast.data.text_block import FastTextBlock
 from fastai_lmfast.errors import SourceError, check_fraction
-from fastai_lmfast.read.columns import (
-    TextCol,
-    check_first_column,
-    choose_columns,
-    is_by_default,
-    wanted_columns,
-    with_dotted_columns,
-)
+from fastai_lmfast.read.columns import TextCol, check_first_column, is_by_default, label_positions
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.frames import as_frame, checked_frame, frame_of
 from fastai_lmfast.read.given_splits import rows_marked_valid
@@ -72,7 +58,7 @@ from fastai_lmfast.stream.plan import SEQ_LEN
 def random_splitter(
     valid_pct: float, seed: int | None, stable: bool | None, texts_of: Callable[[Any], Iterable[str]]
 ) -> Callable[[Any], Any]:
-    "fastai's `RandomSplitter`, with the copies of a text on one side. `texts_of` gives the items' texts."
+    "fastai's `RandomSplitter`, with the copies of a text in one set. `texts_of` gives the items' texts."
     check_fraction("valid_pct", valid_pct, zero=True)
 
     def split(items: Any) -> tuple[list[int], list[int]]:
@@ -90,26 +76,6 @@ def _in_fastais_words(name: str, value: object) -> str:
     return in_python("tok_tfm" if name == "tok" else name, value)
 
 
-def block_and_loader_arguments(
-    arguments: Mapping[str, Any], **block_arguments: Any
-) -> tuple[FastTextBlock, dict[str, Any]]:
-    "The text block, and the arguments for `DataBlock.dataloaders`. `after_batch` goes to the block's `batch_tfms`."
-    names = LM_LOADER_NAMES | BLOCK_NAMES
-    if not (block_arguments["is_lm"] or "dl_type" in arguments):
-        check_for_validation(arguments, SORTED_LOADER_NAMES)
-    given = loader_arguments(arguments, names)
-    given.pop("after_batch", None)
-    return FastTextBlock(**arguments_for(FastTextBlock, arguments), **block_arguments), given
-
-
-def _check_folders(path: Path, names: Any) -> None:
-    if missing := [path / name for name in names if not (path / name).is_dir()]:
-        raise SourceError(
-            f"There is no folder {missing[0]}. Name the folders with train= and valid=, "
-            "or split all the text at random with valid_pct=0.1."
-        )
-
-
 def folder_block(
     path: Path, train: Any, valid: Any, all_files: bool, splitter: Any, blocks: list[Any], batch_tfms: Any
 ) -> Any:
@@ -117,16 +83,13 @@ def folder_block(
     if not path.is_dir():
         raise SourceError(f"There is no folder {path}.")
     if splitter is None:
-        _check_folders(path, L(train) + L(valid))
+        if missing := [path / name for name in L(train) + L(valid) if not (path / name).is_dir()]:
+            remedy = "Name the folders with train= and valid=, or split all the text at random with valid_pct=0.1."
+            raise SourceError(f"There is no folder {missing[0]}. {remedy}")
         splitter = partial(_by_folder, None if blocks[1:] else path, train, valid)
     get_items = partial(get_text_files, folders=None if all_files else L(train) + L(valid))
-    return DataBlock(
-        blocks,
-        get_items=get_items,
-        splitter=splitter,
-        get_y=parent_label if blocks[1:] else None,
-        batch_tfms=batch_tfms,
-    )
+    get_y = parent_label if blocks[1:] else None
+    return DataBlock(blocks, get_items=get_items, splitter=splitter, get_y=get_y, batch_tfms=batch_tfms)
 
 
 def _by_folder(top: Path | None, train: Any, valid: Any, files: Sequence[Path]) -> list[list[int]]:
@@ -171,7 +134,7 @@ def _block_for(labels: Labels) -> Any:
 
 def label_parts(df: Any, label_col: Any, label_delim: str | None, y_block: Any) -> tuple[Any, Any, Any]:
     "The labelled rows of `df`, the getter for their labels, and their block."
-    positions = choose_columns(list(df.columns), wanted_columns(label_col, "label_col"), "the DataFrame", "label_col")
+    positions = label_positions(df, label_col)
     if y_block is not None:
         getter = ColReader(list(df.columns[positions]), label_delim=label_delim)
         return labelled_rows(df, getter, _label_transforms(y_block)), getter, y_block
@@ -249,14 +212,8 @@ class FastTextDataLoaders(DataLoaders):
     ) -> Self:
         "Loaders on the `.txt` files below `path`, each labelled by its folder."
         path = Path(path).expanduser()
-        for_block = {
-            "tok_tfm": tok_tfm,
-            "vocab": text_vocab,
-            "is_lm": is_lm,
-            "seq_len": seq_len,
-            "backwards": backwards,
-        }
-        text, for_loaders = block_and_loader_arguments(kwargs, **for_block)
+        for_loaders = block_arguments(kwargs, is_lm)
+        text = FastTextBlock(tok_tfm, text_vocab, is_lm, seq_len, backwards, **arguments_for(FastTextBlock, kwargs))
         if splitter is None and valid_pct is not None:
             texts_of = partial(file_texts, reading=Reading.of(kwargs))
             splitter = random_splitter(valid_pct, seed, kwargs.get("stable_split"), texts_of)
@@ -289,17 +246,10 @@ class FastTextDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> Self:
         "Loaders on the texts and labels of a DataFrame."
-        df = with_dotted_columns(checked_frame(df), wanted_columns(text_col) + wanted_columns(label_col, "label_col"))
-        for_block = {
-            "tok_tfm": tok_tfm,
-            "vocab": text_vocab,
-            "is_lm": is_lm,
-            "seq_len": seq_len,
-            "backwards": backwards,
-        }
-        text, for_loaders = block_and_loader_arguments(
-            kwargs, text_cols=text_col, tok_text_col=tok_text_col, **for_block
-        )
+        df = checked_frame(df, text_col, label_col)
+        for_loaders = block_arguments(kwargs, is_lm)
+        for_block = arguments_for(FastTextBlock, kwargs | {"text_cols": text_col, "tok_text_col": tok_text_col})
+        text = FastTextBlock(tok_tfm, text_vocab, is_lm, seq_len, backwards, **for_block)
         blocks, get_y = [text], None
         if is_by_default(text_col):
             rows = df.head(100).itertuples(index=False, name=None)
@@ -308,16 +258,14 @@ class FastTextDataLoaders(DataLoaders):
             df, get_y, y_block = label_parts(df, label_col, label_delim, y_block)
             blocks += L(y_block)
         elif label_col not in (1, None):  # a language model has no use for it, but a name that is wrong may be a slip
-            choose_columns(list(df.columns), wanted_columns(label_col, "label_col"), "the DataFrame", "label_col")
+            label_positions(df, label_col)
         if valid_col is None:
-            splitter = random_splitter(
-                valid_pct, seed, kwargs.get("stable_split"), partial(row_texts, text_col=text_col)
-            )
+            texts_of = partial(row_texts, text_col=text_col)
+            splitter = random_splitter(valid_pct, seed, kwargs.get("stable_split"), texts_of)
         else:
             splitter = column_splitter(valid_col)
-        block = DataBlock(
-            blocks, get_x=ColReader(tok_text_col), get_y=get_y, splitter=splitter, batch_tfms=kwargs.get("after_batch")
-        )
+        get_x = ColReader(tok_text_col)
+        block = DataBlock(blocks, get_x=get_x, get_y=get_y, splitter=splitter, batch_tfms=kwargs.get("after_batch"))
         return cls._of_block(block, df, path, seed=seed, **for_loaders)
 
     @classmethod

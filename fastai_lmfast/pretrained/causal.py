@@ -24,17 +24,8 @@ from fastai_lmfast.checkpoint.foreign.pretrained import pretrained_preprocessor
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.errors import import_extra
+from fastai_lmfast.pretrained import loading
 from fastai_lmfast.pretrained.adapters import adapter_metadata, load_adapter, with_adapters
-from fastai_lmfast.pretrained.loading import (
-    block_groups,
-    cached_commit,
-    config_of,
-    dtype_for,
-    evaluating,
-    load_pretrained,
-    own_file,
-    transformers_bars,
-)
 from fastai_lmfast.text.preprocessor import Preprocessor
 
 # %% ../../nbs/pretrained/causal.ipynb #87bfcb54
@@ -42,8 +33,10 @@ def load_causal_model(name: StrPath, revision: str | None = None, halves: Sequen
     "A model, or an adapter on its model, from a folder or from the hub. It keeps a precision that is in `halves`."
     if (folder := Path(name).expanduser()).is_dir() and "adapter" in Checkpoint.open(folder).meta:
         return load_adapter(folder, partial(load_causal_model, halves=halves))  # opening it names a missing shard, too
-    model = load_pretrained("AutoModelForCausalLM", name, revision, halves)
-    model.hub_revision = cached_commit(os.fspath(name), revision)  # now, since the cache's `main` may move later
+    model = loading.load_pretrained("AutoModelForCausalLM", name, revision, halves)
+    model.hub_revision = loading.cached_commit(
+        os.fspath(name), revision
+    )  # now, since the cache's `main` may move later
     return model
 
 
@@ -73,7 +66,7 @@ def preprocessor_with(checkpoint: Checkpoint, model: Any) -> Preprocessor | None
     "The preprocessor of `checkpoint`; or that of its `model`, since an adapter's folder may have none."
     if preprocessor := checkpoint.get_preprocessor():
         return preprocessor
-    return pretrained_preprocessor(file.parent) if (file := own_file(model)) else None
+    return pretrained_preprocessor(file.parent) if (file := loading.own_file(model)) else None
 
 
 def router_loss(model: Any, output: Any) -> torch.Tensor | None:
@@ -88,11 +81,11 @@ def causal_model_in(checkpoint: Checkpoint, halves: Sequence[torch.dtype] = ()) 
     "The model of a checkpoint that has a `config`, or of an adapter's folder."
     if checkpoint.path and not checkpoint.record and "adapter" in checkpoint.meta:
         return load_adapter(checkpoint.path, partial(load_causal_model, halves=halves))
-    transformers, config = import_extra("transformers", "hf"), config_of(checkpoint.config)
+    transformers, config = import_extra("transformers", "hf"), loading.config_of(checkpoint.config)
     kind = transformers.AutoModelForCausalLM
-    options = {"dtype": dtype_for(checkpoint.config, halves), "trust_remote_code": False}
+    options = {"dtype": loading.dtype_for(checkpoint.config, halves), "trust_remote_code": False}
     if not checkpoint.record:  # transformers renames some models' weights as it saves them
-        with transformers_bars(shown=False):
+        with loading.transformers_bars(shown=False):
             return kind.from_pretrained(checkpoint.path, config=config, use_kernels=False, **options)
     model = kind.from_config(config, **options)
     if generation := checkpoint.record.get("generation_config"):
@@ -144,7 +137,7 @@ def check_isolates(model: Any) -> None:
         embedded.append(output.detach().requires_grad_())
         return embedded[-1].clone()
 
-    with evaluating(model), suppress(TypeError):  # which a model without `position_ids` may raise
+    with loading.evaluating(model), suppress(TypeError):  # which a model without `position_ids` may raise
         alone = logits_of(model, False, ids[:, 3:])
         with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(as_leaf):
             packed = logits_of(model, True, ids, positions)[:, 3:]
@@ -167,7 +160,7 @@ def isolation_limit(model: Any) -> float:
 
 def check_is_causal(model: Any) -> None:
     "Raise if a token's logits depend on the tokens after it."
-    with evaluating(model):
+    with loading.evaluating(model):
         first, second = logits_of(model, False, _trial_ids(model, [[1, 2, 3, 4], [1, 2, 9, 8]]))[:, :2]
     if not _agree(first, second, 100):
         raise ValueError(
@@ -178,7 +171,7 @@ def check_is_causal(model: Any) -> None:
 # %% ../../nbs/pretrained/causal.ipynb #af98032a
 def causal_groups(model: Any) -> list[list[torch.Tensor]]:
     "A splitter for a transformer."
-    groups = block_groups(model)
+    groups = loading.block_groups(model)
     in_blocks = set(map(id, chain(*groups)))
     groups.append([p for p in model.parameters() if id(p) not in in_blocks])
     return [group for group in groups if group]
@@ -198,7 +191,7 @@ def make_trainable_exact(model: Any, only: Container[str] | None) -> None:
 
 
 def _runs(model: Any) -> bool:
-    with evaluating(model), suppress(RuntimeError):
+    with loading.evaluating(model), suppress(RuntimeError):
         logits_of(model, False, _trial_ids(model, [[1, 2]]))
         return True
     return False

@@ -241,9 +241,7 @@ class EncoderInput:
 
     def warn_of_truncation(self) -> None:
         if self.n_truncated:
-            warn(
-                f"Truncated {counted(self.n_truncated, 'text')} to {self.max_len:,} tokens, which is all that is read."
-            )
+            warn(f"Truncated {counted(self.n_truncated, 'text')} to the {self.max_len:,} tokens that are read.")
         self.n_truncated = 0
 
     @cached_property

@@ -84,9 +84,8 @@ def confidence_cap(logits: torch.Tensor, n_rows: int, is_multi: bool) -> float:
     "A factor on `logits` that leaves none of them more confident than a training set of `n_rows` can support."
     factor = 1.0
     # With more rows, the few surest texts would drag all the others' confidence far below their accuracy.
-    while n_rows < FEW_ROWS and _confidence(probs_of(logits * factor, is_multi), is_multi).max() > _most_confidence(
-        n_rows
-    ):
+    most = _most_confidence(n_rows)
+    while n_rows < FEW_ROWS and _confidence(probs_of(logits * factor, is_multi), is_multi).max() > most:
         factor *= 0.97
     return factor
 
@@ -139,9 +138,8 @@ class Head:
         def loss() -> torch.Tensor:
             opt.zero_grad()
             penalty = (weight.square().sum() + 1e-3 * bias.square().sum()) / (2 * self.inverse_penalty * len(inputs))
-            (
-                value := _loss(start + F.linear(inputs, weight, bias), targets, self.is_multi, weights) + penalty
-            ).backward()
+            value = _loss(start + F.linear(inputs, weight, bias), targets, self.is_multi, weights) + penalty
+            value.backward()
             return value
 
         opt.step(loss)

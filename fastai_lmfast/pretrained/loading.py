@@ -134,9 +134,7 @@ POOLED = "fastai_lmfast_pooled_classifier"
 
 def config_of(settings: Mapping[str, Any]) -> Any:
     "transformers' configuration for what it wrote as JSON, where infinity is an object."
-    decoded = json.loads(
-        json.dumps(settings), object_hook=lambda value: float(value["__float__"]) if "__float__" in value else value
-    )
+    decoded = json.loads(json.dumps(settings), object_hook=lambda v: float(v["__float__"]) if "__float__" in v else v)
     decoded["model_type"] = decoded.pop("encoder_type", decoded["model_type"])
     return import_extra("transformers", "hf").AutoConfig.for_model(**without_code_settings(decoded))
 
@@ -159,9 +157,8 @@ def check_tokens_fit(model: Any, stores: Sequence[TokenStore]) -> None:
     if file and n_ids <= n_rows and getattr(given, "name_or_path", None) == model.name_or_path:
         return  # reading a large tokenizer again takes seconds
     shipped = pretrained_preprocessor(file.parent) if file else None
-    is_other = vocab and (
-        vocab[: len(shipped.vocab)] != shipped.vocab if shipped else n_rows - n_ids > max(1024, n_rows // 10)
-    )
+    has_many_spare_rows = n_rows - n_ids > max(1024, n_rows // 10)
+    is_other = vocab and (vocab[: len(shipped.vocab)] != shipped.vocab if shipped else has_many_spare_rows)
     if is_other or (n_ids > n_rows and any(store.arrays.tokens.max(initial=0) >= n_rows for store in stores)):
         tok = repr(model.name_or_path) if model.name_or_path else "<its tokenizer>"
         raise ValueError(

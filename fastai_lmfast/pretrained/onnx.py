@@ -42,11 +42,8 @@ class _Probabilities(torch.nn.Module):
 
 def _input_names(model: Any, tok_spec: HuggingFaceSpec) -> list[str]:
     has_types = "token_type_ids" in tok_spec.settings.get("model_input_names", [])
-    return [
-        "input_ids",
-        "attention_mask",
-        *["token_type_ids"] * (has_types and "token_type_ids" in signature(model.forward).parameters),
-    ]
+    takes_types = has_types and "token_type_ids" in signature(model.forward).parameters
+    return ["input_ids", "attention_mask", *(["token_type_ids"] if takes_types else [])]
 
 
 def save_onnx(model: Any, encoder_input: EncoderInput, metadata: Mapping[str, Any], folder: Path) -> None:
@@ -66,15 +63,8 @@ def save_onnx(model: Any, encoder_input: EncoderInput, metadata: Mapping[str, An
         with writing_in(folder), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             shapes = [{0: "texts", 1: "tokens"}] * len(names)
-            program = torch.onnx.export(
-                module,
-                inputs,
-                dynamo=True,
-                input_names=names,
-                output_names=["probabilities"],
-                dynamic_shapes=shapes,
-                verbose=False,
-            )
+            layout: dict[str, Any] = {"input_names": names, "output_names": ["probabilities"], "dynamic_shapes": shapes}
+            program = torch.onnx.export(module, inputs, dynamo=True, verbose=False, **layout)
             cast(Any, program).save(folder / "model.onnx")
             tokenizer.save(str(folder / HF_FILE))
     finally:

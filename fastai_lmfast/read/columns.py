@@ -32,6 +32,11 @@ def wanted_columns(text_col: Any, name: str = "text_col") -> list[Column]:
     return [c if isinstance(c, str) else int(c) for c in wanted]
 
 
+def column_named(text: str) -> Column:
+    "A column's name, or its position if `text` is a number."
+    return int(text) if text.isascii() and text.isdigit() else text
+
+
 def loose(name: object) -> str:
     "`name` without case, spaces or underscores."
     return "".join(str(name).casefold().replace("_", " ").split())
@@ -59,6 +64,11 @@ def choose_columns(columns: Sequence[Any], wanted: list[Column], where: object, 
             raise SourceError(f"{where} has {problem}. Its columns are {listing}. Choose with {option(name)}.")
         positions += matches
     return positions
+
+
+def label_positions(df: Any, label_col: Any) -> list[int]:
+    "The positions of the columns `label_col` of a DataFrame."
+    return choose_columns(list(df.columns), wanted_columns(label_col, "label_col"), "the DataFrame", "label_col")
 
 
 def _reached(value: Any, keys: Sequence[str]) -> Any:
@@ -112,9 +122,8 @@ def check_first_column(rows: Sequence[Mapping[Any, Any]], where: object) -> None
 # %% ../../nbs/read/columns.ipynb #62eab8e7
 def is_conversation(cell: Any) -> bool:
     "Whether `cell` is a list of turns, as chat data has."
-    return (
-        isinstance(cell, list) and bool(cell) and isinstance(cell[0], Mapping) and {"role", "content"} <= set(cell[0])
-    )
+    first = cell[0] if isinstance(cell, list) and cell else None
+    return isinstance(first, Mapping) and "role" in first and "content" in first
 
 
 def one_text_a_record(records: Iterable[tuple[int, Any]], wanted: list[Column]) -> Iterator[tuple[int, Any]]:
@@ -149,10 +158,8 @@ def record_rows(records: Iterable[tuple[int, Any]], wanted: list[Column], where:
     if head and not isinstance(head[0][1], str):
         head += islice(records, 999)
     columns = list({loose(key): key for _, record in head if isinstance(record, Mapping) for key in record}.values())
-    exact = [
-        c for c in wanted or ["text"] if isinstance(c, str) and any(isinstance(r, Mapping) and c in r for _, r in head)
-    ]
-    columns += [c for c in exact if c not in columns]
+    exact = {key for _, record in head if isinstance(record, Mapping) for key in record}
+    columns += [c for c in wanted or ["text"] if isinstance(c, str) and c in exact and c not in columns]
     keys = [columns[i] for i in choose_columns(columns, wanted, where)] if columns else []
     positions = [c for c in wanted if isinstance(c, int)]
     usual = {key for _, record in head if isinstance(record, Mapping) and set(keys) & set(record) for key in record}
@@ -170,9 +177,8 @@ def record_rows(records: Iterable[tuple[int, Any]], wanted: list[Column], where:
 
 
 def _check_has_no_other_text(record: Mapping[Any, Any], usual: set[Any], place: str, key: Any) -> None:
-    if others := [
-        name for name, cell in record.items() if name not in usual and isinstance(cell, str) and cell.strip()
-    ]:
+    others = [name for name, cell in record.items() if name not in usual and isinstance(cell, str) and cell.strip()]
+    if others:
         raise SourceError(
             f"{place} has no {key!r}, but has {others[0]!r}. Give every record the same key, or read them apart "
             f"with {option('text_col')}."

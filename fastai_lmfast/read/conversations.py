@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/read/conversations.ipynb #7893d330
 import ast
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -22,10 +21,10 @@ import xxhash
 
 from fastai_lmfast.common.arguments import arguments_for, option
 from fastai_lmfast.common.arrays import digest_of
-from fastai_lmfast.errors import YES_OR_NO, SourceError
+from fastai_lmfast.errors import YES_OR_NO, SourceError, check_type
 from fastai_lmfast.read.columns import Column, TextCol, loose, wanted_columns
 from fastai_lmfast.read.files import Files, open_files
-from fastai_lmfast.read.items import Items, is_frame, open_source
+from fastai_lmfast.read.items import Items, is_frame, is_list_of_names, open_source
 from fastai_lmfast.read.json_values import plain
 from fastai_lmfast.read.notes import FILE_SHIFT
 from fastai_lmfast.read.reading import Reading
@@ -64,9 +63,7 @@ class Unreadable(ValueError):
 def _keys_by_part(keys: tuple[Any, ...], is_turn: bool) -> dict[str, list[Any]]:
     "For each part, those of `keys` that may hold it. A file's records mostly have the same keys."
     table = TURN_KEYS if is_turn else RECORD_KEYS
-    parts = {
-        part: [key for name in names for key in keys if loose(key) == loose(name)] for part, names in table.items()
-    }
+    parts = {part: [key for name in table[part] for key in keys if loose(key) == loose(name)] for part in table}
     return {part: candidates for part, candidates in parts.items() if candidates}
 
 
@@ -253,8 +250,7 @@ class ChatOptions:
             raise ValueError(f"Give both of {option('prompt_col')} and {option('answer_col')}, or neither.")
         if self.train_on not in ("answers", "last", "all"):
             raise ValueError(f'train_on must be "answers", "last" or "all", not {self.train_on!r}')
-        if not isinstance(self.template_kwargs, Mapping | None):
-            raise TypeError(f"template_kwargs must be a dict, not {self.template_kwargs!r}")
+        check_type("template_kwargs", self.template_kwargs, Mapping | None, "a dict")
 
     @property
     def columns(self) -> list[Column]:
@@ -375,8 +371,7 @@ class Conversations(Source):
         self.options, self._is_from_arrow = options or ChatOptions(), hasattr(given, "column_names")  # a `Dataset`
         if isinstance(given, Iterable) and not (is_frame(given) or isinstance(given, str | bytes | Mapping | Source)):
             given = list(given)
-            if given and all(isinstance(item, str | os.PathLike) for item in given):  # a conversation is never a str
-                given = open_files(given, reading)
+            given = open_files(given, reading) if is_list_of_names(given) else given  # a conversation is never a str
         self._source = cast(Files | Items, given if isinstance(given, Source) else open_source(given, reading))
         super().__init__(self._source.name, reading)
 
@@ -385,7 +380,7 @@ class Conversations(Source):
         return self._source.raw_records([c for c in self.reading.columns if isinstance(c, str)] or usual)
 
     def fault(self, origin: int, cause: Unreadable) -> SourceError:
-        return SourceError(f"{self._source.place(origin)}: {cause}. Fix or remove that record.")
+        return SourceError(f"{self.place(origin)}: {cause}. Fix or remove that record.")
 
     def each(self) -> Iterator[tuple[int, Conversation]]:
         "Each conversation that has something to learn, with its origin."

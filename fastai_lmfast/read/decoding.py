@@ -127,9 +127,8 @@ def _not_text(where: str, mime_type: str | None) -> SourceError:
     if mime_type not in _NO_FORMAT:
         return other_format(where, f"an archive, an Office document or the like ({mime_type})")
     return SourceError(
-        f"{where} is binary data with NUL or control bytes, not text. If it is text, "
-        f"pass {option('encoding', 'utf-8')}, "
-        f"and {option('separator')} for a NUL between articles. For token ids, see TokenStore.from_token_files."
+        f"{where} is binary data with NUL or control bytes, not text. If it is text, pass {option('encoding', 'utf-8')}"
+        f", and {option('separator')} for a NUL between articles. For token ids, see TokenStore.from_token_files."
     )
 
 
@@ -186,13 +185,11 @@ def _decoded(chunks: Iterable[bytes], encoding: str, errors: str, where: str) ->
         except UnicodeError as e:
             fault = str(e)
             if isinstance(e, UnicodeDecodeError):
-                fault = "line {:,} has the byte 0x{:02x}".format(
-                    line + e.object.count(b"\n", 0, e.start), e.object[e.start]
-                )
+                line += e.object.count(b"\n", 0, e.start)
+                fault = f"line {line:,} has the byte 0x{e.object[e.start]:02x}"
             raise SourceError(
-                f"{where} is not {encoding.removesuffix('-sig')}: {fault}. "
-                f"Pass {option('errors', 'replace')} to read past "
-                f"such bytes, or {option('encoding')} if the file has another."
+                f"{where} is not {encoding.removesuffix('-sig')}: {fault}. Pass {option('errors', 'replace')} to "
+                f"read past such bytes, or {option('encoding')} if the file has another."
             ) from None
         if text:
             line += text.count("\n")

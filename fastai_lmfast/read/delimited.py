@@ -36,10 +36,8 @@ class Dialect:
     def __post_init__(self) -> None:
         if not (self.header in ("infer", None) or (isinstance(self.header, int) and self.header >= 0)):
             raise ValueError(f"header must be 'infer', None or a row's number, not {self.header!r}")
-        if not (
-            self.delimiter is None
-            or (isinstance(self.delimiter, str) and self.delimiter and "\n" not in self.delimiter)
-        ):
+        is_text = isinstance(self.delimiter, str) and self.delimiter and "\n" not in self.delimiter
+        if not (self.delimiter is None or is_text):
             raise ValueError(f"delimiter must be one or more characters, not {self.delimiter!r}")
         if not (self.quotechar is None or (isinstance(self.quotechar, str) and len(self.quotechar) == 1)):
             raise ValueError(f"quotechar must be one character, not {self.quotechar!r}")
@@ -96,9 +94,8 @@ class Parser:
         "Each row that isn't a blank line."
         if len(self.delimiter) == 1:
             return self._rows(_Lines(lines), where, note)
-        rows = replace(self, delimiter=_PLACEHOLDER).rows(
-            (s.replace(self.delimiter, _PLACEHOLDER) for s in lines), where, note
-        )
+        lines = (line.replace(self.delimiter, _PLACEHOLDER) for line in lines)
+        rows = replace(self, delimiter=_PLACEHOLDER).rows(lines, where, note)
         return ((number, [cell.replace(_PLACEHOLDER, self.delimiter) for cell in cells]) for number, cells in rows)
 
     def _rows(self, lines: _Lines, where: object, note: Note) -> Iterator[Row]:
@@ -111,11 +108,8 @@ class Parser:
         while True:
             try:
                 for cells in csv.reader(lines, quoting=quoting, strict=True, **options):
-                    if (
-                        quotes_may_be_text
-                        and len(lines.taken) > 1
-                        and _joins_whole_rows(lines.taken, width or len(cells))
-                    ):
+                    may_join_rows = quotes_may_be_text and len(lines.taken) > 1
+                    if may_join_rows and _joins_whole_rows(lines.taken, width or len(cells)):
                         break
                     if len(cells) > 1 or (cells and cells[0].strip()) or mark in lines.taken[0]:
                         yield number, cells
@@ -269,9 +263,8 @@ def delimited_table(
         head[0], delimiters = "\n", [declared[1]]
     if is_fenced := bool(head and re.fullmatch(r"```\w*\s*", head[0])):  # copied from Markdown, such as a chat's
         head[0] = "\n"
-    samples = {
-        d: _sample(head, Parser(d, dialect, is_tsv)) for d in ([dialect.delimiter] if dialect.delimiter else delimiters)
-    }
+    delimiters = [dialect.delimiter] if dialect.delimiter else delimiters
+    samples = {d: _sample(head, Parser(d, dialect, is_tsv)) for d in delimiters}
     names = {loose(c) for c in wanted if isinstance(c, str)} if wanted else {"text"}
     delimiter, header_line, named = _find_layout(samples, names)
     has_wide_header = dialect.header is not None and header_line > 0 and delimiter != _NO_DELIMITER
@@ -297,9 +290,8 @@ def delimited_table(
                 f"If it parts cells, pass {option('delimiter', delimiter)}; if not, {option('delimiter', chr(9))}."
             )
         _check_first_row((number, header), sample, delimiter, where)
-        rows = _checked_ends(
-            chain([(number, header)], rows), len(header), _named_width(header, sample), delimiter, where
-        )
+        rows = chain([(number, header)], rows)
+        rows = _checked_ends(rows, len(header), _named_width(header, sample), delimiter, where)
         header = [_NO_DELIMITER] * len(header)  # which no row repeats
         return [str(i) for i in range(len(header))], _body(rows, header, len(header), delimiter, where, note)
     if dialect.header == "infer" and not named and "text" not in map(loose, header):

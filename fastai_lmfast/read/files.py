@@ -51,9 +51,8 @@ Rows = Iterator[tuple[int, Sequence[Any], dict[str, Any], Sequence[str]]]
 
 
 def _text(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cells: bool) -> Rows:
-    chunks = text_of(
-        raw, reading.encoding or ("utf-8" if reading.separator == "\0" else None), reading.errors, where, note
-    )
+    encoding = reading.encoding or ("utf-8" if reading.separator == "\0" else None)
+    chunks = text_of(raw, encoding, reading.errors, where, note)
     if reading.separator:
         records = between_markers(reading.separator, chunks, where)
     elif all_cells and reading.articles == "line":
@@ -67,9 +66,8 @@ def _text(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cells: b
 
 
 def _json(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cells: bool) -> Rows:
-    records = json_records(
-        text_of(raw, reading.encoding, reading.errors, where, note), reading.field, reading.columns, where
-    )
+    chunks = text_of(raw, reading.encoding, reading.errors, where, note)
+    records = json_records(chunks, reading.field, reading.columns, where)
     records = one_text_a_record(records, reading.columns)
     if not all_cells:
         yield from ((number, texts, {}, ()) for number, texts in record_rows(records, reading.columns, where))
@@ -141,17 +139,13 @@ def _arrow(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cells: 
     "Parquet, or the stream of Arrow that `save_to_disk` writes."
     parquet, arrow = import_extra("pyarrow.parquet", "parquet"), import_extra("pyarrow", "parquet")
     try:
-        table = (
-            parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-            if is_parquet
-            else arrow.ipc.open_stream(raw)
-        )
+        open_parquet = partial(parquet.ParquetFile, buffer_size=1 << 20, pre_buffer=False)
+        table = open_parquet(raw) if is_parquet else arrow.ipc.open_stream(raw)
         schema = table.schema_arrow if is_parquet else table.schema
         columns = [c for c in schema.names if not c.startswith("__index_level_")]
         is_nested = any("." in str(name) for name in reading.columns)
-        needed = (
-            columns if all_cells or is_nested else {columns[i] for i in choose_columns(columns, reading.columns, where)}
-        )
+        positions = range(len(columns)) if all_cells or is_nested else choose_columns(columns, reading.columns, where)
+        needed = dict.fromkeys(columns[i] for i in positions)
         batches = table.iter_batches(256, columns=list(needed)) if is_parquet else table
         features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
         records = (_with_label_names(record, features) for batch in batches for record in batch.to_pylist())
@@ -203,9 +197,8 @@ def _status(path: str) -> tuple[int, ...]:
         stat = os.stat(path)
     except (OSError, ValueError) as e:
         if os.path.islink(path):
-            kind = (
-                "a circular link" if getattr(e, "errno", 0) == errno.ELOOP else f"a broken link to {os.readlink(path)}"
-            )
+            is_circular = getattr(e, "errno", 0) == errno.ELOOP
+            kind = "a circular link" if is_circular else f"a broken link to {os.readlink(path)}"
             raise SourceError(f"{path} is {kind}. Fix or remove the link.") from None
         if isinstance(e, PermissionError):
             raise SourceError(f"Can't read {path}: {e.strerror}.") from None
@@ -277,9 +270,7 @@ class Files(Source):
         for origin, text, cells, names in self._rows(all_cells=True):
             if not text.isascii() and (repaired := self.repaired(text, origin)) != text:
                 text = repaired
-                cells = {
-                    name: without_half_pairs(cell) if isinstance(cell, str) else cell for name, cell in cells.items()
-                }
+                cells |= {name: without_half_pairs(cell) for name, cell in cells.items() if isinstance(cell, str)}
             yield Row(origin, text, cells, names)
 
     def raw_records(self, keys: Sequence[Column]) -> Iterator[tuple[int, Any]]:
@@ -294,9 +285,8 @@ class Files(Source):
                     chunks = text_of(raw, reading.encoding, reading.errors, file.name, self._note)
                     records = json_records(chunks, reading.field, list(keys), file.name)
                 else:
-                    records = (
-                        (n, cells) for n, _, cells, _ in READERS[kind](raw, reading, file.name, self._note, True)
-                    )
+                    rows = READERS[kind](raw, reading, file.name, self._note, True)
+                    records = ((number, cells) for number, _, cells, _ in rows)
                 yield from (((i << FILE_SHIFT) + number, record) for number, record in records)
 
     def place(self, origin: int) -> str:

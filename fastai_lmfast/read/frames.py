@@ -12,6 +12,7 @@ from typing import Any
 import pandas as pd
 
 from fastai_lmfast.errors import SourceError
+from fastai_lmfast.read.columns import TextCol, wanted_columns, with_dotted_columns
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import is_frame
 from fastai_lmfast.read.labels import Labels, is_missing
@@ -26,10 +27,11 @@ def as_frame(source: Any) -> Any:
     return pd.DataFrame(list(source)) if is_records else source
 
 
-def checked_frame(source: Any) -> pd.DataFrame:
+def checked_frame(source: Any, text_col: TextCol = None, label_col: TextCol = None) -> Any:
+    "`source` as a DataFrame, with a column for each dotted name among those given."
     if not is_frame(frame := as_frame(source)):
         raise TypeError(f"df must be a DataFrame, a list of dicts, or have to_pandas(), not {repr(source)[:60]}")
-    return frame
+    return with_dotted_columns(frame, wanted_columns(text_col) + wanted_columns(label_col, "label_col"))
 
 # %% ../../nbs/read/frames.ipynb #4e90c593
 Text = str | tuple[str, str]
@@ -57,9 +59,8 @@ def _numbers_if_all_are(cells: pd.Series) -> pd.Series:
 
 def frame_of(source: Files, label_col: Any, label_delim: str | None) -> tuple[pd.DataFrame, Labels | None]:
     "A table's file as a DataFrame, and the labels in any `label_col`."
-    rows = [
-        row for row in source.rows() if len(row.cells) == 1 or any(str(c or "").strip() for c in row.cells.values())
-    ]
+    rows = list(source.rows())
+    rows = [row for row in rows if len(row.cells) == 1 or any(str(cell or "").strip() for cell in row.cells.values())]
     if not rows:
         raise SourceError(f"{source.name} holds no rows.")
     source.warn()

@@ -50,9 +50,8 @@ def named_splits(source: Any, valid: Any) -> tuple[Any, Any]:
         return source, valid
     for warning in left_out:
         warn(str(warning.message))
-    train, held_out = (
-        [Path(name) for name, split in zip(names, splits) if split == side] for side in ("train", "valid")
-    )
+    train = [Path(name) for name, split in zip(names, splits) if split == "train"]
+    held_out = [Path(name) for name, split in zip(names, splits) if split == "valid"]
     if valid is not None:
         warn(f"Left out {held_out[0]}, since {option('valid')} is given.")
     return train, held_out if valid is None else valid

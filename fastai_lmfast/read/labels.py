@@ -21,7 +21,7 @@ import pandas as pd
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.report import counted, notice, warn
 from fastai_lmfast.errors import YES_OR_NO, SourceError
-from fastai_lmfast.read.columns import choose_columns, wanted_columns, with_dotted
+from fastai_lmfast.read.columns import choose_columns, label_positions, wanted_columns, with_dotted
 from fastai_lmfast.read.files import Row
 
 # %% ../../nbs/read/labels.ipynb #04080fbe
@@ -83,9 +83,8 @@ def _labels_in(cell: Any, delimiter: str | None, as_text: bool) -> list[Any]:
         return []
     if not (as_text or delimiter):
         return [cell]
-    return [
-        label_text(part.strip()) for part in (str(cell).split(delimiter) if delimiter else [str(cell)]) if part.strip()
-    ]
+    parts = str(cell).split(delimiter) if delimiter else [str(cell)]
+    return [label_text(part.strip()) for part in parts if part.strip()]
 
 
 def _in_one_spelling(rows: Sequence[list[str]], known: Sequence[Any]) -> list[list[str]]:
@@ -145,10 +144,8 @@ def in_order(labels: Iterable[Any]) -> list[Any]:
 # %% ../../nbs/read/labels.ipynb #391054d9
 def _flags(table: list[list[list[Any]]], names: Sequence[Any], place: Callable[[int], str]) -> list[list[Any]] | None:
     "For each row, the `names` of the columns that say yes; `None` if they aren't columns of yes and no."
-    meanings, words = (
-        YES_OR_NO | {"": False, "na": False},
-        [["".join(map(str, cell)).strip().lower() for cell in row] for row in table],
-    )
+    meanings = YES_OR_NO | {"": False, "na": False}
+    words = [["".join(map(str, cell)).strip().lower() for cell in row] for row in table]
     others = Counter(word for row in words for word in row if word not in meanings)
     if len(others) > 1 or (others and not any(meanings.get(word) for row in words for word in row)):
         return None
@@ -175,11 +172,8 @@ def _needs_column_names(table: list[list[list[Any]]], names: Sequence[Any], know
 def _is_one_hot(rows: list[list[Any]], known: Sequence[Any], recorded: bool | None) -> bool:
     "Whether lists of 0 and 1 mark positions. `[0, 1]` could also be the labels 0 and 1."
     lengths = {len(row) for row in rows if row}
-    if (
-        len(lengths) != 1
-        or lengths == {1}
-        or not set(map(label_text, set(chain(*rows)))) <= {"0", "1", "False", "True"}
-    ):
+    values = set(map(label_text, set(chain(*rows))))
+    if len(lengths) != 1 or lengths == {1} or not values <= {"0", "1", "False", "True"}:
         return False
     if recorded is not None:
         return recorded
@@ -220,9 +214,7 @@ class Labels(NamedTuple):
     @classmethod
     def of_frame(cls, df: pd.DataFrame, label_col: Any, label_delim: str | None) -> "Labels":
         "The labels in the columns `label_col` of a DataFrame."
-        positions = choose_columns(
-            list(df.columns), wanted_columns(label_col, "label_col"), "the DataFrame", "label_col"
-        )
+        positions = label_positions(df, label_col)
         cells = list(df.iloc[:, positions].itertuples(index=False, name=None))
         return cls.of_cells(cells, list(df.columns[positions]), label_delim, lambda i: f"Row {df.index[i]}")
 

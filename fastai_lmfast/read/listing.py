@@ -63,8 +63,8 @@ def _walk(folder: str, above: frozenset[str] = frozenset()) -> list[str]:
 # %% ../../nbs/read/listing.ipynb #40040615
 def _without_bookkeeping(folder: str, names: list[str]) -> list[str]:
     "`names` without the files of our own stores and checkpoints, and those that other tools keep beside their tables."
-    ours = f"{os.sep}offsets.bin", f"{os.sep}weights.safetensors", "/offsets.bin", "/weights.safetensors"
-    saved_folders = {os.path.dirname(name) for name in names if name.endswith(ours)}
+    ours = "offsets.bin", "weights.safetensors"
+    saved_folders = {os.path.dirname(name) for name in names if name.endswith(ours) and os.path.basename(name) in ours}
     if saved_folders:
         names = [name for name in names if os.path.dirname(name) not in saved_folders or ending(name) == ".txt"]
     if any(os.path.basename(name) == "dataset_info.json" for name in names):
@@ -103,12 +103,10 @@ def _choose(folder: str, names: list[str], prefer_tables: bool | None) -> list[s
     has_texts, has_tables = ".txt" in endings, prefer_tables is not None and not TABLES.keys().isdisjoint(endings)
     wanted = TABLES if has_tables and (prefer_tables or not has_texts) else [".txt"]
     left = [name for name, end in zip(names, endings) if end not in wanted]
-    pattern = (
-        f"{glob.escape(folder.rstrip('/'))}/**/*{os.path.splitext(without_credentials(left[0]))[1] if left else '.md'}"
-    )
-    remedy = (
-        f"To read other files, {'call from_files with' if prefer_tables is None else 'give'} a glob such as {pattern!r}"
-    )
+    extension = os.path.splitext(without_credentials(left[0]))[1] if left else ".md"
+    pattern = f"{glob.escape(folder.rstrip('/'))}/**/*{extension}"
+    verb = "call from_files with" if prefer_tables is None else "give"
+    remedy = f"To read other files, {verb} a glob such as {pattern!r}"
     if len(left) == len(names):
         kinds = ".txt" if prefer_tables is None else ", ".join([".txt", *TABLES])
         raise SourceError(f"{folder} holds no {kinds} files. {remedy}.")
@@ -146,15 +144,10 @@ def reaching(url: str) -> Iterator[None]:
         if hasattr(cause, "status"):
             words = f"the server answered {cause.status} {cause.message}"
         else:
-            words = (
-                "the server stopped answering"
-                if isinstance(cause, import_module("asyncio").TimeoutError)
-                else repr(cause)
-            )
-        error = SourceError(
-            f"Can't read {without_credentials(url)}: {without_credentials(words)}. "
-            "Check the address, and your access to it."
-        )
+            has_stalled = isinstance(cause, import_module("asyncio").TimeoutError)
+            words = "the server stopped answering" if has_stalled else repr(cause)
+        problem = f"Can't read {without_credentials(url)}: {without_credentials(words)}"
+        error = SourceError(f"{problem}. Check the address, and your access to it.")
         if without_credentials(url) == url:
             raise error from e
         try:

@@ -25,10 +25,8 @@ def _wording(kind: str) -> tuple[str, str]:
     "What is counted, and the message."
     if kind.startswith("encoding "):
         name = kind.partition(" ")[2].replace("cp125", "Windows-125")
-        return (
-            "file",
-            f"Read {{count}} as {name}, not being UTF-8; the first is {{place}}. If wrong, pass {option('encoding')}.",
-        )
+        remedy = f"If wrong, pass {option('encoding')}."
+        return "file", f"Read {{count}} as {name}, not being UTF-8; the first is {{place}}. {remedy}"
     return {
         "empty": ("empty text", "Skipped {count} (cells or files); the first is {place}."),
         "quotes": (

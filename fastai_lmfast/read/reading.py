@@ -27,9 +27,7 @@ class Reading:
     errors: Annotated[str, 'What to do about a wrong byte: "replace" or "ignore" reads on'] = "strict"
     separator: Annotated[str | None, "Cut text files at this marker"] = None
     field: Annotated[str | None, "The list of records in a JSON object, or a workbook's sheet"] = None
-    mark_fields: Annotated[
-        bool | None, "Put `xxfld` before each column; by default for fastai's tokenizer, if several"
-    ] = None
+    mark_fields: Annotated[bool | None, "Put `xxfld` before each column; by default if fastai tokenises several"] = None
     is_one_text_a_file: bool = False  # whatever its ending, as a label for each file needs
 
     @classmethod
@@ -50,10 +48,8 @@ class Reading:
             if not (value is None or (isinstance(value, str) and value)):
                 raise ValueError(f"{name} must be a str that isn't empty, not {value!r}")
         if self.separator and self.articles != "auto":
-            raise ValueError(
-                f"{option('separator', self.separator)} and {option('articles', self.articles)} both cut the "
-                "text; give one"
-            )
+            separator, articles = option("separator", self.separator), option("articles", self.articles)
+            raise ValueError(f"{separator} and {articles} both cut the text; give one")
 
     @property
     def wants_table(self) -> bool:
@@ -90,11 +86,8 @@ TABLE_ARGUMENTS = "text_col", "header", "delimiter", "quoting"
 
 @delegates(Reading, Dialect, but=["is_one_text_a_file", "label_delim", "has_labels"])
 def reading_of(
-    text_col: Annotated[
-        TextCol, 'The text column or columns; by default the only one, or the one called "text"'
-    ] = None,
+    text_col: Annotated[TextCol, 'The text column or columns; by default the only one, or else "text"'] = None,
     **kwargs: Any,
 ) -> Reading:
-    return Reading(
-        wanted_columns(text_col), Dialect(**arguments_for(Dialect, kwargs)), **arguments_for(Reading, kwargs)
-    )
+    dialect = Dialect(**arguments_for(Dialect, kwargs))
+    return Reading(wanted_columns(text_col), dialect, **arguments_for(Reading, kwargs))

@@ -13,8 +13,10 @@ from pathlib import Path
 
 import xxhash
 
+from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.report import warn
+from fastai_lmfast.errors import SourceError
 from fastai_lmfast.read.decoding import CHUNK_BYTES, check_length
 from fastai_lmfast.read.notes import Notes, Records
 from fastai_lmfast.read.reading import Reading
@@ -86,6 +88,9 @@ class Source:
             self.notes.add("surrogate", origin)
         return repaired
 
+    def no_text(self) -> SourceError:
+        return SourceError(f"{self.name} holds no text. For a table, check its header and {option('text_col')}.")
+
     def warn(self) -> None:
         "Issue the notes of the last pass."
         for message in self.notes.messages(self.place):
@@ -93,7 +98,7 @@ class Source:
 
 # %% ../../nbs/read/source.ipynb #c5ae7c4e
 class Subset(Source):
-    "The articles of `whole` for which `mask` is true."
+    "The articles of `source` for which `mask` is true."
 
     def __init__(self, source: Source, mask: Array) -> None:
         super().__init__(source.name, source.reading)

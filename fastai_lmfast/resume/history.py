@@ -32,17 +32,11 @@ OTHER_START = "the starting weights"
 
 def refusal(root: Path, changes: list[str]) -> CheckpointError:
     "The error for a fit that differs from an interrupted run, which must not start again unnoticed."
-    sentences = [
-        f"The run in {root} was interrupted, and this fit differs from the recorded one: {'; '.join(changes)}."
-    ]
-    sentences.append("Undo that to resume it.")
+    problem = f"The run in {root} was interrupted, and this fit differs from the recorded one: {'; '.join(changes)}."
+    sentences = [problem, "Undo that to resume it."]
     if changes == [OTHER_START]:
-        sentences.append(
-            "If the weights differ only by rounding, as they may after training on a GPU, pass reuse=True."
-        )
-    sentences.append(
-        f"To train afresh and set that run aside, pass {option('resume', False)} once, or use another folder."
-    )
+        sentences.append("If the weights differ only by rounding, as they may on a GPU, pass reuse=True.")
+    sentences.append(f"To set it aside and train afresh, pass {option('resume', False)} once, or use another folder.")
     sentences.append(for_python("LazyCheckpoint starts a fit in another folder from its weights."))
     if earlier := superseded_runs(root):
         sentences.append(f"The run before it is in {earlier[0]}.")

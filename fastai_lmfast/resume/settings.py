@@ -80,9 +80,8 @@ def _described(part: Any) -> str:
     if inspect.isroutine(part):
         return str(part.__name__)
     kept = {**vars(part), **vars(part).get("_buffers", {})} if hasattr(part, "__dict__") else {}
-    arguments = [
-        f"{name}={_value(kept[name])}" for name in inspect.signature(type(part).__init__).parameters if name in kept
-    ]
+    parameters = inspect.signature(type(part).__init__).parameters
+    arguments = [f"{name}={_value(kept[name])}" for name in parameters if name in kept]
     return f"{type(part).__name__}({', '.join(arguments)})"
 
 

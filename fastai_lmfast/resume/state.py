@@ -146,11 +146,8 @@ def _gradient(parameter: torch.Tensor) -> torch.Tensor | int | None:
 def capture(learn: Any, order: dict[str, Any]) -> dict[str, Any]:
     "The state of `learn`, with the `data_order` of the epoch to resume. Every process must call this."
     hidden = {name: (m.hidden, vars(m).get("bs")) for name, m in _recurrent(learn).items()}
-    rank_state = {
-        "order": order,
-        "random": random_state(device_of(learn.model)),
-        "hidden": each_tensor(lambda t: t.detach().cpu(), hidden),
-    }
+    hidden = each_tensor(lambda t: t.detach().cpu(), hidden)
+    rank_state = {"order": order, "random": random_state(device_of(learn.model)), "hidden": hidden}
     processes = [rank_state] * rank_and_world()[1]
     if len(processes) > 1:
         torch.distributed.all_gather_object(processes, rank_state)

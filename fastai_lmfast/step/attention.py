@@ -56,9 +56,8 @@ def _attention(module: Any, query: Any, key: Any, value: Any, attention_mask: An
     dropout = kwargs.get("dropout", 0.0)
     # With dropout, torch keeps the probabilities too, and a second mask would cost more than the products.
     plain = plain_attention if dropout else partial(checkpoint, plain_attention, use_reentrant=False)
-    output = plain(
-        query, key, value, attention_mask, dropout, is_causal and attention_mask is None, kwargs.get("scaling")
-    )
+    is_causal = is_causal and attention_mask is None
+    output = plain(query, key, value, attention_mask, dropout, is_causal, kwargs.get("scaling"))
     return output.transpose(1, 2).contiguous(), None
 
 

@@ -70,6 +70,5 @@ def embedding_dropout(layer: Any, words: torch.Tensor, scale: float | None = Non
     rows = embedding(emb.weight, words, emb.padding_idx)
     if not layer.embed_p:
         return rows
-    return rows * F.embedding(
-        words, emb.weight.data.new_empty(len(emb.weight), 1).bernoulli_(keep_prob).div_(keep_prob)
-    )
+    mask = emb.weight.data.new_empty(len(emb.weight), 1).bernoulli_(keep_prob).div_(keep_prob)
+    return rows * F.embedding(words, mask)

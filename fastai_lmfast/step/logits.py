@@ -70,11 +70,8 @@ class Logits:
             )
         if not (self.made or self.is_current):
             raise _refusal("reads learn.pred after the weights have changed")
-        with (
-            torch.inference_mode(False),
-            torch.set_grad_enabled(self._has_gradient),
-            without_autocast(self.hidden.device),
-        ):
+        device = self.hidden.device
+        with torch.inference_mode(False), torch.set_grad_enabled(self._has_gradient), without_autocast(device):
             if not self.made:
                 hidden, *layer = (t.to(self.product_dtype) for t in (self.hidden, *self.head.parameters()))
                 self.made[self.product_dtype] = F.linear(hidden, *layer)
@@ -97,12 +94,8 @@ class LazyLogits(torch.Tensor):
     @staticmethod
     def of(logits: Logits, dtype: torch.dtype | None = None) -> "LazyLogits":
         head = logits.head
-        return cast(
-            LazyLogits,
-            _Head.apply(
-                logits.hidden.as_subclass(torch.Tensor), head.weight, head.bias, logits, dtype or logits.product_dtype
-            ),
-        )
+        hidden = logits.hidden.as_subclass(torch.Tensor)
+        return cast(LazyLogits, _Head.apply(hidden, head.weight, head.bias, logits, dtype or logits.product_dtype))
 
     def as_subclass(self, cls: Any) -> Any:
         return real_logits(self).as_subclass(cls)  # this call bypasses `__torch_function__`
@@ -137,9 +130,8 @@ class LazyLogits(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # Reached only by code that has switched `__torch_function__` off, as fastai's tensor types sometimes do.
-        args, kwargs = each_tensor(
-            lambda t: real_logits(t).data if isinstance(t, LazyLogits) else t, (args, kwargs or {})
-        )
+        given = args, kwargs or {}
+        args, kwargs = each_tensor(lambda t: real_logits(t).data if isinstance(t, LazyLogits) else t, given)
         return function(*args, **kwargs)
 
 

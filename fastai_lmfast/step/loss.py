@@ -92,10 +92,8 @@ def _softmax_by_numba(
     "`softmax_by_torch` without smoothing, in one pass that also fills `best` and adds to `grad_bias`."
     tokens, a, n_groups = targets.tokens[:, 0], targets.a[:, 0], -(-len(logits) // _GROUP)
     weights, losses = a[:0] if scale is None else a * scale, torch.empty_like(a)
-    sums, scratch = (
-        a.new_zeros(n_groups, logits.shape[1] if len(weights) else 0),
-        a.new_empty(n_groups, logits.shape[1]),
-    )
+    sums = a.new_zeros(n_groups, logits.shape[1] if len(weights) else 0)
+    scratch = a.new_empty(n_groups, logits.shape[1])
     arrays = map(memory_of, (logits, tokens, weights, losses, tokens[:0] if best is None else best))
     softmax_rows = import_module("fastai_lmfast.step.softmax").softmax_rows
     share_rows(softmax_rows, len(logits), *arrays, _GROUP, memory_of(sums), memory_of(scratch), multiple=_GROUP)
@@ -141,9 +139,8 @@ def _loss_and_gradients(
     hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     if is_padded := fusion.softmax is not softmax_by_torch:
         (hidden, weight), bias = _padded(hidden, weight, bias), None
-    has_loop = (
-        fusion.has_kernels and dtype in (torch.float32, torch.bfloat16) and not (is_padded or criterion.smoothing)
-    )
+    is_plain = dtype in (torch.float32, torch.bfloat16) and not (is_padded or criterion.smoothing)
+    has_loop = fusion.has_kernels and is_plain
     grad_hidden = torch.zeros_like(hidden, dtype=exact) if wanted[0] else None
     grad_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] or (is_padded and wanted[2]) else None
     grad_bias = torch.zeros_like(bias, dtype=exact) if wanted[2] and bias is not None else None
@@ -258,9 +255,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_loss: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if ctx.gradients is None or torch.is_grad_enabled():
-            raise RuntimeError(
-                "FastStep's loss can go backward only once. Train without FastStep to use retain_graph or create_graph."
-            )
+            raise RuntimeError("FastStep's loss can go backward only once. Remove FastStep to use retain_graph.")
         gradients, ctx.gradients = ctx.gradients, None  # so that autograd can take them over without a copy
         grad_hidden, *grad_head = (g if g is None else g.mul_(grad_loss[0] / ctx.scale) for g in gradients)
         if sample := ctx.sample:

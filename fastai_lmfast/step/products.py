@@ -110,20 +110,15 @@ class _Linear(torch.autograd.Function):
         (x, weight), (wants_x, wants_weight, wants_bias) = ctx.saved_tensors, ctx.needs_input_grad
         grad_rows = grad_outputs[0].flatten(0, -2).contiguous()
         product = torch.mm if torch.is_grad_enabled() else matmul  # a second derivative needs torch's own
-        return (
-            product(grad_rows, weight).unflatten(0, grad_outputs[0].shape[:-1]) if wants_x else None,
-            product(grad_rows.T, x.flatten(0, -2)) if wants_weight else None,
-            grad_rows.sum(0) if wants_bias else None,
-        )
+        grad_x = product(grad_rows, weight).unflatten(0, grad_outputs[0].shape[:-1]) if wants_x else None
+        grad_weight = product(grad_rows.T, x.flatten(0, -2)) if wants_weight else None
+        return grad_x, grad_weight, grad_rows.sum(0) if wants_bias else None
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     "`F.linear`, with its gradients."
-    if (
-        type(weight) not in (nn.Parameter, torch.Tensor)
-        or torch.is_autocast_enabled("cpu")
-        or not _takes_onednn(x, weight)
-    ):
+    is_plain = type(weight) in (nn.Parameter, torch.Tensor) and not torch.is_autocast_enabled("cpu")
+    if not (is_plain and _takes_onednn(x, weight)):
         return F.linear(x, weight, bias)
     output = _Linear.apply(x.as_subclass(torch.Tensor), weight, bias)
     return cast(torch.Tensor, output if type(x) is torch.Tensor else output.as_subclass(type(x)))

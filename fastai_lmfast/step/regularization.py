@@ -38,6 +38,5 @@ class _Penalty(torch.autograd.Function):
 def activation_penalty(dropped: torch.Tensor, raw: torch.Tensor, alpha: float, beta: float) -> torch.Tensor:
     "`alpha` times the AR of `dropped`, plus `beta` times the TAR of `raw`. Each is (rows, two or more steps, units)."
     terms = [(raw, alpha, beta)] if dropped is raw else [(dropped, alpha, 0.0), (raw, 0.0, beta)]
-    return cast(
-        torch.Tensor, sum(_Penalty.apply(x.as_subclass(torch.Tensor).float(), *weights) for x, *weights in terms)
-    )
+    penalties = [_Penalty.apply(x.as_subclass(torch.Tensor).float(), *weights) for x, *weights in terms]
+    return cast(torch.Tensor, sum(penalties))

@@ -54,6 +54,10 @@ def content_digest(source: Source, cache: StoreCache) -> str:
     return digest
 
 
+def remember_build(cache: StoreCache, key: str, identity: str, source: Source) -> None:
+    cache.remember(key, {"identity": identity, "source": source.label(), "notes": source.notes.seen})
+
+
 def already_built(cache: StoreCache, key: str, target: Path, in_cache: bool, source: Source) -> Built | None:
     record = cache.record(key)
     origins = load_array(cache.build_file(key, "origins")) if in_cache else np.zeros(0, np.int64)
@@ -118,9 +122,7 @@ def build(
         stack.enter_context(cache.building(key))
         built = already_built(cache, key, target, not given, source) if spec_key else None
         if not (built and tok_spec.is_saved_whole):
-            trained = tok_spec.trained(
-                lambda: [text for batch in text_batches(source, options) for text in batch.texts]
-            )
+            trained = tok_spec.trained(lambda: [text for part in text_batches(source, options) for text in part.texts])
         if not built:
             with drafted(parent, StoreError) as draft:
                 earlier = {}
@@ -135,9 +137,7 @@ def build(
                     draft.publish(target)
                     save_array(cache.build_file(key, "origins"), origins)
             built = Built(TokenStore.open(target), origins)
-            cache.remember(
-                key, {"identity": built.store.identity, "source": source.label(), "notes": source.notes.seen}
-            )
+            remember_build(cache, key, built.store.identity, source)
             # The second is a language model's validation set, if that has files of its own.
             if spec_key and len(earlier) < 2 and not (given or tok_spec.has_own_vocab):
                 cache.remember(_numbering(spec_key, built.store.vocab or []), {"stores": [*earlier, key]})

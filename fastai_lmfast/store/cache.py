@@ -131,9 +131,7 @@ class StoreCache:
         exact = [store for store in stores if name in (store.name, str(store), self.name_of(store))]
         matches = exact or [store for store in stores if store.name.startswith(name) or name in self.name_of(store)]
         if len(matches) != 1:
-            raise ValueError(
-                f"{counted(len(matches), 'cached store')} match {name!r}. Give a key that `lmfast cache` lists."
-            )
+            raise ValueError(f"{counted(len(matches), 'cached store')} match {name!r}. Give a key from `lmfast cache`.")
         return matches[0]
 
     def remove(self, store: Path) -> None:

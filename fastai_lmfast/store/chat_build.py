@@ -18,7 +18,7 @@ from fastai_lmfast.common.report import progress
 from fastai_lmfast.errors import SourceError, StoreError
 from fastai_lmfast.read.conversations import Conversations, Unreadable
 from fastai_lmfast.settings import get_settings
-from fastai_lmfast.store.build import READER_VERSION, Built, already_built, content_digest
+from fastai_lmfast.store.build import READER_VERSION, Built, already_built, content_digest, remember_build
 from fastai_lmfast.store.cache import StoreCache, save_array
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.format import WITH_MASK, ids_key
@@ -75,7 +75,7 @@ def build_conversations(source: Conversations, tok: Any) -> Built:
                 identity = writer.finish(preprocessor)
                 draft.publish(cache.stores / key)
             save_array(cache.build_file(key, "origins"), origins)
-            cache.remember(key, {"identity": identity, "source": source.label(), "notes": source.notes.seen})
+            remember_build(cache, key, identity, source)
             built = Built(TokenStore.open(cache.stores / key), origins)
     source.warn()
     built.store.arrays.preprocessor = preprocessor

@@ -13,7 +13,7 @@ from fractions import Fraction
 from functools import cached_property, partial
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 import xxhash
@@ -21,8 +21,8 @@ from typing_extensions import Self
 
 from fastai_lmfast.common.arrays import Array, digest_of, frozen
 from fastai_lmfast.common.files import StrPath, as_path
-from fastai_lmfast.common.report import as_html, as_text, counted
-from fastai_lmfast.errors import StoreError, check_fraction, check_switch
+from fastai_lmfast.common.report import Summarized, as_text, counted
+from fastai_lmfast.errors import StoreError, check_fraction, check_switch, check_type
 from fastai_lmfast.settings import for_a_worker, get_settings, resolve_seed
 from fastai_lmfast.store.cache import StoreCache, is_cached, load_array, save_array
 from fastai_lmfast.store.format import Arrays
@@ -100,7 +100,7 @@ def plot_lengths(lengths: Array, ax: Any) -> Any:
 _Step = tuple[str, tuple[Any, ...]]  # the name of a way to make a view, and its arguments
 
 # %% ../../nbs/store/core.ipynb #6b718877
-class TokenStore:
+class TokenStore(Summarized):
     "A sequence of articles, each an array of token ids."
 
     def __init__(
@@ -145,9 +145,8 @@ class TokenStore:
     def concat(cls, stores: Iterable["TokenStore"], path: StrPath | None = None) -> Self:
         "Write the articles of `stores`, which have one vocabulary, as one store."
         parts = _check_joinable(stores)
-        return cls(
-            joined([(part.arrays, part.indices) for part in parts], path, f"joined from {counted(len(parts), 'store')}")
-        )
+        label = f"joined from {counted(len(parts), 'store')}"
+        return cls(joined([(part.arrays, part.indices) for part in parts], path, label))
 
     @classmethod
     def mix(
@@ -241,12 +240,12 @@ class TokenStore:
         step = "select", (indices if isinstance(indices, range) else positions,)
         return self._view(positions, step, xxhash.xxh3_64_hexdigest(positions.data))
 
-    def drawn_side(self, cut: int, seed: int, valid: bool) -> Self:
-        # One side of a draw, wherever its copies are. Stored pickles make their views so.
+    def drawn_split(self, cut: int, seed: int, valid: bool) -> Self:
+        # One set of a draw, wherever its copies are. Stored pickles make their views so.
         order, step = random_order(len(self), seed), ("_side", (cut, seed, valid))
         return self._view(order[:cut] if valid else order[cut:], step, step)
 
-    def sides(self, fraction: float, seed: int, stable: bool) -> tuple[Self, Self]:
+    def splits(self, fraction: float, seed: int, stable: bool) -> tuple[Self, Self]:
         split = random_split(self.article_keys, fraction, seed, stable)
 
         views = []
@@ -285,9 +284,8 @@ class TokenStore:
         stable: bool | None = None,  # Decide each article's split by its content; by default if the store was joined
     ) -> tuple[Self, Self]:
         "Training and validation views. They are `RandomSplitter`'s, except that copies of an article stay together."
-        return self.sides(
-            check_fraction("valid_pct", valid_pct, zero=True), resolve_seed(seed), self.splits_stably(stable)
-        )
+        fraction = check_fraction("valid_pct", valid_pct, zero=True)
+        return self.splits(fraction, resolve_seed(seed), self.splits_stably(stable))
 
     def fraction(self, fraction: float, seed: int | None = None) -> Self:
         "A view with `fraction` of the tokens, in whole articles. With one seed, smaller fractions lie inside larger."
@@ -312,12 +310,6 @@ class TokenStore:
     def __repr__(self) -> str:
         return f"TokenStore({len(self):,} articles, {self.n_tokens:,} tokens)"
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(as_text(self.summary()))
-
-    def _repr_html_(self) -> str:
-        return as_html(self.summary())
-
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # it never changes
 
@@ -328,9 +320,9 @@ class TokenStore:
 # %% ../../nbs/store/core.ipynb #89fefd4a
 _STEPS: dict[str, Callable[..., Any]] = {
     "select": TokenStore.select,
-    "_side": TokenStore.drawn_side,
-    "side": lambda store, fraction, seed, valid: store.sides(fraction, seed, False)[valid],
-    "stable side": lambda store, fraction, seed, valid: store.sides(fraction, seed, True)[valid],
+    "_side": TokenStore.drawn_split,
+    "side": lambda store, fraction, seed, valid: store.splits(fraction, seed, False)[valid],
+    "stable side": lambda store, fraction, seed, valid: store.splits(fraction, seed, True)[valid],
     "_window": TokenStore.stretch,
     "_with_ids": TokenStore.with_n_ids,
 }
@@ -360,12 +352,8 @@ ForkingPickler.register(TokenStore, _reduced)  # multiprocessing's workers, and 
 # %% ../../nbs/store/core.ipynb #2f3ceaae
 def check_store(name: str, store: object) -> TokenStore:
     "`store`, if it is one."
-    if not isinstance(store, TokenStore):
-        raise TypeError(
-            f"{name} must be a TokenStore, not {repr(store)[:60]}. "
-            "Get one from build_store, TokenStore.from_ids or TokenStore.open."
-        )
-    return store
+    check_type(name, store, TokenStore, "a TokenStore, such as build_store or TokenStore.open gives")
+    return cast(TokenStore, store)
 
 
 def train_and_valid(
@@ -388,9 +376,7 @@ def _check_joinable(stores: Iterable[TokenStore]) -> list[TokenStore]:
     if not (stores := list(stores)):
         raise ValueError("stores must hold at least one TokenStore, not []")
     for i, store in enumerate(stores):
-        if not isinstance(store, TokenStore):
-            raise TypeError(f"stores must hold TokenStores, such as TokenStore.open gives, not {repr(store)[:60]}")
-        if store.vocab != stores[0].vocab:
+        if check_store(f"stores[{i}]", store).vocab != stores[0].vocab:
             raise ValueError(
                 f"stores[{i}] and stores[0] have different vocabularies. Build it with vocab=stores[0].vocab, "
                 "or with the same tok."

@@ -47,9 +47,8 @@ def ids_key(ids: Any) -> int:
 def identity_in(manifest: Mapping[str, Any]) -> str:
     "What tells a store's content from any other's. Runs know their data by it, so `joined` is no part of it."
     deciding = {name: value for name, value in manifest.items() if name not in ("checksum", "joined")}
-    return digest_of(
-        deciding | {"files": {name: entry for name, entry in manifest["files"].items() if name != HF_SETTINGS}}
-    )
+    files = {name: entry for name, entry in manifest["files"].items() if name != HF_SETTINGS}
+    return digest_of(deciding | {"files": files})
 
 
 def is_store(name: str) -> bool:

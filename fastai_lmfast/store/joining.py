@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/store/joining.ipynb #00764c9e
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from numbers import Real
 from typing import Any
@@ -17,7 +17,7 @@ import numpy as np
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
-from fastai_lmfast.errors import check_int
+from fastai_lmfast.errors import check_int, is_collection
 from fastai_lmfast.store.format import CHUNK, Arrays
 from fastai_lmfast.store.ranking import exact
 from fastai_lmfast.store.writer import StoreWriter, groups_of, new_store
@@ -52,17 +52,14 @@ def joined(parts: Sequence[tuple[Arrays, Array]], path: StrPath | None, label: s
         for part in parts:
             _copy(writer, *part)
 
-    can_encode = (
-        source.preprocessor for source in sources if source.preprocessor and source.preprocessor.tok_spec != NO_SPEC
-    )
+    preprocessors = filter(None, (source.preprocessor for source in sources))
+    can_encode = (preprocessor for preprocessor in preprocessors if preprocessor.tok_spec != NO_SPEC)
     preprocessor, n_ids = next(can_encode, sources[0].preprocessor), max(arrays.n_ids for arrays in sources)
     return new_store(path, label, preprocessor, fill, n_ids, is_joined)
 
 # %% ../../nbs/store/joining.ipynb #0e8ef649
 def _fractions(weights: Iterable[float], n: int) -> list[Fraction]:
-    numbers: list[Any] = (
-        list(weights) if isinstance(weights, Iterable) and not isinstance(weights, str | Mapping) else []
-    )
+    numbers: list[Any] = list(weights) if is_collection(weights) else []
     are_numbers = all(isinstance(w, Real) and not isinstance(w, bool) and 0 <= float(w) < math.inf for w in numbers)
     if len(numbers) != n or not are_numbers or not any(numbers):
         raise ValueError(

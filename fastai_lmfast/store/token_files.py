@@ -12,7 +12,6 @@ import struct
 from collections.abc import Iterable
 from functools import partial
 from itertools import starmap
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ from fastai_lmfast.errors import SourceError, check_int
 from fastai_lmfast.read.listing import Fetcher, File, list_files
 from fastai_lmfast.store.format import CHUNK, Arrays
 from fastai_lmfast.store.writer import StoreWriter, add_checked, groups_of, new_store
-from fastai_lmfast.text.huggingface_spec import is_huggingface
+from fastai_lmfast.text.huggingface_spec import is_huggingface, named_tokenizer
 from fastai_lmfast.text.preprocessor import Preprocessor, preprocessor_for
 
 # %% ../../nbs/store/token_files.ipynb #2a8dfd4f
@@ -79,11 +78,8 @@ def _megatron(path: str, index_path: str) -> TokenFile:
 
 # %% ../../nbs/store/token_files.ipynb #5cb31265
 def _bare(path: str, head: bytes, dtype: Any) -> TokenFile:
-    if (
-        len(head) >= 64
-        and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)
-        and "\ufffd" not in head.decode(errors="replace")[:-1]
-    ):
+    is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]
+    if len(head) >= 64 and is_utf8 and not re.search(rb"[\x00-\x08\x0e-\x1f]", head):
         raise ValueError("it holds text, which build_store reads")
     if re.match(rb"PK\x03\x04|\x1f\x8b\x08|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x80\x02\x8a\x0a", head):
         raise ValueError(
@@ -127,10 +123,8 @@ def _token_files_in(folder: str, names: list[str]) -> list[str]:
     if not taken:
         raise SourceError(f"{folder} holds no .bin or .npy files. To read other files, give a glob.")
     if left := sorted(set(names) - set(taken)):
-        warn(
-            f"Left out {counted(len(left), 'file')} of {folder}, first {os.path.basename(left[0])}. "
-            "To read other files, give a glob."
-        )
+        first = os.path.basename(left[0])
+        warn(f"Left out {counted(len(left), 'file')} of {folder}, first {first}. To read other files, give a glob.")
     return taken
 
 
@@ -148,17 +142,14 @@ def _with_indexes(source: StrPath | Iterable[StrPath]) -> list[tuple[File, File 
     if not files:
         raise ValueError("source must name at least one file, not []")
     indexes = [_beside(file, ".idx") for file in files]
-    return [
-        (f, i if (i.remote.exists if i.remote else os.path.exists)(i.path) else None) for f, i in zip(files, indexes)
-    ]
+    are_there = [(index.remote.exists if index.remote else os.path.exists)(index.path) for index in indexes]
+    return [(file, index if is_there else None) for file, index, is_there in zip(files, indexes, are_there)]
 
 # %% ../../nbs/store/token_files.ipynb #35a1736b
 def _ends(file: TokenFile, eos: int) -> Array:
     ids = file.ids
-    pieces = [
-        at + np.flatnonzero(ids[at : at + CHUNK] == eos) + (not file.eos_comes_first)
-        for at in range(0, len(ids), CHUNK)
-    ]
+    shift = 0 if file.eos_comes_first else 1
+    pieces = [at + shift + np.flatnonzero(ids[at : at + CHUNK] == eos) for at in range(0, len(ids), CHUNK)]
     ends: Array = np.concatenate(pieces)
     return np.append(ends[(ends > 0) & (ends < len(ids))], len(ids))
 
@@ -173,12 +164,8 @@ def _add_file(writer: StoreWriter, file: TokenFile, name: str, eos: int, vocab_s
         )
     lengths = np.diff(ends, prepend=0)
     for group in groups_of(ends, 1 << 17):  # small enough to be checked, hashed and written from the processor's cache
-        add_checked(
-            writer,
-            file.ids[ends[group.start] - lengths[group.start] : ends[group.stop - 1]],
-            lengths[group],
-            vocab_size,
-        )
+        start, stop = ends[group.start] - lengths[group.start], ends[group.stop - 1]
+        add_checked(writer, file.ids[start:stop], lengths[group], vocab_size)
 
 
 def _opened(file: File, index: File | None, fetcher: Fetcher, dtype: Any, usual_dtype: Any) -> TokenFile:
@@ -201,10 +188,8 @@ def imported(
 ) -> Arrays:
     "The store for `TokenStore.from_token_files`."
     if not (tok is None or isinstance(tok, Preprocessor) or is_huggingface(tok)):
-        raise TypeError(
-            f"tok must be a Hugging Face tokenizer, its name or folder, or a Preprocessor, not {repr(tok)[:60]}"
-        )
-    preprocessor = preprocessor_for(Path(tok) if isinstance(tok, str) else tok)
+        raise TypeError(f"tok must be a Hugging Face tokenizer, its name or folder, or a Preprocessor, not {tok!r:.60}")
+    preprocessor = preprocessor_for(named_tokenizer(os.path.expanduser(tok)) if isinstance(tok, str) else tok)
     vocab_size, bos = len(preprocessor.vocab) if preprocessor else None, None
     if eos is not None:
         eos = check_int("eos", eos)

@@ -73,15 +73,12 @@ def text_batches(source: Source, options: BuildOptions) -> Iterator[TextBatch]:
         keys = np.array(key_list, np.uint64)
         if (kept := in_sample(keys, options.seed, options.sample)).any():
             n_batches += 1
-            yield TextBatch(
-                list(compress(texts, kept.tolist())), np.array(origins)[kept], keys[kept], source.fraction_read()
-            )
+            kept_texts = list(compress(texts, kept.tolist()))
+            yield TextBatch(kept_texts, np.array(origins)[kept], keys[kept], source.fraction_read())
     if not n_batches and options.sample < 1:
-        raise SourceError(
-            f"{option('sample', options.sample)} keeps no article of {source.name}. Take a larger sample."
-        )
+        raise SourceError(f"{option('sample', options.sample)} keeps no article of {source.name}. Raise it.")
     if not n_batches:
-        raise SourceError(f"{source.name} holds no text. For a table, check its header and {option('text_col')}.")
+        raise source.no_text()
 
 # %% ../../nbs/store/tokenize.ipynb #8960c6c9
 class _Prepare:
@@ -176,10 +173,8 @@ def _tokenized(
     pool = workers.pool or (threads if engine.frees_the_gil else processes)
     if pool is processes and n_characters < SMALL_TEXT and not workers_fork():
         n_workers = 0  # the work would be done before they had started
-    with (
-        progress("tokenising") as show,
-        closing(ordered_map(Job(prepare, settings), texts(), n_workers, pool)) as prepared,
-    ):
+    prepared = ordered_map(Job(prepare, settings), texts(), n_workers, pool)
+    with progress("tokenising") as show, closing(prepared):
         try:
             for tokenized in map(engine.finish, prepared):
                 show(in_flight[0].fraction_read)
@@ -289,9 +284,8 @@ def write_store(
             for batch, tokenized in results:
                 origins.append(batch.origins)
                 if vocab:
-                    writer.add(
-                        tokenized.ids(index()) if tokenized.packed else tokenized.numbers, tokenized.lengths, batch.keys
-                    )
+                    ids = tokenized.ids(index()) if tokenized.packed else tokenized.numbers
+                    writer.add(ids, tokenized.lengths, batch.keys)
                 else:
                     tally.add(tokenized, batch.keys)
         if not vocab:

@@ -46,6 +46,12 @@ Converters = Sequence[Callable[[Array], torch.Tensor]]  # one for each of a batc
 PLAIN_TENSORS: Converters = [torch.from_numpy] * 3
 
 
+def seed_generators(*seed_by: int) -> None:
+    "Seed Python's, numpy's and torch's generators on the CPU."
+    for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
+        set_seed(int(digest_of(seed_by), 16) % 2**32)
+
+
 def _converted(convert: Converters, arrays: Iterable[Array]) -> tuple[torch.Tensor, ...]:
     return tuple(to_tensor(array) for to_tensor, array in zip(convert, arrays))
 
@@ -59,9 +65,7 @@ class _Collate:
     def __call__(self, numbered: tuple[int, tuple[Array, ...]]) -> Any:
         number, arrays = numbered
         if self.seed_by:
-            seed = int(digest_of([*self.seed_by, number]), 16) % 2**32
-            for set_seed in random.seed, np.random.seed, torch.default_generator.manual_seed:
-                set_seed(seed)
+            seed_generators(*self.seed_by, number)
         return self.function(_converted(self.convert, arrays))
 
 # %% ../../nbs/stream/feed.ipynb #5e4e5fb8

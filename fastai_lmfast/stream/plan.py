@@ -75,9 +75,8 @@ class Plan:
         if start >= stop:
             return
         cursors = seek((starts + start * seq_len) % self._spans[-1, 1], self._spans)
-        most = min(
-            32, max(8 if len(starts) * seq_len <= 1 << 17 else 1, _BLOCK_BYTES // (8 * n_parts * len(starts) * seq_len))
-        )
+        least = 8 if len(starts) * seq_len <= 1 << 17 else 1
+        most = min(32, max(least, _BLOCK_BYTES // (8 * n_parts * len(starts) * seq_len)))
         while start < stop:
             n_full = min(most, min(stop, length // seq_len) - start)
             shape = (n_full, n_parts, len(starts), seq_len) if n_full else (1, n_parts, len(starts), length % seq_len)

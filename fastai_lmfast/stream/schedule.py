@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/stream/schedule.ipynb #f6774845
 import math
-from collections.abc import Iterable
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import numpy as np
 
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.report import notice
-from fastai_lmfast.errors import check_fraction
+from fastai_lmfast.errors import check_fraction, is_collection
 from fastai_lmfast.settings import get_settings, resolve_seed
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.ranking import exact, window
@@ -44,7 +43,7 @@ class Schedule:
 
     def __init__(self, fraction: Any, seed: int | None, resample: bool, valid: float) -> None:
         fraction = fraction.tolist() if hasattr(fraction, "tolist") else fraction
-        self.per_epoch = isinstance(fraction, Iterable) and not isinstance(fraction, str)
+        self.per_epoch = is_collection(fraction)
         self.fractions = [check_fraction("fraction", f) for f in (fraction if self.per_epoch else [fraction])]
         if not self.fractions:
             raise ValueError("fraction must be a number, or one for each epoch, not []")
@@ -68,14 +67,10 @@ class Schedule:
     def windows(self, n_epochs: int) -> list[Window]:
         "The window of each epoch."
         if self.per_epoch and len(self.fractions) != n_epochs:
-            raise ValueError(
-                f"fraction has {len(self.fractions)} values, {self.fractions}, but the fit has {n_epochs} epochs"
-            )
+            raise ValueError(f"fraction has {len(self.fractions)} values, but the fit has {n_epochs} epochs")
         fractions = [exact(fraction) for fraction in (self.fractions if self.per_epoch else self.fractions * n_epochs)]
         starts = accumulate(fractions, initial=Fraction(0))
-        return [
-            Window(start % 1 if self.resample else Fraction(0), fraction) for start, fraction in zip(starts, fractions)
-        ]
+        return [Window(start % 1 if self.resample else Fraction(0), size) for start, size in zip(starts, fractions)]
 
     def view(self, store: TokenStore, at: Window, n_rows: int) -> TokenStore:
         "The articles of `store` in a window, if they fill a batch of `n_rows`."

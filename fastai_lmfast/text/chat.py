@@ -149,7 +149,11 @@ class Template:
         except Unreadable as e:
             error = e
         repair: Callable[[list[Turn]], list[Turn] | None]
-        for repair in developer_as_system, with_call_ids, system_in_next_turn:
+        for repair in (
+            developer_as_system,
+            with_call_ids,
+            system_in_next_turn,
+        ):
             # A template that refuses a system turn says so itself, and then the model wasn't trained to have one.
             if (repair is not system_in_next_turn or isinstance(error, Dropped)) and (repaired := repair(turns)):
                 try:
@@ -288,11 +292,8 @@ class ChatTemplate:
             return MaskedText(question + answer, [(0 if learns_markup else len(question), len(question + answer))])
         template = self._template(tools)
         rendering, is_learned = template.rendering(turns, tools), set(learned).__contains__
-        answers = [
-            i
-            for i, turn in enumerate(turns)
-            if turn["role"] == "assistant" and (i in rendering.contents or "tool_calls" in turn)
-        ]
+        shown = [i for i, turn in enumerate(turns) if i in rendering.contents or "tool_calls" in turn]
+        answers = [i for i in shown if turns[i]["role"] == "assistant"]
         text, spans = template.answer_spans(rendering, answers)
         shift = 0
         for i in range(len(turns)) if learns_markup or not spans.keys() >= set(learned) else ():

@@ -118,9 +118,8 @@ class Rendering(NamedTuple):
     def span_between_neighbours(self, i: int) -> Span:
         "From the end of the content before turn `i` to the start of the content after it."
         before = (self.contents[j][1] for j in range(i - 1, -1, -1) if j in self.contents and self._is_in_place(j))
-        after = (
-            self.contents[j][0] for j in range(i + 1, len(self.turns)) if j in self.contents and self._is_in_place(j)
-        )
+        later = range(i + 1, len(self.turns))
+        after = (self.contents[j][0] for j in later if j in self.contents and self._is_in_place(j))
         return next(before, 0), next(after, len(self.text))
 
     def _is_in_place(self, i: int) -> bool:

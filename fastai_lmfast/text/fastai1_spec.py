@@ -20,7 +20,7 @@ from typing_extensions import Self
 
 from fastai_lmfast.common.fingerprint import package_version
 from fastai_lmfast.text.rules import HOMES, Rule, has_own, is_fastais, rule_names, rules_named
-from fastai_lmfast.text.spec import Engine, PlainEngine, TokenizerSpec, check_fastai, own_tokenizer
+from fastai_lmfast.text.spec import Engine, PlainEngine, TokenizerSpec
 from fastai_lmfast.text.words import has_affixes, token_texts, tuned
 
 # %% ../../nbs/text/fastai1_spec.ipynb #b2e036c7
@@ -114,10 +114,10 @@ class Fastai1Spec(TokenizerSpec):
 
     def tokenizer(self) -> Any:
         "fastai 1's `Tokenizer` for this spec."
-        check_fastai(1)
+        self.check_fastai()
         home, spec = import_module(HOMES[1]), self.spec
         if spec["kind"] not in _FUNCTIONS:
-            tok = copy(own_tokenizer(self))
+            tok = copy(self.own_tokenizer())
             tok.pre_rules = self.live_rules()
             return tok
         if not str(spec["lang"]).isalpha():  # spaCy imports the module that it names

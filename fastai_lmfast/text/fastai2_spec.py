@@ -23,22 +23,11 @@ from fastai_lmfast.text.rules import (
     HOMES,
     SPECIAL_TOKS,
     changed_token_rules,
-    fastai2_default,
     is_fastais,
     rule_names,
+    special_tokens,
 )
-from fastai_lmfast.text.spec import (
-    LARGE_TEXT,
-    MEDIUM_TEXT,
-    SMALL_TEXT,
-    SPM_FILE,
-    Engine,
-    PlainEngine,
-    Splitter,
-    TokenizerSpec,
-    check_fastai,
-    own_tokenizer,
-)
+from fastai_lmfast.text.spec import LARGE_TEXT, SMALL_TEXT, SPM_FILE, Engine, PlainEngine, Splitter, TokenizerSpec
 from fastai_lmfast.text.words import spacy_digest, spacy_splitter, sparing_long_runs, sparing_long_words, stock_spacy
 
 # %% ../../nbs/text/fastai2_spec.ipynb #bab75c7d
@@ -52,7 +41,7 @@ class Fastai2Spec(TokenizerSpec):
         return self.tok or self._splitter(is_small=True)
 
     def engine(self, is_small: bool = True) -> Engine:
-        check_fastai(2)
+        self.check_fastai()
         rules, core = self.live_rules(), import_module(HOMES[2])
         guards = {"replace_all_caps": sparing_long_words, "replace_rep": sparing_long_runs}
         rules = [guards[name](rule) if name in guards else rule for name, rule in zip(rule_names(rules, 2), rules)]
@@ -62,8 +51,7 @@ class Fastai2Spec(TokenizerSpec):
         return list(import_module("fastai.text.data").make_vocab(Counter(most_common), 1, max_vocab))
 
     def _deciding(self) -> list[Any]:
-        special_toks = fastai2_default("text_spec_tok") or SPECIAL_TOKS  # these start the vocabulary
-        return [package_version("fastai"), package_version("spacy"), tuple(special_toks), changed_token_rules()]
+        return [package_version("fastai"), package_version("spacy"), tuple(special_tokens()), changed_token_rules()]
 
 
 class SplitSpec(Fastai2Spec):
@@ -77,6 +65,9 @@ class SplitSpec(Fastai2Spec):
         return lambda texts: (text.split(self.spec["split_char"]) for text in texts)
 
 # %% ../../nbs/text/fastai2_spec.ipynb #44d9b6e0
+MEDIUM_TEXT = 600_000  # characters that a plain engine gets through before numba is imported
+
+
 def _fast_path() -> Any:
     return import_module("fastai_lmfast.text.fast.memo")  # only now, since a little text is done before numba loads
 
@@ -114,7 +105,7 @@ class SpacySpec(Fastai2Spec):
         return bool(self.spec["rules"] == DEFAULT_RULES and not changed_token_rules())
 
     def engine(self, is_small: bool = True) -> Engine:
-        check_fastai(2)
+        self.check_fastai()
         if self._has_default_rules and not is_small and (memo := _fast_path().memo_engine(self._spacy)):
             return cast(Engine, memo)
         return self._plain_engine(is_small)
@@ -140,7 +131,7 @@ class CustomSpec(Fastai2Spec):
         return cls({"kind": "own", "name": name, "fastai": 2}, tok=tok)
 
     def _splitter(self, is_small: bool) -> Splitter:
-        return cast(Splitter, own_tokenizer(self))
+        return cast(Splitter, self.own_tokenizer())
 
     def trained(self, get_texts: Callable[[], list[str]]) -> TokenizerSpec:
         if hasattr(self.tok, "setup"):
@@ -153,9 +144,8 @@ class SentencePieceSpec(Fastai2Spec):
 
     @classmethod
     def of(cls, model: bytes | None, untrained: Any = None) -> Self:
-        return cls(
-            {"kind": "sentencepiece", "fastai": 2}, {SPM_FILE: model} if model else {}, None if model else untrained
-        )
+        spec = {"kind": "sentencepiece", "fastai": 2}
+        return cls(spec, {SPM_FILE: model}) if model else cls(spec, tok=untrained)
 
     def model(self) -> Any:
         return import_extra("sentencepiece", "sentencepiece").SentencePieceProcessor(model_proto=self.files[SPM_FILE])
@@ -178,7 +168,7 @@ class SentencePieceSpec(Fastai2Spec):
 def fastai2_spec(tok: Any, lang: str) -> TokenizerSpec:
     "The spec for a live tokenizer, or for the default one, without its rules."
     if tok is None:
-        return SpacySpec.of(lang, fastai2_default("text_spec_tok") or SPECIAL_TOKS)
+        return SpacySpec.of(lang, special_tokens())
     if is_fastais(tok, 2, "SpacyTokenizer") and (nlp := getattr(tok.pipe, "__self__", None)) and not nlp.pipe_names:
         if spacy_digest(nlp.tokenizer) == spacy_digest(stock_spacy(nlp.lang, tok.special_toks)):
             return SpacySpec.of(nlp.lang, tok.special_toks)

@@ -28,7 +28,7 @@ from fastai_lmfast.common.report import warn
 from fastai_lmfast.errors import import_extra
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.text.rules import Rule, ruled
-from fastai_lmfast.text.spec import HF_FILE, HF_SETTINGS, Engine, TokenizerSpec, check_fastai
+from fastai_lmfast.text.spec import HF_FILE, HF_SETTINGS, Engine, TokenizerSpec
 from fastai_lmfast.text.tokenized import Tokenized
 
 # %% ../../nbs/text/huggingface_spec.ipynb #b9b8df3b
@@ -83,9 +83,7 @@ class HuggingFaceEngine(Engine):
     def _encoded(self, texts: list[str]) -> tuple[Array, Array]:
         "The ids of `texts` end to end, without added tokens, and the length of each."
         if self._fast and not self._agree([text[:500] for text in texts[:: len(texts) // 4 + 1]]):
-            warn(
-                "gigatoken and tokenizers disagree on this text, so the rest goes through tokenizers, which is slower."
-            )
+            warn("gigatoken and tokenizers disagree on this text, so the rest goes through the slower tokenizers.")
             self._fast = None
         if not self._fast:
             return self._by_tokenizers(texts)
@@ -192,9 +190,6 @@ class HuggingFaceSpec(TokenizerSpec):
     def with_rules(self, rules: Sequence[Rule] | None) -> Self:
         return super().with_rules(rules) if rules else self
 
-    def _deciding(self) -> list[Any]:
-        return ["one start and one end token"]  # stores that were cached before that rule are built again
-
     def _new_tokenizer(self) -> Any:
         tokenizer = vars(self).pop("parsed", None) or _load(self.files[HF_FILE])
         tokenizer.encode_special_tokens = self.spec.get("split_special_tokens", False)
@@ -230,7 +225,7 @@ class HuggingFaceSpec(TokenizerSpec):
 
     def engine(self, is_small: bool = True) -> Engine:
         if self.spec["rules"] and self.rules is None:
-            check_fastai(2)
+            self.check_fastai()
         fast = None if is_small or self.tokenizer.encode_special_tokens else _gigatoken_for(self.files[HF_FILE])
         return HuggingFaceEngine(self.tokenizer, fast, self.live_rules(), *self.added_ids)
 

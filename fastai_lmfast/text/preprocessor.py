@@ -18,6 +18,7 @@ import xxhash
 from fastai_lmfast.common.arrays import Array
 from fastai_lmfast.common.blobs import Blob
 from fastai_lmfast.common.manifest import Format
+from fastai_lmfast.errors import is_collection
 from fastai_lmfast.text.huggingface_spec import HuggingFaceEngine, is_huggingface
 from fastai_lmfast.text.kinds import saved_spec, spec_of, with_overrides
 from fastai_lmfast.text.spec import HF_FILE, HF_SETTINGS, NO_SPEC, SMALL_TEXT, SPM_FILE, Engine, TokenizerSpec
@@ -27,7 +28,7 @@ from fastai_lmfast.text.tokenized import Tokenized, utf8, vocab_index
 def check_vocab(vocab: Any) -> list[str]:
     "`vocab` as a plain list of strings, which is what fastai's learners need."
     vocab = getattr(vocab, "itos", vocab)  # fastai 1's `Vocab`
-    if isinstance(vocab, str | Mapping | set) or not isinstance(vocab, Iterable):
+    if isinstance(vocab, set) or not is_collection(vocab):
         raise TypeError(f"vocab must be a list of tokens in the order of their ids, not {repr(vocab)[:60]}")
     tokens = list(vocab)
     if not tokens:
@@ -105,15 +106,12 @@ class Preprocessor:
 
     def __getstate__(self) -> dict[str, Any]:
         # Plain data, which `Checkpoint` can read in an export.
-        return {
-            "vocab": self.vocab,
-            **{name: getattr(self.tok_spec, name) for name in ("spec", "files", "tok", "rules")},
-        }
+        parts = {name: getattr(self.tok_spec, name) for name in ("spec", "files", "tok", "rules")}
+        return {"vocab": self.vocab, **parts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        Preprocessor.__init__(
-            self, state["vocab"], saved_spec(state["spec"], state["files"], state["tok"], state["rules"])
-        )
+        tok_spec = saved_spec(state["spec"], state["files"], state["tok"], state["rules"])
+        Preprocessor.__init__(self, state["vocab"], tok_spec)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Preprocessor) and self._deciding() == other._deciding()

@@ -71,6 +71,11 @@ def fastai2_default(name: str) -> list[Any] | None:
     return list(getattr(core.defaults, name)) if core else None
 
 
+def special_tokens() -> list[str]:
+    "Those that start a vocabulary."
+    return fastai2_default("text_spec_tok") or SPECIAL_TOKS
+
+
 def changed_token_rules() -> list[Rule | None]:
     "fastai 2's rules for tokens, if the user has changed them. `[None]` stands for no rules at all."
     rules = fastai2_default("text_postproc_rules")

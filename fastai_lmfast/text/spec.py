@@ -78,7 +78,6 @@ class PlainEngine(Engine):
 SPM_FILE, HF_FILE = "sentencepiece.model", "tokenizer.json"
 HF_SETTINGS = "tokenizer_config.json"  # such as the chat template. They change no id, so they are in no identity
 SMALL_TEXT = 200_000  # characters that a plain engine gets through before a fast one has started
-MEDIUM_TEXT = 600_000  # the same, if numba has to be imported first
 LARGE_TEXT = 4_000_000  # the same, if the fast one has to be compiled too
 
 
@@ -135,6 +134,21 @@ class TokenizerSpec:
         "The tokenizer, which splits texts after the rules."
         return self.tok
 
+    def own_tokenizer(self) -> Any:
+        if self.tok is None:
+            raise LMFastError(
+                f"The text was tokenised with your own tokenizer ({self.spec.get('name')}), and code is never saved. "
+                "Put it back with preprocessor.bind(tok=...)."
+            )
+        return self.tok
+
+    def check_fastai(self) -> None:
+        if (needed := self.spec["fastai"] or 2) != fastai_major():
+            raise LMFastError(
+                f"The text was tokenised by fastai {needed}, whose tokens differ from those of the installed fastai "
+                f"{fastai_major()}. Encode under fastai {needed}; vocab and decode work here."
+            )
+
     def live_rules(self) -> list[Rule]:
         "The rules, as functions."
         return rules_named(self.spec["rules"], self.spec["fastai"] or 2) if self.rules is None else list(self.rules)
@@ -154,23 +168,6 @@ class TokenizerSpec:
             return None
 
 # %% ../../nbs/text/spec.ipynb #a69ce0ff
-def check_fastai(needed: int) -> None:
-    if needed != fastai_major():
-        raise LMFastError(
-            f"The text was tokenised by fastai {needed}, whose tokens differ from those of the installed fastai "
-            f"{fastai_major()}. Encode under fastai {needed}; vocab and decode work here."
-        )
-
-
-def own_tokenizer(tok_spec: TokenizerSpec) -> Any:
-    if tok_spec.tok is None:
-        raise LMFastError(
-            f"The text was tokenised with your own tokenizer ({tok_spec.spec.get('name')}), and code is never "
-            "saved. Put it back with preprocessor.bind(tok=...)."
-        )
-    return tok_spec.tok
-
-
 class NoSpec(TokenizerSpec):
     "The spec of a vocabulary that came without a tokenizer."
 

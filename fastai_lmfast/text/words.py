@@ -115,10 +115,8 @@ def tuned(tokenizer: Any) -> Any:
         return tokenizer
     matchers = matchers_of(tokenizer)
     matchers["prefix_search"] = _by_script(tokenizer.prefix_search.__self__, "search")
-    search, finditer = (
-        _by_script(tokenizer.suffix_search.__self__, "search"),
-        _by_script(tokenizer.infix_finditer.__self__, "finditer"),
-    )
+    search = _by_script(tokenizer.suffix_search.__self__, "search")
+    finditer = _by_script(tokenizer.infix_finditer.__self__, "finditer")
 
     def suffix_search(word: str) -> Any:
         if len(word) <= _TAIL:
@@ -130,13 +128,11 @@ def tuned(tokenizer: Any) -> Any:
     matchers |= {"suffix_search": suffix_search, "infix_finditer": finditer}
     if tokenizer.url_match:
         url = tokenizer.url_match.__self__
-        matchers["url_match"] = _by_script(
-            re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags), "match"
-        )
+        linear = re.compile(url.pattern.replace(r"\S+(?::\S*)?@", r"\S+@"), url.flags)
+        matchers["url_match"] = _by_script(linear, "match")
     # A new one, because setting a matcher on the old one loads all its special cases again.
-    options = {
-        name: getattr(tokenizer, name) for name in ["faster_heuristics"] if hasattr(tokenizer, name)
-    }  # spaCy 3's
+    is_spacy_3 = hasattr(tokenizer, "faster_heuristics")
+    options = {"faster_heuristics": tokenizer.faster_heuristics} if is_spacy_3 else {}
     return type(tokenizer)(tokenizer.vocab, tokenizer.rules, **options, **matchers)
 
 

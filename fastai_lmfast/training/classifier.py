@@ -34,7 +34,7 @@ def _check_options(start: Start, options: TrainOptions) -> None:
     "Raise for any argument that would have no effect on the model that `start` is."
     if start.kind == "causal":
         raise ValueError(
-            f"{option('model', start.name or ...)} is a trained causal transformer. For a classifier give a pretrained "
+            f"{start.argument} is a trained causal transformer. For a classifier give a pretrained "
             f"encoder, wt103, an AWD-LSTM or scratch; or leave {option('model')} out."
         )
     start.check(options)

@@ -133,9 +133,8 @@ def encoder_learner(
     texts = list(map(reading.shortened, rows.texts))
     dls = _loaders(texts, rows.cells, is_valid, y_block, reading.preprocessor.tok_spec, bs, options)
     metric = accuracy_multi if rows.is_multi else accuracy
-    learn = sequence_classifier_learner(
-        dls, first.model, metrics=metric, max_len=reading.max_len, pooling=reading.pooling or "token"
-    )
+    pooling = reading.pooling or "token"
+    learn = sequence_classifier_learner(dls, first.model, metrics=metric, max_len=reading.max_len, pooling=pooling)
     cast(Any, store_text_in(learn.dls.train_ds.tls[0])).noted = {"text_col": ["text"]} | rows.metadata
     learn.has_new_head = True
     return learn
@@ -221,9 +220,7 @@ class EncoderTraining:
     def _training_numbers(self) -> Array:
         "The texts to train on, by their numbers in the training set."
         store, fraction = self.learn.dls.train.store, max(self.options.fractions)
-        numbers = (
-            np.sort(store.fraction(fraction, get_settings().seed).indices) if fraction < 1 else np.arange(len(store))
-        )
+        numbers = np.sort(store.fraction(fraction, get_settings().seed).indices)
         if not len(numbers):
             raise ValueError(f"{option('fraction', fraction)} leaves no text to train on. Raise it.")
         return numbers
@@ -258,10 +255,7 @@ class EncoderTraining:
         has_rows = frame.is_valid.sum() >= 20 and len(self._training_numbers()) >= 10 * len(self.training.labels)
         if (is_covered and has_rows) or self.options.given("lr", "bs"):
             return _n_epochs(len(store), store.n_tokens)
-        notice(
-            f"These rows are too few to judge fine-tuning by, so only a head is fitted. "
-            f"{option('epochs', 3)} does both."
-        )
+        notice(f"With too few rows to judge fine-tuning by, only a head is fitted. {option('epochs', 3)} does both.")
         return 0
 
     def _fit(self, learn: Any, n_epochs: int, lr: float, stage: CallStage | None, cbs: Any = None) -> None:
@@ -285,13 +279,10 @@ class EncoderTraining:
             return Outcome(frozen, {"fine-tuned": True})
         tuned = learn.head((valid := learn.examples(1)).features)
         # On a few rows the Brier score tells two models apart far more surely than the accuracy does.
-        (old, _), (new, factor) = (
-            calibration(x, valid.targets, self.is_multi, self.is_balanced) for x in (frozen, tuned)
-        )
+        old, _ = calibration(frozen, valid.targets, self.is_multi, self.is_balanced)
+        new, factor = calibration(tuned, valid.targets, self.is_multi, self.is_balanced)
         kept = "the head alone" if new >= old else "the fine-tuned model"
-        notice(
-            f"Keeping {kept}. Brier score, where lower is better: {old:.4f} for the head alone, {new:.4f} fine-tuned"
-        )
+        notice(f"Keeping {kept}. Brier score (lower is better): {old:.4f} for the head alone, {new:.4f} fine-tuned")
         if new >= old:
             return None
         meta: dict[str, Any] = {"fine-tuned": True}
@@ -319,9 +310,8 @@ class EncoderTraining:
                 return outcome._replace(logits=outcome.logits * cap)
             _put(before, trained)
         _put(heads["final"], _head_parameters(learn))
-        return Outcome(
-            heads["logits"], {"fine-tuned": False} | ({"scored before": "head"} if self.learns_valid else {})
-        )
+        meta = {"scored before": "head"} if self.learns_valid else {}
+        return Outcome(heads["logits"], {"fine-tuned": False, **meta})
 
     def _scores(self, logits: torch.Tensor, meta: Mapping[str, Any]) -> Evaluation | None:
         notes = [_LEARNT_AFTERWARDS[meta["scored before"]]] if "scored before" in meta else []

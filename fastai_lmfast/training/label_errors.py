@@ -69,14 +69,11 @@ def find_label_errors(
 ) -> pd.DataFrame:
     "Every row of `source`, the likeliest wrong label first."
     source = as_frame(source)
-    options = TrainOptions.of(
-        kwargs | {"label_col": label_col, "model": model, "label_delim": label_delim, "seed": seed, "gpu": gpu}
-    )
+    named = {"label_col": label_col, "model": model, "label_delim": label_delim, "seed": seed, "gpu": gpu}
+    options = TrainOptions.of(kwargs | named)
     with training_call(options, source):
         if (start := Start.of(options, has_labels=True)).kind != "encoder":
-            raise ValueError(
-                f"find_label_errors needs a pretrained encoder, and {option('model', start.name or ...)} is none."
-            )
+            raise ValueError(f"find_label_errors needs a pretrained encoder, and {start.argument} is none.")
         every_row = encoder_rows(source, start, options)
         (rows := replace(every_row)).keep(has_text := every_row.has_text)
         if n_trained := int(np.isin(text_keys(rows.frame.text), start.memory.trained_keys).sum()):

@@ -97,10 +97,8 @@ def _chat_stores(
             f"{option('model', 'HuggingFaceTB/SmolLM2-135M-Instruct')}. To train on one column as plain text, "
             f"give {option('text_col')}."
         )
-    options.refuse(
-        ["sample", "rules", "mark_fields"],
-        f"is for plain text. For a part of the conversations, use {option('fraction')}.",
-    )
+    remedy = f"For a part of the conversations, use {option('fraction')}."
+    options.refuse(["sample", "rules", "mark_fields"], f"is for plain text. {remedy}")
     chat = ChatOptions.of(vars(options))
     built = build_conversations(Conversations(source, source.reading, chat), tok)
     if options.valid is None:
@@ -162,13 +160,12 @@ def split_articles(store: TokenStore, start: Start, options: Any) -> tuple[Token
         train, valid = store.split(fraction, seed, stable)
     elif fraction and is_learnt.all():
         raise ValueError(
-            f"{option('model', start.name or ...)} was trained on all of these texts, so none can validate. "
+            f"{start.argument} was trained on all of these texts, so none can validate. "
             f"Give other texts with {option('valid')}, or pass {option('valid_pct', 0)}."
         )
     else:
-        train, valid = map(
-            store.select, random_split(store.article_keys, fraction, seed, stable, is_learnt=is_learnt)[:2]
-        )
+        split = random_split(store.article_keys, fraction, seed, stable, is_learnt=is_learnt)
+        train, valid = store.select(split.train), store.select(split.valid)
     check_has_valid(options.valid_pct, len(valid), len(train))
     return train, valid
 
@@ -278,18 +275,15 @@ def train_language_model(
     with training_call(options, source, options.valid):
         start = Start.of(options, has_labels=False)
         if start.kind in ("encoder", "lstm classifier"):
-            raise ValueError(
-                f"{option('model', start.name or ...)} is a classifier, and has no language model to train."
-            )
+            raise ValueError(f"{start.argument} is a classifier, and has no language model to train.")
         start.check(options)
         store, given_valid = _stores(source, start, options)
         if not (is_chat := store.arrays.mask is not None):
             options.refuse(["too_long"], "is for conversations, and this is plain text. Leave it out.")
         elif start.kind != "causal":
             raise ValueError(f"Conversations need a Hugging Face model. Give one as {option('model')}.")
-        options = options.with_defaults(
-            CHAT_DEFAULTS if is_chat else TRANSFORMER_DEFAULTS if start.kind == "causal" else DEFAULTS
-        )
+        for_plain_text = TRANSFORMER_DEFAULTS if start.kind == "causal" else DEFAULTS
+        options = options.with_defaults(CHAT_DEFAULTS if is_chat else for_plain_text)
         for line in as_text({"store": str(store.path), **store.summary()}).splitlines():
             notice(line)
         train, valid = split_articles(store, start, options) if given_valid is None else (store, given_valid)

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/training/options.ipynb #91c0b794
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from numbers import Real
@@ -15,7 +15,7 @@ from typing import Annotated, Any, cast
 
 from fastai_lmfast.common.arguments import arguments_for, changed_arguments, option
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.errors import check_fraction, check_int, check_switch
+from fastai_lmfast.errors import check_fraction, check_int, check_switch, is_collection
 from fastai_lmfast.read.columns import Column, TextCol
 from fastai_lmfast.read.given_splits import named_splits
 from fastai_lmfast.read.reading import reading_of
@@ -51,7 +51,7 @@ def _check_rate(name: str, value: Any) -> float:
 
 
 def _check_fractions(name: str, value: Any) -> list[float]:
-    if not (values := list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]):
+    if not (values := list(value) if is_collection(value) else [value]):
         raise ValueError(f"{name} must be a number or a list of them, not {value!r}")
     return [check_fraction(name, fraction) for fraction in values]
 
@@ -86,9 +86,7 @@ class TrainOptions:
     valid: Annotated[Any, "Another source, or a store, for validation"] = None
     valid_col: Annotated[Column | None, "Or a column that is true for the validation rows"] = None
     valid_pct: Annotated[float | None, "Otherwise the fraction kept for validation (default: about 0.1)"] = None
-    stable_split: Annotated[
-        bool | None, "Keep each text in its split as the data grows (default: for joined stores)"
-    ] = None
+    stable_split: Annotated[bool | None, "Keep each text in its split as the data grows (default: if joined)"] = None
     epochs: Annotated[
         int | None,
         "Passes over the data (default: 5; 3 for a transformer; up to 3 for an encoder, where 0 fits the head alone)",
@@ -104,9 +102,7 @@ class TrainOptions:
     seq_len: Annotated[
         int | None, "Tokens in a row (default: 48; 256 for a transformer; an encoder's limit; a long conversation's)"
     ] = None
-    fraction: Annotated[
-        float | Sequence[float] | None, "Train on this fraction of the tokens, or on one for each epoch"
-    ] = None
+    fraction: Annotated[float | Sequence[float] | None, "Train on this fraction of the data, or one per epoch"] = None
     lora: Annotated[int | None, "Train a LoRA adapter of this rank on a Hugging Face language model"] = None
     emb_sz: Annotated[int | None, "A new AWD-LSTM's embedding width (default: 96)"] = None
     n_hid: Annotated[int | None, "A new AWD-LSTM's hidden width (default: 192)"] = None
@@ -117,43 +113,32 @@ class TrainOptions:
     ] = None
     unlabelled: Annotated[Any, "More text, for an AWD-LSTM classifier's language model alone"] = None
     classifier_epochs: Annotated[int | None, "Passes with an AWD-LSTM classifier wholly unfrozen (default: 6)"] = None
-    classifier_lr: Annotated[
-        float | None, "The peak learning rate of an AWD-LSTM classifier's head (default: 0.02)"
-    ] = None
+    classifier_lr: Annotated[float | None, "The peak learning rate of an AWD-LSTM classifier (default: 0.02)"] = None
     prompt_col: Annotated[TextCol, "The column or columns of the questions, in a table of conversations"] = None
     answer_col: Annotated[Column | None, "The column of the answers"] = None
     system_col: Annotated[Column | None, "The column of the system prompts"] = None
-    train_on: Annotated[str | None, 'What is learned of a conversation: "answers" (the default), "last" or "all"'] = (
-        None
-    )
+    train_on: Annotated[str | None, 'The turns to learn: "answers" (the default), the "last" one, or "all"'] = None
     template_kwargs: Annotated[Any, "Variables for the chat template; for the command, as a JSON object"] = None
-    too_long: Annotated[str | None, '"drop" or "cut" a conversation that is longer than a row (default: an error)'] = (
-        None
-    )
+    too_long: Annotated[str | None, '"drop" or "cut" a conversation that overflows a row (default: an error)'] = None
     seed: Annotated[int | None, "For all that is random (default: 0, or in Python that of set_seed)"] = None
     resume: Annotated[bool, "Resume or reuse the folder's run; otherwise set it aside, and train afresh"] = True
     every: Annotated[int, "Save a checkpoint after every so many batches, and after each epoch"] = 500
-    runs_dir: Annotated[
-        StrPath | None, "Without a run folder, keep the run here, named after the data and the options"
-    ] = None
+    runs_dir: Annotated[StrPath | None, "Without a run folder, keep the run here, named by its data and options"] = None
     gpu: Annotated[bool | None, "Train on a GPU or another accelerator (default: if there is one)"] = None
     mixed_precision: Annotated[
         bool | None, "Compute in half precision (default: where there is bfloat16, and for an AWD-LSTM on any CUDA GPU)"
     ] = None
     fast_step: Annotated[bool | None, "Use FastStep (default: on a CPU, or on an NVIDIA GPU)"] = None
     n_workers: Annotated[int | None, "Workers that tokenise (default: the usable cores)"] = None
-    cache_dir: Annotated[
-        StrPath | None, "Where stores are cached (default: LMFAST_CACHE_DIR, or your cache folder)"
-    ] = None
+    cache_dir: Annotated[StrPath | None, "Where stores are cached (default: LMFAST_CACHE_DIR, or your cache)"] = None
     # The arguments for reading and tokenising that differ from their defaults.
     build_arguments: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "TrainOptions":
         "From a function's keyword arguments."
-        return cls(
-            **arguments_for(cls, arguments), build_arguments=changed_arguments(arguments, reading_of, build_options)
-        )
+        for_building = changed_arguments(arguments, reading_of, build_options)
+        return cls(**arguments_for(cls, arguments), build_arguments=for_building)
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -162,9 +147,7 @@ class TrainOptions:
         if self.class_weight not in (None, "balanced"):
             raise ValueError(f"class_weight must be 'balanced' or None, not {self.class_weight!r}")
         if len(splits := self.given("valid", "valid_col") + self.given("valid_pct", "stable_split")[:1]) > 1:
-            raise ValueError(
-                f"{option(splits[1])} splits the texts, which {option(splits[0])} has done. Leave one out."
-            )
+            raise ValueError(f"{option(splits[0])} and {option(splits[1])} both split the texts. Leave one out.")
         if self.too_long not in (None, "drop", "cut"):
             raise ValueError(f"too_long must be 'drop' or 'cut', not {self.too_long!r}")
 
@@ -180,11 +163,8 @@ class TrainOptions:
     def given(self, *names: str) -> list[str]:
         "Those of `names` that the user gave."
         defaults = {f.name: f.default for f in fields(self)}
-        return [
-            name
-            for name in names
-            if name in self.build_arguments or getattr(self, name, None) is not defaults.get(name)
-        ]
+        is_changed = {name: getattr(self, name, None) is not defaults.get(name) for name in names}
+        return [name for name in names if is_changed[name] or name in self.build_arguments]
 
     def refuse(self, names: Sequence[str], reason: str) -> None:
         "Raise if the user gave any of `names`, which would have no effect. `reason` follows the name in the message."

@@ -31,9 +31,8 @@ def read_rows(source: Any, reading: Reading, start: Start, options: TrainOptions
     "Every row of `source` and of `options.valid`."
     label_col = options.label_col
     if options.labels_from_folders:
-        options.refuse(
-            ["label_col", "label_delim"], f"is for a table, so it can't go with {option('labels_from_folders', True)}."
-        )
+        reason = f"is for a table, so it can't go with {option('labels_from_folders', True)}."
+        options.refuse(["label_col", "label_delim"], reason)
     elif label_col is None and (reading.wants_table or column_names(source, options.build_arguments) is not None):
         label_col = start.classifier.get("label_col") or "label"
     delimiter = options.label_delim or (None if label_col is None else start.classifier.get("label_delim"))
@@ -41,9 +40,7 @@ def read_rows(source: Any, reading: Reading, start: Start, options: TrainOptions
     if label_col is not None and not rows.is_multi:
         check_are_classes(list(chain(*rows.frame.labels)), rows.metadata["label_col"][0])
     if "pair" in rows.frame and start.classifier.get("pair") is False:
-        raise ValueError(
-            f"{option('model')} reads one text, and {option('text_col')} names a pair. Leave one of them out."
-        )
+        raise ValueError(f"{option('model')} reads one text, and {option('text_col')} names a pair. Leave one out.")
     return rows
 
 
@@ -127,9 +124,7 @@ class TrainingRows:
         if untrained := in_order(set(chain(*labels)) - set(chain(*labels[~is_valid]))):
             notes.append(f"The label {untrained[0]!r} is only among the validation texts, so it can't be learnt.")
         if n_trained := int((is_learnt | np.isin(copy_keys, copy_keys[~is_valid]))[is_valid].sum()):
-            notes.append(
-                f"The model is trained on {counted(n_trained, 'validation text')}, so its scores are too high."
-            )
+            notes.append(f"It is trained on {counted(n_trained, 'validation text')}, so its scores are too high.")
         return notes
 
     def loss_for(self, learn: Any) -> Any:
@@ -152,15 +147,5 @@ class TrainingRows:
         texts, targets = list(compress(rows.texts, is_valid)), self.frame.labels[is_valid].tolist()
         probs = probs_of(logits, rows.is_multi).double().numpy()
         advice = "" if self._options.class_weight else f"{option('class_weight', 'balanced')} helps a rare label."
-        return Evaluation(
-            texts,
-            targets,
-            probs,
-            self.labels,
-            rows.is_multi,
-            None,
-            rows.index[is_valid],
-            [*notes, *flaws],
-            "validation text",
-            advice,
-        )
+        index, remarks, noun = rows.index[is_valid], [*notes, *flaws], "validation text"
+        return Evaluation(texts, targets, probs, self.labels, rows.is_multi, None, index, remarks, noun, advice)

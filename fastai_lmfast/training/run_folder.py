@@ -68,9 +68,7 @@ def _check_holds_no_other_model(path: Path, is_encoder: bool) -> None:
     another = f"Choose another {option('out')}."
     has_export = (path / "export.pkl").exists() and not numbered(path) and not numbered(path / LM)
     if is_pretrained(path) or has_export:
-        raise CheckpointError(
-            f"{path} holds an exported model, which would keep answering in place of the new one. {another}"
-        )
+        raise CheckpointError(f"{path} holds an exported model, which would answer in place of the new one. {another}")
     if is_encoder:
         CHECKPOINT.check_replaceable(path / EXAMPLES)
         others = set((path / TUNING).glob("*")) - {path / TUNING_ALL, *(path / TUNING).glob(f"{DRAFT_PREFIX}*")}

@@ -22,14 +22,13 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.inert import as_list, load_inert
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, settings_in
 from fastai_lmfast.checkpoint.loading import unwrapped
-from fastai_lmfast.checkpoint.stages import finished_classifier, language_model_in
+from fastai_lmfast.checkpoint.run import finished_classifier, language_model_in
 from fastai_lmfast.classifying.classifier import Classifier
 from fastai_lmfast.classifying.learner import learner_checkpoint
 from fastai_lmfast.classifying.lstm import lstm_sizes
 from fastai_lmfast.classifying.memory import Memory
 from fastai_lmfast.common.arguments import option
-from fastai_lmfast.common.hub import not_a_transformer
-from fastai_lmfast.errors import CheckpointError
+from fastai_lmfast.errors import CheckpointError, check_type
 from fastai_lmfast.pretrained.causal import causal_model_in, load_causal_model
 from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.spec import NoSpec
@@ -90,15 +89,14 @@ class Start:
         model = options.model
         if isinstance(model, Classifier | Learner):
             return cls._in_memory(model)
-        if not (model is None or isinstance(model, str | os.PathLike)):
-            raise TypeError(f"model must be a name, a path, a Classifier or a Learner, not {repr(model)[:60]}")
+        check_type("model", model, str | os.PathLike | None, "a name, a path, a Classifier or a Learner")
         if model == "scratch" or (not model and (options.given(*LSTM_SIZES) or not has_labels)):
             return cls("scratch")
         name = os.fspath(model or ENCODER)
         if not (path := Path(name).expanduser()).exists():
             return cls("lstm", name, _wt103()) if name == "wt103" else cls("encoder" if has_labels else "causal", name)
         if path.is_dir() and settings_in(path, "config.json").get("model_type") == "model2vec":
-            raise not_a_transformer(name)
+            raise ValueError(f"{name} is model2vec's table of word vectors, and no transformer. Choose an encoder.")
         if has_labels and (checkpoint := finished_classifier(path)).labels:
             return cls._from(checkpoint, Memory.of(checkpoint), name)
         if is_pretrained(path):
@@ -128,11 +126,15 @@ class Start:
         "The metadata of the classifier that it is; empty for any other model."
         return self.checkpoint.classifier if self.checkpoint else {}
 
+    @property
+    def argument(self) -> str:
+        "The `model` argument, as a message names it."
+        return option("model", "scratch" if self.kind == "scratch" else self.name or ...)
+
     def refuse(self, options: TrainOptions, names: Sequence[str], remedy: str = "Leave it out.") -> None:
         "Raise if the user gave any of the arguments `names`, which this model can't use."
-        model = option("model", self.name or "scratch") if self.name or self.kind == "scratch" else option("model")
-        default = ", the default" if options.model is None else ""
-        options.refuse(names, f"can't be used with {model}{default}, which is {_DESCRIPTIONS[self.kind]}. {remedy}")
+        default, kind = ", the default" if options.model is None else "", _DESCRIPTIONS[self.kind]
+        options.refuse(names, f"can't be used with {self.argument}{default}, which is {kind}. {remedy}")
 
     def check(self, options: TrainOptions) -> None:
         "Raise for an option that this kind of model doesn't take, and for a size that isn't its own."

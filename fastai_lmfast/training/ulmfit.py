@@ -21,9 +21,8 @@ from torch import nn
 
 from fastai_lmfast.callback.lazy_checkpoint import LazyCheckpoint
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.run import LM
+from fastai_lmfast.checkpoint.run import LM, N_ULMFIT_FITS
 from fastai_lmfast.checkpoint.run_writer import CallStage
-from fastai_lmfast.checkpoint.stages import N_ULMFIT_FITS
 from fastai_lmfast.classifying.classifier import Classifier, readable
 from fastai_lmfast.classifying.labelled_rows import LabelledRows, reading_like
 from fastai_lmfast.classifying.learner import learner_checkpoint
@@ -35,9 +34,8 @@ from fastai_lmfast.common.devices import device_for
 from fastai_lmfast.common.report import counted, notice
 from fastai_lmfast.data.store_text import store_text_in
 from fastai_lmfast.data.text_dataloaders import FastTextDataLoaders
-from fastai_lmfast.read.articles import read_articles
 from fastai_lmfast.read.files import open_files
-from fastai_lmfast.read.items import is_frame, locations_in, open_source
+from fastai_lmfast.read.items import is_frame, locations_in, open_source, read_articles
 from fastai_lmfast.read.reading import TABLE_ARGUMENTS, Reading, reading_of
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.build import build
@@ -71,9 +69,8 @@ def _unlabelled_texts(sources: Any, arguments: Mapping[str, Any]) -> list[str]:
     "Plain text may come beside a labelled table, so the table's arguments apply only to tables."
     texts: list[str] = []
     for source in [] if sources is None else locations_in(sources) or [sources]:
-        is_table = is_frame(source) or (
-            isinstance(source, str) and not open_files([source], Reading.of({})).has_text_files
-        )
+        is_plain_text = not isinstance(source, str) or open_files([source], Reading.of({})).has_text_files
+        is_table = is_frame(source) or not is_plain_text
         given = {name: value for name, value in arguments.items() if is_table or name not in TABLE_ARGUMENTS}
         texts += read_articles(source, **arguments_for(reading_of, given))
     return texts
@@ -128,14 +125,11 @@ def train_ulmfit(source: Any, start: Start, options: Any) -> Classifier:
         lm = Checkpoint.open(folder.path / LM) if folder.path else learner_checkpoint(lm_learner)[0]
         del lm_learner  # and its optimizer's state
         set_seed(get_settings().seed)
-        preprocessor, (table, for_loaders) = (
-            cast(Preprocessor, lm.get_preprocessor()),
-            _loader_arguments(training.rows, options),
-        )
+        preprocessor = cast(Preprocessor, lm.get_preprocessor())
+        table, for_loaders = _loader_arguments(training.rows, options)
         for_loaders |= {"text_vocab": preprocessor.vocab, "tok_tfm": preprocessor.tok_spec}
-        dls = FastTextDataLoaders.from_df(
-            table, y_block=label_block(training.labels, training.rows.is_multi), **for_loaders
-        )
+        y_block = label_block(training.labels, training.rows.is_multi)
+        dls = FastTextDataLoaders.from_df(table, y_block=y_block, **for_loaders)
         memory = Memory.of_rows(training.keys[~frame.is_valid], start.memory.trained_keys, train.article_keys)
         learn = _classifier_on(dls, lm, cbs=LazyCheckpoint(lm))
         classifier = _fit(learn, training, start, options, folder.stage(".", memory))

@@ -17,6 +17,7 @@ from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.deferred import Deferred
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.stream.schedule import Schedule, Window, store_usage
+from fastai_lmfast.v1.lists import tokens_of
 from fastai_lmfast.v1.padded_loader import PaddedLoader
 from fastai_lmfast.v1.preloader import LanguageModelPreLoader
 
@@ -145,12 +146,8 @@ class LazyCheckpoint(LearnerCallback):
     ) -> None:
         self._deferred = None
         if source is not None:  # None: in an export, which has the weights themselves
-            self._deferred = Deferred(
-                Checkpoint.open(source),
-                learn.model,
-                lambda: getattr(getattr(learn.data, "vocab", None), "itos", None),
-                strict,
-            )
+            checkpoint = Checkpoint.open(source)
+            self._deferred = Deferred(checkpoint, learn.model, lambda: tokens_of(learn.data), strict)
             self._deferred.watch()
         super().__init__(learn)
         # fastai would make this callback again, and so load again, for each fit.

@@ -15,20 +15,14 @@ import numpy as np
 import pandas as pd
 from fastai.core import listify
 from fastai.data_block import ItemLists, LabelLists, PreProcessor
-from fastai.text.data import (
-    OpenFileProcessor,
-    TextClasDataBunch,
-    TextList,
-    _join_texts,
-    pad_collate,
-)
+from fastai.text.data import OpenFileProcessor, TextClasDataBunch, TextList, _join_texts, pad_collate
 from fastai.text.transform import Vocab
 from fastai.torch_core import data_collate
 from typing_extensions import Self
 
 from fastai_lmfast.common.arguments import arguments_for, delegates, spelt
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.errors import SourceError, check_int
+from fastai_lmfast.errors import SourceError, check_int, check_type
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.frames import checked_frame, frame_of
 from fastai_lmfast.read.items import Items
@@ -36,12 +30,10 @@ from fastai_lmfast.read.labels import Labels, without_unlabelled
 from fastai_lmfast.read.reading import TABLE_ARGUMENTS, reading_of
 from fastai_lmfast.store.build import build, build_alike
 from fastai_lmfast.store.core import VALID_PCT, TokenStore
-from fastai_lmfast.store.options import build_options
 from fastai_lmfast.store.splitting import fastai1_draw, random_split, text_keys
 from fastai_lmfast.stream.plan import BS
-from fastai_lmfast.text.fastai1_spec import with_ends
 from fastai_lmfast.v1.lists import StoreItems, processors_for
-from fastai_lmfast.v1.options import MIN_FREQ_1, in_fastai1, reading_for
+from fastai_lmfast.v1.options import csv_files, existing_folders, in_fastai1, reading_for, tokenising
 from fastai_lmfast.v1.padded_loader import PaddedLoader, sampler_for
 
 # %% ../../nbs/v1/clas_databunch.ipynb #245e1596
@@ -59,22 +51,10 @@ class _EveryText(Items):
 class StoreProcessor(PreProcessor):
     "Puts a list's texts or files in a store. The first list, which is the training one, decides the vocabulary."
 
-    @delegates(build_options, but=["tok", "vocab"])
-    def __init__(
-        self,
-        tokenizer: Any,
-        vocab: Any,
-        reading: Any,
-        *,
-        min_freq: int = MIN_FREQ_1,  # Rarer tokens are unknown
-        mark_fields: bool = False,  # Put `xxfld` before each column
-        include_bos: bool = True,  # Start each text with `xxbos`
-        include_eos: bool = False,  # End each text with `xxeos`
-        **kwargs: Any,
-    ) -> None:
-        tok_spec, self._options = build_options(None, tok=tokenizer, vocab=vocab, min_freq=min_freq, **kwargs)
-        self._tok_spec = with_ends(tok_spec, include_bos, include_eos)
-        self._reading, self._mark_fields = reading, mark_fields
+    def __init__(self, tokenizer: Any, vocab: Any, arguments: Mapping[str, Any]) -> None:
+        self._tok_spec, self._options = tokenising(tokenizer, vocab, None, **arguments_for(tokenising, arguments))
+        self._reading = reading_for({**arguments, "mark_fields": False}, articles="file")
+        self._mark_fields = arguments.get("mark_fields", False)
         self._first: TokenStore | None = None
 
     def _source(self, items: Any) -> Items:
@@ -92,10 +72,10 @@ class StoreProcessor(PreProcessor):
                 raise SourceError("There is no training text. Check the folder's name, or the table's rows.")
             store = self._first = build(self._source(ds.items), self._tok_spec, self._options).store
             self._vocab = Vocab(store.any_preprocessor().vocab)
+        elif len(ds.items):
+            store = build_alike(self._source(ds.items), self._first, self._options)
         else:
-            store = (
-                build_alike(self._source(ds.items), self._first, self._options) if len(ds.items) else self._first[:0]
-            )
+            store = self._first[:0]
         ds.items, ds.vocab = StoreItems(store), self._vocab
 
     def hand_over(self, lists: Any, opens_files: bool = False) -> None:
@@ -168,7 +148,7 @@ class FastClasDataBunch(TextClasDataBunch):
     _like_create = delegates(create.__func__, but=["test_ds", "path"], also=_UNUSED)  # type: ignore[attr-defined]
     _from_text = delegates(
         create.__func__,  # type: ignore[attr-defined]
-        StoreProcessor.__init__,
+        tokenising,
         reading_of,
         but=["test_ds", "path", "articles", "separator", *TABLE_ARGUMENTS],
         also=_UNUSED,
@@ -178,8 +158,7 @@ class FastClasDataBunch(TextClasDataBunch):
     @_like_create
     def from_databunch(cls, data: Any, *, path: StrPath | None = None, **kwargs: Any) -> Self:
         "The same texts, labels and padding as a stock bunch, such as one from the data block API."
-        if not isinstance(data, TextClasDataBunch):
-            raise TypeError(f"data must be a TextClasDataBunch, not a {type(data).__name__}")
+        check_type("data", data, TextClasDataBunch, "a TextClasDataBunch")
         collate_fn = data.train_dl.collate_fn
         stock = collate_fn.keywords if getattr(collate_fn, "func", None) is pad_collate else {"collate_fn": collate_fn}
         stock = stock | {"bs": data.batch_size, "device": data.device, "dl_tfms": data.train_dl.tfms}
@@ -195,11 +174,6 @@ class FastClasDataBunch(TextClasDataBunch):
     def from_tokens(cls, *args: Any, no_check: bool = False, **kwargs: Any) -> Self:
         "A bunch from sequences of tokens, with the arguments of `TextClasDataBunch.from_tokens`."
         return cls.from_databunch(TextClasDataBunch.from_tokens(*args, no_check=True, **kwargs), no_check=no_check)
-
-    @staticmethod
-    def _processor(tokenizer: Any, vocab: Any, arguments: Mapping[str, Any]) -> StoreProcessor:
-        reading = reading_for({**arguments, "mark_fields": False}, articles="file")
-        return StoreProcessor(tokenizer, vocab, reading, **arguments_for(StoreProcessor.__init__, arguments))
 
     @classmethod
     @spelt(in_fastai1)
@@ -221,7 +195,7 @@ class FastClasDataBunch(TextClasDataBunch):
         **kwargs: Any,
     ) -> Self:
         "A bunch from the texts and the labels of DataFrames."
-        processor = cls._processor(tokenizer, vocab, kwargs)
+        processor = StoreProcessor(tokenizer, vocab, kwargs)
         frames = [checked_frame(train_df), checked_frame(valid_df)]
         (train_df, valid_df), names = _with_labels(frames, label_cols, label_delim)
         if classes is None and len(names) > 1:
@@ -259,9 +233,7 @@ class FastClasDataBunch(TextClasDataBunch):
     ) -> Self:
         "A bunch from a CSV file, split as fastai would."
         reading = reading_for(kwargs, text_col=text_cols, header=header, delimiter=delimiter)
-        table, *tests = (
-            Files(str(file), reading, [file], "csv") for file in (Path(path) / n for n in (csv_name, test) if n)
-        )
+        table, *tests = csv_files(path, [csv_name, test], reading)
         df, labels = frame_of(table, listify(label_cols), label_delim)
         if labels and (labels.are_columns or not labels.columns[1:]):
             df = labels.put_into(df, label_delim)[0]
@@ -287,13 +259,11 @@ class FastClasDataBunch(TextClasDataBunch):
         **kwargs: Any,
     ) -> Self:
         "A bunch from the `.txt` files below `path/train` and `path/valid`, each labelled by its folder."
-        path, processor = Path(path).absolute(), cls._processor(tokenizer, vocab, kwargs)
-        if missing := [name for name in (train, valid, test) if name is not None and not (path / name).is_dir()]:
-            raise SourceError(f"There is no folder {path / missing[0]}. Name the folders with train= and valid=.")
-        splits = (TextList.from_folder(path / name, processor=processor) for name in (train, valid))
-        lists = ItemLists(path, *(texts.new(texts.items, path=path) for texts in splits)).label_from_folder(
-            classes=classes
-        )
+        path, processor = Path(path).absolute(), StoreProcessor(tokenizer, vocab, kwargs)
+        folders = existing_folders(path, [train, valid, test])
+        splits = (TextList.from_folder(folder, processor=processor) for folder in folders[:2])
+        lists = ItemLists(path, *(texts.new(texts.items, path=path) for texts in splits))
+        lists = lists.label_from_folder(classes=classes)
         if test is not None:
             lists.add_test_folder(path / test)
         processor.hand_over(lists, opens_files=True)

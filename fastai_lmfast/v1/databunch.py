@@ -20,23 +20,18 @@ from typing_extensions import Self
 
 from fastai_lmfast.common.arguments import arguments_for, delegates, spelt
 from fastai_lmfast.common.files import StrPath
-from fastai_lmfast.errors import SourceError
+from fastai_lmfast.errors import check_type
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.items import open_source
 from fastai_lmfast.read.listing import files_in
 from fastai_lmfast.read.reading import TABLE_ARGUMENTS, reading_of
+from fastai_lmfast.store.build import build, build_alike
 from fastai_lmfast.store.core import VALID_PCT, TokenStore, check_store, train_and_valid
 from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ
 from fastai_lmfast.stream.feed import Collator
 from fastai_lmfast.stream.plan import BS
 from fastai_lmfast.v1.lists import label_list
-from fastai_lmfast.v1.options import (
-    BPTT,
-    csv_splits,
-    in_fastai1,
-    reading_for,
-    text_lists,
-)
+from fastai_lmfast.v1.options import BPTT, csv_files, csv_splits, existing_folders, in_fastai1, reading_for, tokenising
 from fastai_lmfast.v1.preloader import LanguageModelPreLoader, batch_loaders, numpys_seed
 
 # %% ../../nbs/v1/databunch.ipynb #46c3210e
@@ -89,7 +84,7 @@ class FastLMDataBunch(TextLMDataBunch):
     _like_create = delegates(create.__func__, but=["test_ds", "path"], also=_FOR_TORCH)  # type: ignore[attr-defined]
     _from_text = delegates(
         create.__func__,  # type: ignore[attr-defined]
-        text_lists,
+        tokenising,
         reading_of,
         but=["test_ds", "path", *TABLE_ARGUMENTS],
         also=_FOR_TORCH + _FOR_LABELS,
@@ -110,12 +105,11 @@ class FastLMDataBunch(TextLMDataBunch):
     def _of_texts(
         cls, path: StrPath, sources: list[Any], tokenizer: Any, vocab: Any, arguments: dict[str, Any]
     ) -> Self:
-        options = arguments_for(text_lists, arguments)
-        return cls._of(
-            text_lists(path, sources[0], sources[1:], tokenizer, vocab, arguments.get("seed"), **options),
-            path,
-            arguments,
-        )
+        tok_spec, options = tokenising(tokenizer, vocab, arguments.get("seed"), **arguments_for(tokenising, arguments))
+        store = build(sources[0], tok_spec, options).store  # the vocabulary is counted on the training texts alone
+        valid, *tests = (None if source is None else build_alike(source, store, options) for source in sources[1:])
+        stores, marks = [store, store[:0] if valid is None else valid, *tests], arguments.get("mark_fields", False)
+        return cls._of([None if s is None else label_list(s, path, marks) for s in stores], path, arguments)
 
     @classmethod
     @_like_create
@@ -139,8 +133,7 @@ class FastLMDataBunch(TextLMDataBunch):
     @_like_create
     def from_databunch(cls, data: Any, *, path: StrPath | None = None, **kwargs: Any) -> Self:
         "The same texts, split and batch shape as a stock bunch, such as one from the data block API."
-        if not isinstance(data, TextLMDataBunch):
-            raise TypeError(f"data must be a TextLMDataBunch, as label_for_lm gives, not a {type(data).__name__}")
+        check_type("data", data, TextLMDataBunch, "a TextLMDataBunch, as label_for_lm gives")
         stock_arguments = {"bs": data.batch_size, "bptt": data.bptt, "backwards": data.backwards}
         stock_arguments |= {"device": data.device, "dl_tfms": data.train_dl.tfms}
         if "bs" not in kwargs:
@@ -189,9 +182,8 @@ class FastLMDataBunch(TextLMDataBunch):
     ) -> Self:
         "A bunch from sequences of tokens."
         vocab = Vocab.create(trn_tok, max_vocab, min_freq) if vocab is None else vocab
-        train, valid, test = (
-            None if texts is None else map(vocab.numericalize, texts) for texts in (trn_tok, val_tok, tst_tok)
-        )
+        train, valid = map(vocab.numericalize, trn_tok), map(vocab.numericalize, val_tok)
+        test = None if tst_tok is None else map(vocab.numericalize, tst_tok)
         return cls.from_ids(path, vocab, train, valid, test, processor=processor, **kwargs)
 
     @classmethod
@@ -233,8 +225,7 @@ class FastLMDataBunch(TextLMDataBunch):
     ) -> Self:
         "A bunch from the texts of a CSV file, split as fastai would."
         reading = reading_for(kwargs, text_col=text_cols, header=header, delimiter=delimiter)
-        files = [Path(path) / name for name in (csv_name, test) if name is not None]
-        table, *tests = (Files(str(file), reading, [file], "csv") for file in files)
+        table, *tests = csv_files(path, [csv_name, test], reading)
         train, valid = csv_splits(table, valid_pct, kwargs.get("seed"))
         return cls._of_texts(path, [train, valid, *tests], tokenizer, vocab, kwargs)
 
@@ -253,8 +244,6 @@ class FastLMDataBunch(TextLMDataBunch):
     ) -> Self:
         "A bunch from the `.txt` files below `path/train` and `path/valid`, in sorted order."
         reading, path = reading_for(kwargs), Path(path).absolute()
-        folders = [path / name for name in (train, valid, test) if name is not None]
-        if missing := [folder for folder in folders if not folder.is_dir()]:
-            raise SourceError(f"There is no folder {missing[0]}. Name the folders with train= and valid=.")
+        folders = existing_folders(path, [train, valid, test])
         sources = [Files(str(folder), reading, files_in(folder)) for folder in folders]
         return cls._of_texts(path, sources, tokenizer, vocab, kwargs)

@@ -135,9 +135,8 @@ class FastStep(LearnerCallback):
     def _look_at_model(self) -> None:
         model = self.learn.model
         self._head = head_of(model)
-        self._layers = FastLayers(
-            model, self.bf16 and has_bfloat16(device_of(model)), n_rows_in(self.learn.data.train_dl)
-        )
+        has_bf16 = self.bf16 and has_bfloat16(device_of(model))
+        self._layers = FastLayers(model, has_bf16, n_rows_in(self.learn.data.train_dl))
 
     def _fuses_loss(self, targets: Any, train: bool) -> bool:
         if getattr(targets, "ndim", 0) != 2 or targets.is_floating_point():
@@ -172,9 +171,8 @@ class FastStep(LearnerCallback):
     def on_loss_begin(self, **state: Any) -> dict[str, Any] | None:
         self._for_forward.close()
         if self._is_on and self._layers.bfloat16:
-            return {
-                "last_output": each_tensor(lambda t: t.float() if t.is_floating_point() else t, state["last_output"])
-            }
+            output = each_tensor(lambda t: t.float() if t.is_floating_point() else t, state["last_output"])
+            return {"last_output": output}
         return None
 
     def _loss(self, loss_func: Any, output: Any, *targets: torch.Tensor) -> Any:
@@ -185,9 +183,8 @@ class FastStep(LearnerCallback):
         if negatives and self._criterion.smoothing:
             self._tell("the softmax, without negatives,", "label smoothing needs every token")
             negatives = None
-        fusion = Fusion(
-            self._criterion, logits.product_dtype, negatives=negatives, has_kernels=self._layers.has_kernels
-        )
+        has_kernels = self._layers.has_kernels
+        fusion = Fusion(self._criterion, logits.product_dtype, negatives=negatives, has_kernels=has_kernels)
         return logits.fused_loss(targets[0], fusion, notes_argmax=not self._is_training)
 
     def on_backward_end(self, **kwargs: Any) -> None:

@@ -64,12 +64,8 @@ def processors_for(preprocessor: Preprocessor, vocab: Any, mark_fields: bool) ->
     tok_spec = preprocessor.tok_spec
     try:
         if isinstance(tok_spec, Fastai1Spec):
-            options = {
-                "mark_fields": mark_fields,
-                "include_bos": tok_spec.spec["bos"],
-                "include_eos": tok_spec.spec["eos"],
-            }
-            tokenize = TokenizeProcessor(tokenizer=tok_spec.tokenizer(), **options)
+            options = {"include_bos": tok_spec.spec["bos"], "include_eos": tok_spec.spec["eos"]}
+            tokenize = TokenizeProcessor(tokenizer=tok_spec.tokenizer(), mark_fields=mark_fields, **options)
             return [tokenize, NumericalizeProcessor(vocab=vocab)]
     except LMFastError:
         pass  # it needs `bind`, which only matters to someone who predicts
@@ -106,6 +102,10 @@ def preprocessor_for_prompts(dataset: Any) -> Preprocessor | None:
     return _Pieces(pieces[0], dataset.x.vocab.itos) if pieces else preprocessor_of(dataset)
 
 
+def tokens_of(data: Any) -> list[str] | None:
+    return getattr(getattr(data, "vocab", None), "itos", None)
+
+
 def preprocessor_of(dataset: Any) -> Preprocessor | None:
     "How a `LabelList` turns a text into ids, if it has a vocabulary."
     texts, tok_spec = dataset.x, None
@@ -114,7 +114,7 @@ def preprocessor_of(dataset: Any) -> Preprocessor | None:
             return processor.preprocessor
         if type(processor) is TokenizeProcessor:
             tok_spec = with_ends(spec_of(processor.tokenizer), processor.include_bos, processor.include_eos)
-    return None if getattr(texts, "vocab", None) is None else Preprocessor(texts.vocab.itos, tok_spec)
+    return Preprocessor(tokens, tok_spec) if (tokens := tokens_of(texts)) else None
 
 
 def store_of(dataset: Any, lengths: Any = None) -> TokenStore:

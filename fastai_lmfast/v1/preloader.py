@@ -141,9 +141,7 @@ class BatchLoader:
 
     def __init__(self, dataset: LanguageModelPreLoader, batch_size: int, feed: Collator, **kwargs: Any) -> None:
         if kwargs.get("sampler") is not None:
-            raise TypeError(
-                "A FastLMDataBunch makes each batch in one step, so it takes no sampler and can't be distributed"
-            )
+            raise TypeError("A FastLMDataBunch makes whole batches, so it takes no sampler and can't be distributed")
         if dataset.bs != batch_size:
             dataset = copy(dataset)
             dataset.bs = batch_size

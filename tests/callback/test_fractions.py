@@ -1,11 +1,10 @@
 import math
-import shutil
 from fractions import Fraction
 
 import fastai.text.all as fa
 import numpy as np
 import pytest
-from helpers import article_lengths, articles_of, counting_store, lists, random_store, run
+from helpers import article_lengths, articles_of, counting_store, lists, random_store, remove, run
 from hypothesis import given
 from hypothesis import strategies as st
 from learners import Crash, CrashAt, Watch, bigram, classifier, frame, lm
@@ -66,7 +65,7 @@ def test_a_saved_fraction_stands_alone():
     view = random_store(300, "s").fraction(0.2)
     expected = articles_of(view), view.vocab
     view.save("part")
-    shutil.rmtree("s")
+    remove("s")
     part = TokenStore.open("part")
     assert (articles_of(part), part.vocab) == expected
     part.verify()

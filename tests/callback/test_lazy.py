@@ -8,6 +8,7 @@ import fastai.text.all as fa
 import psutil
 import pytest
 import torch
+from helpers import posix_only
 from learners import classifier, frame, lm, weights
 
 from fastai_lmfast import Checkpoint, CheckpointError, FastLMDataLoaders, LazyCheckpoint
@@ -113,6 +114,7 @@ def test_what_cannot_load_fails_at_once(trained):
         lm(FastLMDataLoaders.from_df(frame(), min_freq=1, bs=4), cbs=LazyCheckpoint(trained.save("m")))
 
 
+@posix_only("list of a process's open files")
 def test_a_waiting_model_shows_its_own_signature_and_a_loaded_one_holds_no_file(trained):
     learn = lm(trained.dls, cbs=LazyCheckpoint("ck"))
     assert inspect.signature(learn.model[0].forward) == inspect.signature(trained.model[0].forward)

@@ -30,6 +30,8 @@ def test_a_file_that_is_edited_after_its_import_does_not_speak_for_the_running_c
     assert fingerprint(running) != fingerprint(defined(edited, has_file=True))
 
 
-def test_a_digest_of_code_is_the_same_in_every_version_of_python():
-    source = "def f(x, n=2):\n    return [f'{y}!' for y in x[1:] if y > n] or (lambda: -n)()\n"
-    assert code_digest(defined(source, True).__code__) == "b7616ef5d26ee85d"
+def test_the_same_instructions_under_another_try_or_signature_are_other_code():
+    wide = "def f(x, y):\n    try:\n        x = int(x)\n        y = int(y)\n    except ValueError:\n        return 0\n"
+    narrow = wide.replace("    try:\n        x = int(x)\n", "    x = int(x)\n    try:\n")
+    sources = wide, narrow, wide.replace("x, y", "y, x")
+    assert len({code_digest(defined(source, False).__code__) for source in sources}) == 3

@@ -1,5 +1,4 @@
 import pickle
-import shutil
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
@@ -7,7 +6,7 @@ import fastai.text.all as fa
 import pandas as pd
 import pytest
 import torch
-from helpers import counting_store, lists, random_store, run, sentences
+from helpers import counting_store, lists, random_store, remove, run, sentences
 from learners import classifier, frame, lm, weights
 
 from fastai_lmfast import FastLMDataLoader, FastLMDataLoaders, SourceError, get_settings
@@ -195,7 +194,7 @@ def test_an_export_predicts_without_the_store_and_holds_no_trace_of_it():
     assert expected.startswith("the cat")
     exported = Path("export.pkl").read_bytes()
     assert not [word for word in (b"secretword", bytes(get_settings().cache_dir), b"Settings") if word in exported]
-    shutil.rmtree(get_settings().cache_dir)
+    remove(get_settings().cache_dir)
     script = """
         from fastai.text.all import load_learner, set_seed
         learn = load_learner("export.pkl")

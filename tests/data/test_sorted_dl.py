@@ -1,7 +1,6 @@
 """The standard is `TextDataLoaders` and `TextBlock`."""
 
 import pickle
-import shutil
 from pathlib import Path
 
 import fastai.text.all as fa
@@ -9,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import WORDS, lists
+from helpers import WORDS, lists, remove
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import Crash, CrashAt, Watch, classifier, frame, in_order, lm, stock_in_one_process, weights  # noqa: F401
@@ -182,7 +181,7 @@ def test_all_that_a_classifiers_user_does(form):
     interpretation.plot_top_losses(3)
     expected = learn.predict("The cat sat on NASA.")
     learn.export(exported := Path("export.pkl").absolute())
-    shutil.rmtree(get_settings().cache_dir)
+    remove(get_settings().cache_dir)
     assert str(get_settings().cache_dir).encode() not in exported.read_bytes()
     again = fa.load_learner(exported).predict("The cat sat on NASA.")
     assert (again[0], again[2].tolist()) == (expected[0], expected[2].tolist())

@@ -6,6 +6,7 @@ import re
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import fastai.text.all as fa
 import numpy as np
@@ -102,6 +103,13 @@ def described(dl):
     return [[(type(t), t.dtype, t.nan_to_num(-1).tolist()) for t in batch] for batch in dl]
 
 
+def stack_alike(tensors, *args, stack=torch.stack, **kwargs):
+    "`torch.stack`, with its error raised from Python. Wine crashes after torch has raised a few from C++."
+    if len({tensor.shape for tensor in tensors}) > 1:
+        raise RuntimeError("stack expects each tensor to be equal size")
+    return stack(tensors, *args, **kwargs)
+
+
 @settings(max_examples=40)
 @given(
     st.sampled_from(list(TARGETS)), st.sampled_from(GETTERS), st.sampled_from(SPLITTERS),
@@ -128,7 +136,8 @@ def test_wherever_stock_gives_batches_ours_are_equal(target, get_x, splitter, op
         return [len(dls.train), len(dls.valid), described(dls.train), described(dls.valid)]
 
     try:
-        expected = results(fa.TextBlock)
+        with patch("torch.stack", stack_alike):
+            expected = results(fa.TextBlock)
     except Exception:
         return  # stock doesn't take this recipe
     assert results(FastTextBlock) == expected

@@ -9,7 +9,7 @@ from helpers import random_store
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import GPU, TINY, Crash, CrashAt, Instrument, frame
-from steps import DEVICES, CpuAutocast
+from steps import DEVICES, CpuAutocast, record_eagerly
 from torch import nn
 
 from fastai_lmfast import FastLMDataLoaders, FastStep, FastTextDataLoaders, LazyCheckpoint, SaveCheckpoint
@@ -25,7 +25,7 @@ with_triton = pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytes
 def replays(monkeypatch):
     "Every `Replay` that the test makes."
     made, make = [], graphs.Replay
-    monkeypatch.setitem(graphs.RECORDERS, "cpu", graphs.record_eagerly)
+    monkeypatch.setitem(graphs.RECORDERS, "cpu", record_eagerly)
     monkeypatch.setattr(graphs, "Replay", lambda *args: made.append(make(*args)) or made[-1])
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # it has no LSTM in half precision on every CPU
     return made

@@ -54,9 +54,8 @@ def _rule_names(rules: Any, major: int) -> list[str]:
 
 # %% ../../../nbs/checkpoint/foreign/exports.ipynb #7dfe484b
 def _spacy_spec(tok: Stub) -> TokenizerSpec:
-    nlp = next(
-        arg for arg in attributes(tok)["pipe"].args if isinstance(arg, Stub) and arg.module.startswith("spacy.lang.")
-    )
+    bound_to = attributes(tok)["pipe"].args
+    nlp = next(arg for arg in bound_to if isinstance(arg, Stub) and arg.module.startswith("spacy.lang."))
     tables = None
     if (tokenizer := attributes(nlp)["tokenizer"]).module == "spacy.tokenizer":
         cases, *matchers = tokenizer.args[1:7]
@@ -71,11 +70,8 @@ def _tokenizer_spec(tok: Stub) -> TokenizerSpec:
         return SplitSpec.of(attributes(tok)["split_char"])
     if _is(tok, 2, "SentencePieceTokenizer"):
         state = attributes(tok)["tok"].state  # the model's bytes, bare or in a dict, by sentencepiece's version
-        model = next(
-            value
-            for value in (as_dict(state).values() or [state])
-            if isinstance(value, bytes) or name_of(value) == "encode"
-        )
+        values = as_dict(state).values() or [state]
+        model = next(value for value in values if isinstance(value, bytes) or name_of(value) == "encode")
         return SentencePieceSpec.of(as_bytes(model))
     return CustomSpec.of(name_of(tok).strip("<>"))
 
@@ -92,9 +88,8 @@ def _fastai1_spec(processor: Stub) -> TokenizerSpec:
     options = attributes(processor)
     tok = attributes(options["tokenizer"])
     function = name_of(tok["tok_func"]) if tok["tok_func"].module == HOMES[1] else None
-    tok_spec: TokenizerSpec = Fastai1Spec.of(
-        function, tok["lang"], tok["special_cases"], _rule_names(tok["post_rules"], 1)
-    )
+    post_rules = _rule_names(tok["post_rules"], 1)
+    tok_spec: TokenizerSpec = Fastai1Spec.of(function, tok["lang"], tok["special_cases"], post_rules)
     tok_spec = with_ends(tok_spec, options.get("include_bos", True), options.get("include_eos", False))
     return _with_rules(tok_spec, tok["pre_rules"], 1)
 

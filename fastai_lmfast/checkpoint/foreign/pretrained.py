@@ -19,13 +19,13 @@ from fastai_lmfast.text.preprocessor import Preprocessor
 from fastai_lmfast.text.spec import HF_FILE
 
 # %% ../../../nbs/checkpoint/foreign/pretrained.ipynb #3cd55743
+AGAIN = "Copy or download it again."
 _WEIGHTS = "model.safetensors", "pytorch_model.bin", "adapter_model.safetensors"
 
 
 def is_pretrained(folder: Path) -> bool:
-    return any(
-        (folder / name).exists() for weights in _WEIGHTS for name in (weights, f"{weights}.index.json", "config.json")
-    )
+    names = ["config.json", *_WEIGHTS, *(f"{weights}.index.json" for weights in _WEIGHTS)]
+    return any((folder / name).exists() for name in names)
 
 
 def is_sequence_classifier(config: Mapping[str, Any]) -> bool:
@@ -39,7 +39,7 @@ def settings_in(folder: Path, name: str) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError) as e:
-        raise CheckpointError(f"Can't read {folder / name}: {e}. Copy or download it again.") from None
+        raise CheckpointError(f"Can't read {folder / name}: {e}. {AGAIN}") from None
 
 
 ADAPTER_FILE = "adapter_config.json"
@@ -65,17 +65,12 @@ def base_of_adapter(folder: Path) -> str:
 
 def _shards(folder: Path, index: str) -> dict[Path, list[str]]:
     homes, shards = settings_in(folder, index).get("weight_map"), defaultdict(list)
-    if not (
-        isinstance(homes, dict) and homes and all(isinstance(f, str) and f == Path(f).name for f in homes.values())
-    ):
-        raise CheckpointError(f"{folder / index} doesn't list shards that lie beside it. Copy or download it again.")
+    if not (homes and isinstance(homes, dict)) or any(file != Path(str(file)).name for file in homes.values()):
+        raise CheckpointError(f"{folder / index} doesn't list shards that lie beside it. {AGAIN}")
     for tensor, file in homes.items():
         shards[folder / file].append(tensor)
     if missing := sorted(file.name for file in shards if not file.is_file()):
-        raise CheckpointError(
-            f"{folder} is missing {len(missing)} of its {len(shards)} shards, first {missing[0]}. "
-            "Copy or download it again."
-        )
+        raise CheckpointError(f"{folder} lacks {len(missing)} of {len(shards)} shards, first {missing[0]}. {AGAIN}")
     return shards
 
 
@@ -86,10 +81,7 @@ def weight_files(folder: Path) -> dict[Path, list[str]]:
             return {folder / name: []}
         if (folder / f"{name}.index.json").exists():
             return _shards(folder, f"{name}.index.json")
-    raise CheckpointError(
-        f"{folder} has a config.json, but no {' or '.join(_WEIGHTS)}, and no index of shards. "
-        "Copy or download it again."
-    )
+    raise CheckpointError(f"{folder} has a config.json, but no {' or '.join(_WEIGHTS)} or index of shards. {AGAIN}")
 
 # %% ../../../nbs/checkpoint/foreign/pretrained.ipynb #86619412
 def pretrained_preprocessor(folder: Path) -> Preprocessor | None:
@@ -105,5 +97,5 @@ def pretrained_preprocessor(folder: Path) -> Preprocessor | None:
     except ImportError:
         raise
     except Exception as e:  # `tokenizers` raises nothing more exact
-        raise CheckpointError(f"Can't read {folder / HF_FILE}: {e}. Copy or download it again.") from None
+        raise CheckpointError(f"Can't read {folder / HF_FILE}: {e}. {AGAIN}") from None
     return Preprocessor(tok_spec.own_vocab(), tok_spec)

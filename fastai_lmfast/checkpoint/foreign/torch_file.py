@@ -62,9 +62,8 @@ class TorchFile(NamedTuple):
         if load_inert(file) != _LEGACY_MAGIC:
             raise ValueError("it is a pickle that torch.save did not write")
         _, _, root, keys = (load_inert(file) for _ in range(4))
-        used = (
-            stub.args[0] for stub in stubs_in(root) if stub.name.startswith(("_rebuild_tensor", "_rebuild_qtensor"))
-        )
+        rebuilders = "_rebuild_tensor", "_rebuild_qtensor"
+        used = (stub.args[0] for stub in stubs_in(root) if stub.name.startswith(rebuilders))
         sizes = {storage[2]: _element_size(_storage_dtype(storage)) for storage in used}
         storages, at = {}, file.tell()
         for key in keys:

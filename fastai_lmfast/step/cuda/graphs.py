@@ -43,9 +43,8 @@ def lstm_layers(dropouts: Dropouts, x: torch.Tensor, hidden: Tensors, weights: T
         layer = [w_ih, F.dropout(w_hh, weight_p) if weight_p else w_hh, b_ih, b_hh]
         with warnings.catch_warnings(), without_bfloat16(x.device):
             warnings.simplefilter("ignore", UserWarning)  # cuDNN's, about weights that aren't one block
-            x, h, c = torch.lstm(
-                x, list(hidden[2 * i : 2 * i + 2]), layer, True, 1, 0.0, torch.is_grad_enabled(), False, True
-            )
+            state = list(hidden[2 * i : 2 * i + 2])
+            x, h, c = torch.lstm(x, state, layer, True, 1, 0.0, torch.is_grad_enabled(), False, True)
         x = _same_in_each_column(x, output_p)
         new_hidden += [h.detach(), c.detach()]
     return [x, *new_hidden]
@@ -58,18 +57,18 @@ GraphRecorder = Callable[[Sequence[Callable[[], Tensors]]], list[Recording]]
 def record_on_cuda(functions: Sequence[Callable[[], Tensors]]) -> list[Recording]:
     "The real recorder."
     gc.collect()  # a dead Learner's graph that was freed during a recording would spoil it
-    main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    main, stream = torch.cuda.current_stream(), torch.cuda.Stream()
     pool, recordings = torch.cuda.graph_pool_handle(), []
-    side.wait_stream(main)
-    with torch.cuda.stream(side):  # this puts `main` back after a failed recording, which torch doesn't
+    stream.wait_stream(main)
+    with torch.cuda.stream(stream):  # this puts `main` back after a failed recording, which torch doesn't
         for function in [*functions] * 2:  # cuDNN and cuBLAS set themselves up in calls that can't be recorded
             function()
         for function in functions:
             # A loader's thread may pin memory meanwhile.
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, side, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, stream, capture_error_mode="thread_local"):
                 results = function()
             recordings.append((results, graph.replay))
-    main.wait_stream(side)
+    main.wait_stream(stream)
     return recordings
 
 
@@ -196,10 +195,8 @@ class EncoderGraphs:
 
     def _layers(self, words: torch.Tensor, hidden: Tensors) -> Tensors:
         x = self.encoder.encoder_dp(words.as_subclass(torch.Tensor))
-        layers = [
-            (m.module.weight_ih_l0, m.weight_hh_l0_raw, m.module.bias_ih_l0, m.module.bias_hh_l0)
-            for m in self.encoder.rnns
-        ]
+        rnns = self.encoder.rnns
+        layers = [(m.module.weight_ih_l0, m.weight_hh_l0_raw, m.module.bias_ih_l0, m.module.bias_hh_l0) for m in rnns]
         weights = list(chain(*layers))
         wants_gradient = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *weights))
         if replay := self._replay(x, hidden, weights, wants_gradient):
@@ -235,16 +232,3 @@ class EncoderGraphs:
                 first = min(first, start)
         mask = texts[:, first:] == outer.pad_idx
         return torch.cat(outputs, 1)[:, : length - first].as_subclass(kind), mask.as_subclass(kind)
-
-# %% ../../../nbs/step/cuda/graphs.ipynb #a062bb8e
-def record_eagerly(functions: Sequence[Callable[[], Tensors]]) -> list[Recording]:
-    "A fake `record_on_cuda`, for tests. It saves no time."
-    modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-
-    def again(function: Callable[[], Tensors], results: Tensors) -> None:
-        with torch.set_grad_enabled(modes[0]), torch.autocast("cpu", modes[2], modes[1], cache_enabled=False):
-            for old, new in zip(results, function()):
-                old.data.copy_(new)
-
-    first_results = [[t.clone() for t in function()] for function in functions]
-    return [(results, partial(again, function, results)) for function, results in zip(functions, first_results)]

@@ -19,15 +19,14 @@ from torch import nn
 from fastai_lmfast.common.devices import device_of, is_tested
 from fastai_lmfast.common.patch import Patch
 from fastai_lmfast.step.cuda.graphs import RECORDERS, CannotRecord, EncoderGraphs
-from fastai_lmfast.step.layers import is_class, is_wrapped
+from fastai_lmfast.step.layers import has_hooks, is_class, is_wrapped
 from fastai_lmfast.step.loss import Fusion, softmax_by_torch
 
 # %% ../../../nbs/step/cuda/options.ipynb #8d02f655
 def _is_stock(module: nn.Module) -> bool:
     fastais = "SentenceEncoder", "AWD_LSTM", "EmbeddingDropout", "WeightDropout", "RNNDropout"
     is_known = type(module) in (nn.Embedding, nn.ModuleList, nn.LSTM) or is_class(module, "fastai", *fastais)
-    has_hooks = any(hooks for name, hooks in vars(module).items() if name.endswith("_hooks"))
-    return is_known and not has_hooks and "forward" not in vars(module)
+    return is_known and not has_hooks(module) and "forward" not in vars(module)
 
 
 def replayable_encoder(model: nn.Module) -> tuple[Any, Any]:

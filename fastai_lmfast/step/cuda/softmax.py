@@ -27,12 +27,8 @@ def _softmax(  # type: ignore[no-untyped-def]
     has_gradient: tl.constexpr,
 ):
     row = tl.program_id(0)
-    start, token, a, b = (
-        logits + row.to(tl.int64) * stride,
-        tl.load(tokens + row),
-        tl.load(a_of + row),
-        tl.load(b_of + row),
-    )
+    start = logits + row.to(tl.int64) * stride
+    token, a, b = tl.load(tokens + row), tl.load(a_of + row), tl.load(b_of + row)
     top = tl.full((), -1e30, tl.float32)
     exp_sum, plain_sum, of_token = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     for first in range(0, n, block):
@@ -62,7 +58,6 @@ def softmax_by_triton(logits: torch.Tensor, targets: Targets, scale: torch.Tenso
     losses, block = torch.empty_like(a), min(8192, triton.next_power_of_2(n_tokens))
     row_data = tokens, a, torch.zeros_like(a) if b is None else b, a if scale is None else scale
     with torch.cuda.device_of(logits):
-        _softmax[(n_rows,)](
-            logits, logits.stride(0), *row_data, losses, n_tokens, block, scale is not None, num_warps=16
-        )
+        arguments = logits, logits.stride(0), *row_data, losses, n_tokens, block, scale is not None
+        _softmax[(n_rows,)](*arguments, num_warps=16)
     return losses.sum()

@@ -116,13 +116,10 @@ class _Memo:
 
     def _join_neighbours(self, batch: Units, distinct: Pieces, unit_tokens: Lists) -> Array:
         "The batch's units, with a new one for each run that a special case could reach across."
-        other, bounds = (
-            len(self._adjacent) - 1,
-            unit_tokens.bounds[: len(unit_tokens) + 1],
-        )  # the last row and column: any other token
-        heads, tails = (
-            np.minimum(unit_tokens.values[at], other).astype(np.uint16) for at in (bounds[:-1], bounds[1:] - 1)
-        )
+        other = len(self._adjacent) - 1  # the last row and column: any other token
+        bounds = unit_tokens.bounds[: len(unit_tokens) + 1]
+        heads = np.minimum(unit_tokens.values[bounds[:-1]], other).astype(np.uint16)
+        tails = np.minimum(unit_tokens.values[bounds[1:] - 1], other).astype(np.uint16)
         joined, units = _are_joined(batch.numbers, heads, tails, self._adjacent), batch.numbers.copy()
         members = np.flatnonzero(joined[:-1] | joined[1:])
         runs = distinct.take(units[members]).packed(np.where(joined[members + 1], ord(" "), END))

@@ -126,9 +126,8 @@ class Shapes:
         data, origins = _with_placeholders(*self._unnamed_runs(Pieces.of(lines, ord("\n"))))
         numbers = self._shapes.numbers(shapes := Pieces.of(data, ord("\n")))
         while len(self._cuts) < len(self._shapes):  # a few at a time, since spaCy keeps much about each token
-            self._cuts.extend(
-                *_ask(self.spacy, self._shapes.strings(len(self._cuts)).take(np.s_[:5000]).packed(ord("\n")))
-            )
+            unknown = self._shapes.strings(len(self._cuts)).take(np.s_[:5000])
+            self._cuts.extend(*_ask(self.spacy, unknown.packed(ord("\n"))))
         cuts, counts = self._cuts.take(numbers)
         places = origins[np.repeat(shapes.starts, counts) + cuts]
         return Pieces(lines, places[::2].copy(), places[1::2].copy()), counts // 2

@@ -57,9 +57,8 @@ def _joined(data: Array, starts: Array, ends: Array, after: Array) -> Array:
 # %% ../../../nbs/text/fast/table.ipynb #e890dec3
 def _type_eight_bytes(typing: Any, data: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(
-            builder.bitcast(address(context, builder, data, *args), ir.IntType(64).as_pointer()), align=1
-        )
+        pointer = builder.bitcast(address(context, builder, data, *args), ir.IntType(64).as_pointer())
+        return builder.load(pointer, align=1)
 
     return numba.uint64(data, numba.int64), generate
 
@@ -121,9 +120,8 @@ def _number(
                 if length < 8:
                     break
                 number = (slots[slot, 0] & 0xFFFFFFFF) - 1
-                if bounds[number + 1] - bounds[number] == length and are_equal(
-                    data, start, text, bounds[number], length
-                ):
+                is_as_long = bounds[number + 1] - bounds[number] == length
+                if is_as_long and are_equal(data, start, text, bounds[number], length):
                     break
             slot = (slot + 1) & mask
         if not slots[slot, 0]:
@@ -164,9 +162,8 @@ class Table:
         "The number of each piece."
         (data, starts, ends), out, done = pieces, np.empty(len(pieces.starts), np.int32), 0
         while True:
-            n, self._size = _number(
-                self._slots, self._text, self._bounds, self._size, data, starts[done:], ends[done:], out[done:]
-            )
+            rest = data, starts[done:], ends[done:], out[done:]
+            n, self._size = _number(self._slots, self._text, self._bounds, self._size, *rest)
             if (done := done + n) == len(out):
                 return out
             self._text = with_room(self._text, self._bounds[self._size] + ends[done] - starts[done])

@@ -64,11 +64,7 @@ START = b"\xffxxbos"
 
 @compiled
 def _units(data: Array, edges: Array) -> tuple[Array, Array, Array]:
-    starts, ends, firsts = (
-        np.empty(len(edges), np.int64),
-        np.empty(len(edges), np.int64),
-        np.empty(len(edges), np.int64),
-    )
+    starts, ends, firsts = np.empty((3, len(edges)), np.int64)
     n = n_articles = 0
     for word in range(0, len(edges), 2):
         start = np.int64(edges[word])
@@ -174,11 +170,8 @@ def _repeated_words(data: Array, edges: Array) -> Array:
         second, third = edges[word + 2], edges[word + 4]
         if (edges[word + 3] - second != length) | (data[start] != data[second]) or data[start] == END:
             continue
-        if (
-            edges[word + 5] - third >= length
-            and are_equal(data, start, data, second, length)
-            and are_equal(data, start, data, third, length)
-        ):
+        is_second = edges[word + 5] - third >= length and are_equal(data, start, data, second, length)
+        if is_second and are_equal(data, start, data, third, length):
             if not n or edges[word - 1] >= places[n - 1]:  # or else it continues from the last place
                 places[n], n = edges[word - 1], n + 2
             places[n - 1] = edges[word + 5] + char_width(data[edges[word + 5]])
