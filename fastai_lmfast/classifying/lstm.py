@@ -52,7 +52,7 @@ def lstm_sizes(checkpoint: Checkpoint) -> dict[str, int]:
     embedding = next(shape for name, shape in shapes.items() if name.endswith(".encoder.weight"))
     return {"emb_sz": embedding[1], "n_hid": first[1], "n_layers": len(layers)}
 
-
+# %% ../../nbs/classifying/lstm.ipynb #894701ac
 _HEAD = re.compile(r"1\.layers\.(\d+)\.weight")  # fastai 1's
 
 
@@ -73,7 +73,7 @@ def _outputs(model: Any, articles: Any, metadata: Mapping[str, Any], n_alone: in
 def _joined(texts: Sequence[Text], mark_fields: bool | None) -> list[str]:
     return [text if isinstance(text, str) else joined_text(text, mark_fields, "pair", 0) for text in texts]
 
-
+# %% ../../nbs/classifying/lstm.ipynb #cd525e06
 class StoredLSTM:
     "The AWD-LSTM classifier in `checkpoint`."
 
@@ -126,7 +126,7 @@ class StoredLSTM:
         with writing_in(folder), replacing(folder / "export.pkl") as aside:
             TextLearner(dls, self.model, loss_func=loss).export(aside)
 
-
+# %% ../../nbs/classifying/lstm.ipynb #34d00a2b
 NOT_TRAINABLE = "A fastai 1 classifier can be trained further only under fastai 1. Open it there with load_learner."
 
 

@@ -119,7 +119,7 @@ def draws_random_numbers(function: Callable[[], Any]) -> bool:
         before, first = random_states(), function()
         return bool(random_states() != before or repr(first) != repr(function()))
 
-
+# %% ../../nbs/data/batch_loader.ipynb #6c4a25f9
 class Part(NamedTuple):
     "A loader on a part of some data."
 
@@ -142,7 +142,7 @@ def _start_stock_worker(wif: Job) -> None:
 def blank(kind: type) -> Any:
     return object.__new__(kind)
 
-
+# %% ../../nbs/data/batch_loader.ipynb #095481f3
 class BatchLoader(HasCursor, TfmdDL):
     "A `TfmdDL` whose order is decided by a seed and an epoch."
 

@@ -54,7 +54,7 @@ def preprocessor_of(dataset: Any) -> Preprocessor | None:
     tokenizer = next((t for t in transforms if isinstance(t, Tokenizer)), None)
     return None if vocab is None else Preprocessor(vocab, tokenizer and spec_of(tokenizer))
 
-
+# %% ../../nbs/data/control.ipynb #43773171
 def _label_transform(dls: Any, kind: type) -> Any:
     if not isinstance(dataset := getattr(dls, "train_ds", None), Datasets):
         return None
@@ -91,7 +91,7 @@ def other_blocks_identity(dl: Any) -> str:
         cells = [transformed(block.items, block.tfms.fs[:1], block.split_idx) for block in dataset.tls[1:]]
     return digest_of(_plain(cells))
 
-
+# %% ../../nbs/data/control.ipynb #d7341241
 def classifier_metadata(dls: Any, model: Any, loss_func: Any) -> dict[str, Any] | None:
     "What a checkpoint needs, besides the weights and the preprocessor, to label a text."
     metadata: dict[str, Any]
@@ -134,7 +134,7 @@ def read_as_recorded(dls: Any, metadata: Mapping[str, Any]) -> None:
                 if isinstance(dl, FastSortedDL):
                     dl.read_again()
 
-
+# %% ../../nbs/data/control.ipynb #a6e30ecc
 def _is_backwards(dataset: Any) -> bool:
     transforms = _transforms(dataset)
     return any(t.backwards if isinstance(t, StoreText) else transform_name(t) == "reverse_text" for t in transforms)

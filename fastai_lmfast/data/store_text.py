@@ -173,7 +173,7 @@ def substitute_for_padding(store: TokenStore) -> int | None:
     # No new text has these either: padding, and two spellings of a byte that UTF-8 never uses.
     return int(next((i for i in free if re.fullmatch(r"(?i:\W+pad\W+)|ÿ|<0xFF>", preprocessor.vocab[i])), free[-1]))
 
-
+# %% ../../nbs/data/store_text.ipynb #a767d613
 class StoreText(Transform):
     "Turns a text or a file into its ids."
 

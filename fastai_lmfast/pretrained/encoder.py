@@ -97,7 +97,7 @@ def encoder_in(checkpoint: Checkpoint, compact: bool = False) -> Any:
             tensor.copy_(checkpoint.weights[other])
     return model
 
-
+# %% ../../nbs/pretrained/encoder.ipynb #56d5cb6f
 def narrowed(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     "`weights`, each in half precision if that loses nothing, as it doesn't for one that was loaded so and not trained."
 
@@ -109,7 +109,7 @@ def narrowed(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
     return {name: narrow(tensor) for name, tensor in weights.items()}
 
-
+# %% ../../nbs/pretrained/encoder.ipynb #0f05f15e
 def load_encoder(name: StrPath, compact: bool = False) -> tuple[Any, bool]:
     "The model of a name, a folder, a run or an export, and whether its head has been trained."
     if (path := Path(name).expanduser()).exists() and not is_pretrained(path):
@@ -141,7 +141,7 @@ def with_head(model: Any) -> tuple[Any, bool]:
     classifier.base_model.load_state_dict(model.base_model.state_dict(), strict=False)  # either may lack a pooler
     return classifier, False
 
-
+# %% ../../nbs/pretrained/encoder.ipynb #7d7bfaef
 _POOLED_README = """\
 This classifier pools its encoder's outputs by "{pooling}", as the encoder was trained to be read.
 transformers' `pipeline` would pool them another way, so the `model_type` in `config.json` is one that it refuses.

@@ -39,7 +39,7 @@ def _check_names_no_kernel(settings: Any, where: str) -> None:
             )
         _check_names_no_kernel(value, where)
 
-
+# %% ../../nbs/pretrained/loading.ipynb #7e30fcd6
 def cached_file(name: str, file_name: str, revision: str | None = None) -> Path | None:
     "A file of the model `name`, if it is in that folder or in the hub's local cache."
     with suppress(OSError, ValueError):
@@ -60,7 +60,7 @@ def dtype_for(config: Mapping[str, Any], halves: Sequence[torch.dtype]) -> torch
     own = f"torch.{config.get('dtype') or config.get('torch_dtype')}"
     return next((dtype for dtype in halves if str(dtype) == own), torch.float32)
 
-
+# %% ../../nbs/pretrained/loading.ipynb #9bdb16d2
 def turn_off_hub_kernels(model: nn.Module) -> None:
     "transformers 5 loads a model so that it fetches kernels from the hub and runs them, once it trains on a GPU."
     for module in model.modules():

@@ -70,7 +70,7 @@ def label_positions(df: Any, label_col: Any) -> list[int]:
     "The positions of the columns `label_col` of a DataFrame."
     return choose_columns(list(df.columns), wanted_columns(label_col, "label_col"), "the DataFrame", "label_col")
 
-
+# %% ../../nbs/read/columns.ipynb #b007b94a
 def _reached(value: Any, keys: Sequence[str]) -> Any:
     if not keys:
         return value
@@ -98,7 +98,7 @@ def with_dotted_columns(df: Any, wanted: Sequence[Column]) -> Any:
             df = df.assign(**{name: [_reached(cell, keys[1:]) for cell in df[keys[0]]]})
     return df
 
-
+# %% ../../nbs/read/columns.ipynb #253ba431
 def is_by_default(text_col: object) -> bool:
     return isinstance(text_col, int) and text_col == 0
 

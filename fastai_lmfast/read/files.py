@@ -80,7 +80,7 @@ def _json(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cells: b
         names = [name for column in wanted for i, name in enumerate(cells) if column in (loose(name), str(i))]
         yield number, texts, cells, list(cells) if is_only_text and len(names) < len(cells) else names
 
-
+# %% ../../nbs/read/files.ipynb #e20aabff
 def is_fasttext(raw: IO[bytes], where: str) -> bool:
     "Whether the first line has a label before or after its text, as in `__label__boat The sail is up`."
     line = next(chunks_of(raw, where), b"").removeprefix(b"\xef\xbb\xbf").lstrip().partition(b"\n")[0].rstrip()
@@ -112,7 +112,7 @@ def _delimited(raw: IO[bytes], reading: Reading, where: str, note: Note, all_cel
             expected = number + 1 + cells[0].count("\n")
         yield number, [cells[i] for i in positions], dict(zip(names, cells)) if all_cells else {}, of_texts
 
-
+# %% ../../nbs/read/files.ipynb #8c47c4eb
 def _table_rows(records: Iterable[tuple[int, Any]], columns: list[str], reading: Reading, where: str) -> Rows:
     "The rows of a table whose `columns` are known."
     columns = list(with_dotted(dict.fromkeys(columns), reading.columns))

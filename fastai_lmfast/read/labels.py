@@ -86,7 +86,7 @@ def _labels_in(cell: Any, delimiter: str | None, as_text: bool) -> list[Any]:
     parts = str(cell).split(delimiter) if delimiter else [str(cell)]
     return [label_text(part.strip()) for part in parts if part.strip()]
 
-
+# %% ../../nbs/read/labels.ipynb #9c875458
 def _in_one_spelling(rows: Sequence[list[str]], known: Sequence[Any]) -> list[list[str]]:
     "Each label of a file as it is `known`, or else as it is most often spelt."
 
@@ -119,7 +119,7 @@ def named_labels(rows: list[list[Any]], known: Sequence[Any], is_file: bool) -> 
     final = {label: label if label in known else by_text.get(label_text(label), label) for label in set(chain(*rows))}
     return [in_order(map(final.get, row)) if row[1:] else [final[label] for label in row] for row in rows]
 
-
+# %% ../../nbs/read/labels.ipynb #7e5fb46d
 def check_are_classes(labels: list[Any], column: object) -> None:
     "Raise if the `labels` of a column are measurements, which would give nearly every text a class of its own."
     classes = set(map(label_text, set(labels)))
@@ -179,7 +179,7 @@ def _is_one_hot(rows: list[list[Any]], known: Sequence[Any], recorded: bool | No
         return recorded
     return lengths != {2} or len(known) <= 2
 
-
+# %% ../../nbs/read/labels.ipynb #99d293a3
 class Labels(NamedTuple):
     "The labels of some texts."
 

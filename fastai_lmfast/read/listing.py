@@ -155,7 +155,7 @@ def reaching(url: str) -> Iterator[None]:
         finally:
             error.__context__ = None  # which quotes the URL, and which a crash reporter would read
 
-
+# %% ../../nbs/read/listing.ipynb #02ecfb2b
 STALL_SECONDS = 300
 
 
@@ -192,7 +192,7 @@ def _matches(name: str, list_folder: Callable[[str, list[str]], list[str]]) -> l
         return [File(p, p) for p in paths]
     return [File(without_credentials(system.unstrip_protocol(p)), p, system) for p in paths]
 
-
+# %% ../../nbs/read/listing.ipynb #31095cb2
 def _zipped(name: str, list_folder: Callable[[str, list[str]], list[str]]) -> list[File]:
     "The files of a zip archive, which is read as a folder."
     with reaching(name):

@@ -99,7 +99,7 @@ def _bfloat16_on_cpu() -> Change:
     before = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"), torch.is_autocast_cache_enabled()
     return Change(partial(turn, True, torch.bfloat16, False), partial(turn, *before))
 
-
+# %% ../../nbs/step/layers.ipynb #a548dcb8
 class FastLayers:
     "The faster layers of `model`, for a pass over `n_rows` rows of tokens."
 

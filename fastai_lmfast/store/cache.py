@@ -51,7 +51,7 @@ def is_cached(store: Path) -> bool:
     "Whether the folder `store` lies in a cache, which may be cleared, and which another machine lacks."
     return store.parent.name == "stores" and _is_key(store.name)
 
-
+# %% ../../nbs/store/cache.ipynb #13b1ec31
 @dataclass(frozen=True)
 class StoreCache:
     "The cache in `root`."

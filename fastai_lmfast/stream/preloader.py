@@ -98,7 +98,7 @@ class HasState(HasCursor):
             raise ValueError(f"The state is at batch {state['batch']}, but an epoch has {len(self)}")
         self._cursor.position = Position(check_int("epoch", state["epoch"]), int(state["batch"]))
 
-
+# %% ../../nbs/stream/preloader.ipynb #939e9cb8
 class LMPreLoader(HasState):
     "Batches `(x, y)` of contiguous int64 tensors. Each row continues where it stopped, and `y` is `x` one token later."
 

@@ -151,7 +151,7 @@ def _settings_in(options: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: options[name] for name in _SETTINGS if options.get(name) is not None}
     return {name: value.get("content", value) if isinstance(value, dict) else value for name, value in given.items()}
 
-
+# %% ../../nbs/text/huggingface_spec.ipynb #7eaf5b46
 @dataclass(frozen=True)
 class HuggingFaceSpec(TokenizerSpec):
     "A `tokenizers.Tokenizer`."

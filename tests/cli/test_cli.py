@@ -103,6 +103,7 @@ def test_several_sources_a_validation_source_and_the_cache(lmfast):
 
 def test_the_command_only_parses_calls_public_names_and_prints():
     for_flags = {"TrainOptions", "build_options", "reading_of", "Column", "Locations", "as_flag", "changed_arguments"}
+    for_flags |= {"column_named"}
     for_printing = {"counted", "option", "printable", "spelt", "table_row", "warn"}
     allowed, used, libraries = {*fastai_lmfast.__all__, "__version__", *for_flags, *for_printing}, set(), set()
     for path in Path(fastai_lmfast.__file__).with_name("cli").glob("*.py"):

@@ -140,7 +140,7 @@ def test_a_sharded_folder_opens_without_reading_weights_or_importing_torch(capsy
     assert "llama" in capsys.readouterr().out
     (shard := sorted(Path("saved").glob("*.safetensors"))[1]).unlink()
     for use in Checkpoint.open, partial(causal_lm_learner, tiny_dls()):
-        with pytest.raises(CheckpointError, match=f"missing 1 of its .* {shard.name}"):
+        with pytest.raises(CheckpointError, match=f"lacks 1 of 4 shards, first {shard.name}"):
             use("saved")
 
 

@@ -205,7 +205,7 @@ def test_a_folder_that_cannot_be_written_fails_before_the_fit():
     assert watch.trained == []
     for write in SaveCheckpoint, random_store().save:
         for url in "s3://b/run", Path("memory://s"):
-            with pytest.raises(ValueError, match="local disk or a mounted one"):
+            with pytest.raises(ValueError, match="local or mounted disk"):
                 write(url)
 
 

@@ -201,7 +201,7 @@ def test_long_texts_are_counted_once_and_get_small_batches(monkeypatch):
         classifier = train_classifier(long, model=save_bert(), epochs=1)
         classifier.predict(long[:8])
     messages = [str(warning.message) for warning in caught if "Truncated" in str(warning.message)]
-    assert messages == [f"Truncated {n} texts to 16 tokens, which is all that is read." for n in (12, 2)]
+    assert messages == [f"Truncated {n} texts to the 16 tokens that are read." for n in (12, 2)]
     assert fit.call_args.args[0].dls.train.bs == 4
 
 

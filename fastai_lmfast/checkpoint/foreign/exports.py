@@ -118,7 +118,7 @@ def preprocessor_in(root: Any) -> Preprocessor | None:
             return Preprocessor(as_list(attributes(stubs[name])[attribute]), _spec(stubs))
     return None
 
-
+# %% ../../../nbs/checkpoint/foreign/exports.ipynb #205ccc42
 def _own_transforms(loader: dict[str, Any]) -> list[str]:
     "The names of those transforms of a pickled loader that change a new text's ids."
 
@@ -147,7 +147,7 @@ def _outputs_in(stubs: dict[str, dict[str, Any]]) -> dict[str, Any]:
     labels = [_number_in(label) for label in labels]
     return {"labels": labels, "multi": kind != "Categorize"} if labels and is_plain(labels) else {}
 
-
+# %% ../../../nbs/checkpoint/foreign/exports.ipynb #73f6aeb4
 def _fastai1_classifier(data: Mapping[str, Any], stubs: dict[str, dict[str, Any]]) -> dict[str, Any]:
     kind, encoder = name_of(data.get("y_cls")), stubs["MultiBatchEncoder"]
     classes = next((attributes(p)["classes"] for p in as_list(data["y_proc"]) if "classes" in attributes(p)), None)
@@ -165,7 +165,7 @@ def _items_in(array: Any) -> list[Any]:
     items = array.state[-1] if name_of(array) == "_reconstruct" else array
     return list(items) if isinstance(items, list | tuple) else []
 
-
+# %% ../../../nbs/checkpoint/foreign/exports.ipynb #19ac95f0
 def classifier_in(root: Any) -> dict[str, Any]:
     "The labels of an exported classifier, and how it reads a text; empty for anything else."
     stubs = {stub.name: attributes(stub) for stub in stubs_in(root) if stub.module.startswith("fastai")}
