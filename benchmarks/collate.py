@@ -7,16 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks import corpora
-from benchmarks.measure import (
-    at_least,
-    at_most,
-    drain,
-    duration,
-    median_seconds,
-    percent,
-    table,
-    targets,
-)
+from benchmarks.measure import at_least, at_most, drain, duration, median_seconds, percent, table, targets
 from fastai_lmfast import FastLMDataLoader, FastLMDataLoaders, LMPreLoader
 
 METHOD = """\

@@ -63,10 +63,9 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("LMFAST_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr("fastai_lmfast.common.report.QUIET_SECONDS", math.inf)  # a slow machine prints the same
     monkeypatch.setattr(import_module("torch").backends.cudnn, "allow_tf32", False)  # it rounds a GPU's LSTM
+    monkeypatch.setattr("fastai_lmfast.step.layers.MIN_BATCH_WORK", 0)  # or FastStep would leave tiny models alone
     monkeypatch.chdir(tmp_path)
-    import_module("torch").manual_seed(
-        2**60
-    )  # as large as an unseeded process's, so that no test's seed reaches another
+    import_module("torch").manual_seed(2**60)  # as large as an unseeded one, so that no test's seed reaches another
 
 
 @pytest.fixture(autouse=True)

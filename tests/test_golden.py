@@ -14,14 +14,7 @@ import numpy as np
 import pytest
 import torch
 from golden_recipes import golden_classifier, golden_classifier_fit
-from helpers import (
-    GOLDEN,
-    articles_of,
-    assert_the_other_fastais_checkpoint_loads,
-    lists,
-    released_pickles,
-    unpickled,
-)
+from helpers import GOLDEN, articles_of, assert_the_other_fastais_checkpoint_loads, lists, released_pickles, unpickled
 from learners import bigram
 
 from fastai_lmfast import (

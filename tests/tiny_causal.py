@@ -5,9 +5,7 @@ from helpers import WORDS, sentences
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from fastai_lmfast import (
-    FastLMDataLoaders,
-)
+from fastai_lmfast import FastLMDataLoaders
 
 NAME = "distilbert/distilgpt2"
 

@@ -221,6 +221,8 @@ class FastStep(LoopCallback, FitCallback):
         if any(isinstance(cb, GatherPredsCallback) for cb in learn.cbs.items):
             with self._layers.patches():
                 return body()
+        if not self.negatives and learn.xb and self._layers.is_tiny(learn.xb[0]):
+            return body()
         if self._is_watched and (self._cuda.graphs or self._layers.bfloat16):
             # Since the last batch, a callback may have hooked a recorded layer, or changed a weight that was cast.
             self._look_at_model()

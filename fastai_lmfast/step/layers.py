@@ -81,6 +81,7 @@ def _cudnn_lstm(layer: Any, input: Any, hx: Any = None) -> Any:
 
 
 MIN_WORK = 1 << 31  # rows times weights: some ten seconds of training, which repay compiling the kernels once
+MIN_BATCH_WORK = 1 << 23  # tokens times weights: a step of some 3 ms, below which patching costs more than it saves
 
 
 def n_rows_in(dl: Any) -> int:
@@ -108,7 +109,7 @@ class FastLayers:
         on_cpu = layers if device_of(model).type == "cpu" else []
         linears = [m for m in on_cpu if type(m) is nn.Linear or is_class(m, "transformers", "Conv1D")]
         self._lstms = list(filter(is_plain_lstm, on_cpu))
-        n_weights = sum(m.weight.numel() for m in linears) + sum(map(n_weights_in, self._lstms))
+        self._n_weights = n_weights = sum(m.weight.numel() for m in linears) + sum(map(n_weights_in, self._lstms))
         # Sizes decide and no timing does, so a resumed fit chooses alike.
         self.has_kernels = bool(on_cpu) and n_rows * n_weights >= MIN_WORK
         self.bfloat16 = bfloat16 and (self.has_kernels or not self._lstms)  # torch's own LSTM is slower in bfloat16
@@ -131,6 +132,11 @@ class FastLayers:
             forwards |= {layer: partial(self._linear, layer) for layer in linears}
         self._forwards = forwards
         self._attention_configs = attention_configs(on_cpu) if self.bfloat16 else []
+
+    def is_tiny(self, x: Any) -> bool:
+        "Whether a CPU is done with the batch `x` soonest if nothing is patched."
+        is_plain = self._n_weights and isinstance(x, torch.Tensor) and not self.bfloat16
+        return bool(is_plain and x.numel() * self._n_weights < MIN_BATCH_WORK)
 
     @property
     def _is_casting(self) -> bool:

@@ -21,7 +21,7 @@ from typing_extensions import Self
 
 from fastai_lmfast.common.arrays import Array, digest_of, frozen
 from fastai_lmfast.common.files import StrPath, as_path
-from fastai_lmfast.common.report import Summarized, as_text, counted
+from fastai_lmfast.common.report import Summarized, counted
 from fastai_lmfast.errors import StoreError, check_fraction, check_switch, check_type
 from fastai_lmfast.settings import for_a_worker, get_settings, resolve_seed
 from fastai_lmfast.store.cache import StoreCache, is_cached, load_array, save_array

@@ -81,7 +81,9 @@ def text_batches(source: Source, options: BuildOptions) -> Iterator[TextBatch]:
         raise source.no_text()
 
 # %% ../../nbs/store/tokenize.ipynb #8960c6c9
-class _Prepare:
+class _Tokenize:
+    "Calls an engine. A process that unpickles it makes an engine of its own."
+
     def __init__(self, make_engine: Callable[[], Engine]) -> None:
         self._make_engine = make_engine
 
@@ -90,12 +92,12 @@ class _Prepare:
         return self._make_engine()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Prepare, (self._make_engine,)
+        return _Tokenize, (self._make_engine,)
 
-    def __call__(self, texts: Sequence[str]) -> Any:
-        return self.engine.prepare(texts)
+    def __call__(self, texts: Sequence[str]) -> Tokenized:
+        return self.engine(texts)
 
-
+# %% ../../nbs/store/tokenize.ipynb #93ed5a6a
 class KeyFinder:
     "Finds the articles of some `stores` by the keys of their texts."
 
@@ -118,7 +120,7 @@ class KeyFinder:
         views = [iter(s.select(positions[homes == i] - self._bounds[i])) for i, s in enumerate(self._stores)]
         return [next(views[home]) for home in homes.tolist()]
 
-
+# %% ../../nbs/store/tokenize.ipynb #f7aa2ad3
 def _enough_to_judge(batches: Iterator[TextBatch]) -> tuple[list[TextBatch], int]:
     "The first batches, up to where a text counts as large, and their number of characters."
     head, n_characters = [], 0
@@ -160,8 +162,8 @@ def _tokenized(
             return source.check_unchanged()
         batches = chain(new, batches)
     head, n_characters = _enough_to_judge(batches)
-    prepare = _Prepare(tok_spec.engine_maker(n_characters))
-    engine = prepare.engine
+    tokenize = _Tokenize(tok_spec.engine_maker(n_characters))
+    engine = tokenize.engine
     in_flight: deque[TextBatch] = deque()
 
     def texts() -> Iterator[list[str]]:
@@ -173,10 +175,10 @@ def _tokenized(
     pool = workers.pool or (threads if engine.frees_the_gil else processes)
     if pool is processes and n_characters < SMALL_TEXT and not workers_fork():
         n_workers = 0  # the work would be done before they had started
-    prepared = ordered_map(Job(prepare, settings), texts(), n_workers, pool)
-    with progress("tokenising") as show, closing(prepared):
+    results = ordered_map(Job(tokenize, settings), texts(), n_workers, pool)
+    with progress("tokenising") as show, closing(results):
         try:
-            for tokenized in map(engine.finish, prepared):
+            for tokenized in results:
                 show(in_flight[0].fraction_read)
                 yield in_flight.popleft(), tokenized
         except WordTooLong as e:

@@ -18,15 +18,7 @@ from typing_extensions import Self
 
 from fastai_lmfast.common.fingerprint import package_version
 from fastai_lmfast.errors import LMFastError, import_extra
-from fastai_lmfast.text.rules import (
-    DEFAULT_RULES,
-    HOMES,
-    SPECIAL_TOKS,
-    changed_token_rules,
-    is_fastais,
-    rule_names,
-    special_tokens,
-)
+from fastai_lmfast.text.rules import DEFAULT_RULES, HOMES, changed_token_rules, is_fastais, rule_names, special_tokens
 from fastai_lmfast.text.spec import LARGE_TEXT, SMALL_TEXT, SPM_FILE, Engine, PlainEngine, Splitter, TokenizerSpec
 from fastai_lmfast.text.words import spacy_digest, spacy_splitter, sparing_long_runs, sparing_long_words, stock_spacy
 

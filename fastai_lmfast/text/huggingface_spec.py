@@ -114,7 +114,7 @@ class HuggingFaceEngine(Engine):
             ids = ids[:last]
         return ids
 
-    def prepare(self, texts: Sequence[str]) -> Tokenized:
+    def __call__(self, texts: Sequence[str]) -> Tokenized:
         ids, lengths = self._encoded(list(ruled(texts, self._rules)))
         if any((ids == mark).any() for mark in {*self._before, self._after[-1]}):
             articles = list(map(self._bare, split_by(ids, lengths)))

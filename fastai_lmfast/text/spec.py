@@ -9,7 +9,7 @@ __all__ = []
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 from typing_extensions import Self
 
@@ -25,20 +25,14 @@ class Engine:
     "Turns texts into `Tokenized` batches."
 
     wants_workers = True  # `False` if it has threads of its own, or too little to do
-    frees_the_gil = False  # if so, threads prepare its batches, which spares a fork and the copying
+    frees_the_gil = False  # if so, threads share it, which spares a fork and the copying
 
     def n_workers(self, n_cores: int) -> int:
-        "How many workers should prepare batches."
+        "How many workers should tokenise batches."
         return n_cores if self.wants_workers else 0
 
-    def prepare(self, texts: Sequence[str]) -> Any:
-        raise NotImplementedError
-
-    def finish(self, prepared: Any) -> Tokenized:
-        return cast(Tokenized, prepared)
-
     def __call__(self, texts: Sequence[str]) -> Tokenized:
-        return self.finish(self.prepare(texts))
+        raise NotImplementedError
 
 # %% ../../nbs/text/spec.ipynb #28bcbbe6
 Splitter = Callable[[Iterable[str]], Iterable[Iterable[str]]]  # what fastai 2 calls a tokenizer
@@ -66,7 +60,7 @@ class PlainEngine(Engine):
     token_rules: Sequence[Rule] = ()
     wants_workers: bool = True
 
-    def prepare(self, texts: Sequence[str]) -> Tokenized:
+    def __call__(self, texts: Sequence[str]) -> Tokenized:
         tokens, numbers, lengths = numbered_tokens(_split(self.tok, ruled(texts, self.rules)))
         if len(lengths) != len(texts):
             raise ValueError(f"tok must give a list of tokens for each text, but gave {len(lengths)} for {len(texts)}")

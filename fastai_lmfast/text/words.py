@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any
 
 from fastai_lmfast.common.arguments import option
@@ -21,6 +22,7 @@ from fastai_lmfast.text.spec import Splitter
 # %% ../../nbs/text/words.ipynb #13dfc28a
 MAX_WORD = 100_000  # characters without a space, after the rules have added theirs
 MAX_MARKS = 25_000  # the same, for a word that starts or ends in a long row of punctuation or emoji
+_ORTH = 65  # spacy.symbols.ORTH, the key of a token's text in a special case
 
 
 class WordTooLong(SourceError):
@@ -31,17 +33,24 @@ def stock_spacy(lang: str, special_toks: Sequence[str]) -> Any:
     "The tokenizer inside fastai's `SpacyTokenizer(lang, special_toks)`."
     from fastai.text.core import SpacyTokenizer
 
-    import_module("spacy")  # here, so that a broken installation isn't blamed on `lang`
+    spacy = import_module("spacy")  # here, so that a broken installation isn't blamed on `lang`
     # spaCy imports the module that `lang` names, and `lang` may come from a file.
     if not (isinstance(lang, str) and re.fullmatch("[a-z]{2,3}", lang)):
         raise ValueError(f"lang must be a language code such as 'en', not {lang!r}")
     try:
-        return SpacyTokenizer(lang, list(special_toks)).pipe.__self__.tokenizer
+        language = spacy.util.get_lang_class(lang)
+        if language.default_config["nlp"]["tokenizer"] != {"@tokenizers": "spacy.Tokenizer.v1"}:
+            return SpacyTokenizer(lang, list(special_toks)).pipe.__self__.tokenizer
     except (ImportError, AttributeError) as e:  # no such language, or a segmenter, which takes no special tokens
         raise ValueError(
             f"fastai's SpacyTokenizer can't do lang={lang!r} ({str(e).splitlines()[0]}). "
             f"Use lang='xx' for any language with spaces, or a SentencePieceTokenizer() as {option('tok')}."
         ) from e
+    # The rest of a pipeline takes longer to make than a few texts do to tokenise.
+    tokenizer = spacy.language.create_tokenizer()(SimpleNamespace(Defaults=language.Defaults, vocab=spacy.Vocab()))
+    for token in special_toks:
+        tokenizer.add_special_case(token, [{_ORTH: token}])
+    return tokenizer
 
 
 def has_affixes(tokenizer: Any) -> bool:
@@ -172,9 +181,6 @@ def sparing_long_runs(replace_rep: Callable[[str], str]) -> Callable[[str], str]
     return rule
 
 # %% ../../nbs/text/words.ipynb #f5015e8d
-_ORTH = 65  # spacy.symbols.ORTH, the key of a token's text in a special case
-
-
 def tables_digest(special_cases: Any, patterns: Sequence[str | None]) -> str:
     "A digest of a tokenizer's special cases and of its prefix, suffix, infix, token and URL patterns."
     cases = {text: [token.get(_ORTH, token.get("ORTH")) for token in tokens] for text, tokens in special_cases.items()}

@@ -11,11 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import classifier, frame, lm, weights
 
-from fastai_lmfast import (
-    CheckpointError,
-    LazyCheckpoint,
-    use_settings,
-)
+from fastai_lmfast import CheckpointError, LazyCheckpoint, use_settings
 from fastai_lmfast import FastTextDataLoaders as D
 
 

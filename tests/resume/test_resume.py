@@ -11,14 +11,7 @@ import torch
 from helpers import flip, random_store, run
 from learners import Crash, CrashAt, Watch, classifier, frame, lm, weights
 
-from fastai_lmfast import (
-    Checkpoint,
-    CheckpointError,
-    DataFraction,
-    FastLMDataLoaders,
-    SaveCheckpoint,
-    Throughput,
-)
+from fastai_lmfast import Checkpoint, CheckpointError, DataFraction, FastLMDataLoaders, SaveCheckpoint, Throughput
 
 
 def ours(**options):

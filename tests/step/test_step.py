@@ -50,6 +50,20 @@ def trained(*cbs, double=False, device="cpu", config=(), fit=None, loss_func=Non
     return torch.cat(record.seen), torch.cat([p.detach().cpu().double().flatten() for p in learn.model.parameters()])
 
 
+@pytest.mark.parametrize(
+    ("min_work", "negatives", "is_fused"), [(1 << 23, None, False), (1 << 23, 99, True), (9, None, True)]
+)
+def test_a_tiny_step_is_left_to_torch_unless_it_has_negatives(min_work, negatives, is_fused, monkeypatch):
+    class Look(fa.Callback):
+        def after_loss(self):
+            kinds.add(type(self.pred).__name__ == "LazyLogits")
+
+    monkeypatch.setattr("fastai_lmfast.step.layers.MIN_BATCH_WORK", min_work)
+    kinds = set()
+    torch.testing.assert_close(trained(FastStep(negatives=negatives), Look()), trained(), rtol=1e-3, atol=1e-4)
+    assert kinds == {is_fused}
+
+
 def fine_tune(learn):
     learn.fine_tune(1, 1e-2)
 

@@ -13,12 +13,7 @@ import fastai.text.all as fa
 import pytest
 from helpers import articles_of, flip, posix_only, sentences
 
-from fastai_lmfast import (
-    SourceError,
-    build_store,
-    get_settings,
-    use_settings,
-)
+from fastai_lmfast import SourceError, build_store, get_settings, use_settings
 from fastai_lmfast.cli.main import main
 from fastai_lmfast.common.files import drafted
 from fastai_lmfast.errors import StoreError

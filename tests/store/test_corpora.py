@@ -18,14 +18,7 @@ from helpers import articles_of, flip, posix_only, random_store, sentences
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastai_lmfast import (
-    FastLMDataLoaders,
-    LMFastError,
-    SourceError,
-    TokenStore,
-    build_store,
-    read_articles,
-)
+from fastai_lmfast import FastLMDataLoaders, LMFastError, SourceError, TokenStore, build_store, read_articles
 
 CODECS = {"": None, ".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
 

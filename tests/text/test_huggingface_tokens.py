@@ -2,9 +2,7 @@
 
 from helpers import articles_of
 
-from fastai_lmfast import (
-    build_store,
-)
+from fastai_lmfast import build_store
 
 
 def test_recent_combining_marks_get_the_tokenizers_ids():

@@ -5,6 +5,7 @@ import random
 import sysconfig
 import tracemalloc
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from fastai_lmfast import LMFastError, SourceError, TokenStore, build_store, rea
 from fastai_lmfast.text.fast import memo
 from fastai_lmfast.text.fast.shapes import named_runs
 from fastai_lmfast.text.kinds import saved_spec, spec_of
+from fastai_lmfast.text.words import spacy_digest, stock_spacy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*Shuffling")
 
@@ -156,6 +158,24 @@ def test_a_large_and_a_small_build_agree_whatever_the_workers():
 def test_imdb(data):
     texts = list(read_articles(data / "imdb-train.csv.xz"))[::25]
     assert_same_store(build_store(texts), texts, stock("en"))
+
+
+@pytest.mark.parametrize("max_units", [300, memo.MAX_UNITS])
+def test_threads_that_share_the_memo_give_each_batch_what_it_gets_alone(max_units, monkeypatch):
+    monkeypatch.setattr(memo, "MAX_UNITS", max_units)
+    batches = [random.Random(seed).sample(HARD, 10) for seed in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        shared = list(pool.map(spec_of().engine(is_small=False), batches))
+    for batch, tokenized in zip(batches, shared):
+        tokens = [token for article in stock("en")(batch) for token in article]
+        assert tokenized.tokens == list(dict.fromkeys(tokens))
+        assert [tokenized.tokens[i] for i in tokenized.numbers] == tokens
+
+
+@pytest.mark.parametrize("lang", ["en", "de", "nl", "tr", "xx"])
+def test_a_tokenizer_without_its_pipeline_has_fastais_tables(lang):
+    theirs = fa.SpacyTokenizer(lang).pipe.__self__.tokenizer
+    assert spacy_digest(stock_spacy(lang, fa.defaults.text_spec_tok)) == spacy_digest(theirs)
 
 
 def test_the_memo_can_start_afresh(monkeypatch):

@@ -15,12 +15,7 @@ from helpers import FILES, rows_in
 from learners import Crash, CrashAfterStep
 from tiny import DF, NEW, TOPICS, WORDS, bert, bert_tok, by_pipeline, probs_in, save_bert, topic_rows
 
-from fastai_lmfast import (
-    Checkpoint,
-    Classifier,
-    find_label_errors,
-    train_classifier,
-)
+from fastai_lmfast import Checkpoint, Classifier, find_label_errors, train_classifier
 from fastai_lmfast.cli.main import main
 from fastai_lmfast.training import rows as training_rows
 
@@ -206,8 +201,7 @@ def test_long_texts_are_counted_once_and_get_small_batches(monkeypatch):
 
 
 def test_a_run_keeps_untrained_weights_in_their_own_precision(monkeypatch):
-    for module in "pretrained.encoder", "classifying.learner":
-        monkeypatch.setattr(f"fastai_lmfast.{module}.LARGE_VOCAB", 10)
+    monkeypatch.setattr("fastai_lmfast.pretrained.encoder.LARGE_VOCAB", 10)
     bert().bfloat16().save_pretrained(save_bert())
     classifier = train_classifier(DF, model="encoder", epochs=1, valid_pct=0, out="run")
     weights = Checkpoint.open("run").weights

@@ -11,12 +11,7 @@ import torch
 from helpers import FILES, rows_in, sentences
 from learners import Crash, frame
 
-from fastai_lmfast import (
-    Checkpoint,
-    Classifier,
-    FastLMDataLoaders,
-    build_store,
-)
+from fastai_lmfast import Checkpoint, Classifier, FastLMDataLoaders, build_store
 from fastai_lmfast.cli.main import main
 
 SIZES = ["--emb-sz", 4, "--n-hid", 4, "--n-layers", 1, "--epochs", 1, "--bs", 4, "--seq-len", 12, "--words", 0]

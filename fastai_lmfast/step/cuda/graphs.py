@@ -10,7 +10,6 @@ import gc
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain, compress
 from typing import Any, NamedTuple, cast
 

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/text/fast/memo.ipynb #eb0d25e5
 import re
+import threading
 from collections.abc import Callable, Sequence
 from itertools import chain, pairwise
 from typing import Any
@@ -87,7 +88,7 @@ def _expanded(units: Array, tokens: Array, bounds: Array, n_known: int) -> tuple
             numbers[n], n = place[token] - 1, n + 1
     return distinct[:n_distinct], numbers, totals
 
-
+# %% ../../../nbs/text/fast/memo.ipynb #f6dc27e0
 class _Memo:
     "The tokens of every unit met so far."
 
@@ -130,15 +131,12 @@ class _Memo:
         unit_tokens.extend(tokens, np.append(counts, 0))
         return units
 
-    def tokenized(self, batch: Units) -> Tokenized:
+    def look_up(self, batch: Units) -> tuple[Array, Lists, Pieces]:
+        "The batch's units, the tokens of each, and every token's text. The memo's later growth changes none of them."
         numbers = self._numbers(distinct := Pieces.of(batch.packed))
         unit_tokens = Lists()  # the tokens of just this batch's units, which fit the processor's cache
         unit_tokens.extend(*self._tokens_of.take(numbers))
-        units = self._join_neighbours(batch, distinct, unit_tokens)
-        used, numbers, starts = _expanded(units, unit_tokens.values, unit_tokens.bounds, len(self._tokens))
-        lengths = np.diff(starts[batch.firsts], append=starts[-1])
-        packed = self._tokens.strings().take(used).packed().tobytes()
-        return Tokenized(packed.replace(b" ", "▁".encode()), numbers, lengths)  # as `replace_space` does
+        return self._join_neighbours(batch, distinct, unit_tokens), unit_tokens, self._tokens.strings()
 
 # %% ../../../nbs/text/fast/memo.ipynb #d0e83efc
 MAX_UNITS, MAX_SHAPES = 2_000_000, 300_000  # about 150 MB each
@@ -150,20 +148,21 @@ class MemoEngine(Engine):
     frees_the_gil = True
 
     def __init__(self, new_spacy: Callable[[], Any], memo: _Memo) -> None:
-        self._new_spacy = new_spacy
+        self._new_spacy, self._lock = new_spacy, threading.Lock()
         self._memo: _Memo | None = memo
 
     def n_workers(self, n_cores: int) -> int:
-        return min(max(n_cores - 1, 0), 3)  # finishing takes a core, and can't keep up with more than three
+        return min(n_cores, 4) if n_cores > 1 else 0  # more would only wait for the memo and the GIL
 
-    def prepare(self, texts: Sequence[str]) -> Units:
-        return units_of(spaced(texts))
-
-    def finish(self, prepared: Units) -> Tokenized:
-        memo, self._memo = self._memo or _Memo(self._new_spacy()), None  # an error may leave units half learnt
-        batch = memo.tokenized(prepared)
-        self._memo = memo if len(memo.units) < MAX_UNITS and len(memo.shapes) < MAX_SHAPES else None
-        return batch
+    def __call__(self, texts: Sequence[str]) -> Tokenized:
+        batch = units_of(spaced(texts))
+        with self._lock:
+            memo, self._memo = self._memo or _Memo(self._new_spacy()), None  # an error may leave units half learnt
+            units, unit_tokens, strings = memo.look_up(batch)
+            self._memo = memo if len(memo.units) < MAX_UNITS and len(memo.shapes) < MAX_SHAPES else None
+        used, numbers, starts = _expanded(units, unit_tokens.values, unit_tokens.bounds, len(strings.starts))
+        packed = strings.take(used).packed().tobytes().replace(b" ", "▁".encode())  # as `replace_space` does
+        return Tokenized(packed, numbers, np.diff(starts[batch.firsts], append=starts[-1]))
 
 
 def is_compiled() -> bool:
