@@ -6,11 +6,7 @@
 __all__ = ['causal_lm_learner']
 
 # %% ../nbs/causal_lm.ipynb #c383ea09
-from fastai_lmfast.checkpoint.foreign.pretrained import CHAT_FILE
-from fastai_lmfast.common.ranks import rank_and_world
 from fastai_lmfast.errors import require_fastai
-from fastai_lmfast.pretrained.adapters import base_names, leave_out_base, put_back_base
-from fastai_lmfast.pretrained.causal import isolation_limit
 
 require_fastai(2)
 
@@ -34,19 +30,29 @@ from fastai_lmfast.callback.fast_step import FastStep
 from fastai_lmfast.callback.loop import LoopCallback
 from fastai_lmfast.callback.metrics import TokenPerplexity
 from fastai_lmfast.checkpoint.core import Checkpoint
-from fastai_lmfast.checkpoint.foreign.pretrained import ADAPTER_FILE
+from fastai_lmfast.checkpoint.foreign.pretrained import ADAPTER_FILE, CHAT_FILE
 from fastai_lmfast.checkpoint.loading import unwrapped
 from fastai_lmfast.common.devices import half_dtypes, is_tested
 from fastai_lmfast.common.files import StrPath, as_path
 from fastai_lmfast.common.patch import Patch
-from fastai_lmfast.common.ranks import from_first_process
+from fastai_lmfast.common.ranks import from_first_process, rank_and_world
 from fastai_lmfast.common.report import notice
 from fastai_lmfast.data.chat_dataloaders import ChatLoader
 from fastai_lmfast.data.lm_dataloader import FastLMDataLoader
 from fastai_lmfast.errors import CheckpointError, check_int, check_switch
 from fastai_lmfast.generation import generate
 from fastai_lmfast.pretrained import causal
-from fastai_lmfast.pretrained.adapters import adapter_names, has_adapter, merged, save_adapter, with_lora
+from fastai_lmfast.pretrained.adapters import (
+    adapter_names,
+    base_names,
+    has_adapter,
+    leave_out_base,
+    merged,
+    put_back_base,
+    save_adapter,
+    with_lora,
+)
+from fastai_lmfast.pretrained.causal import isolation_limit
 from fastai_lmfast.pretrained.loading import check_tokens_fit, own_file, turn_off_hub_kernels, writing_in
 from fastai_lmfast.text.chat import ChatTemplate
 from fastai_lmfast.text.huggingface_spec import HuggingFaceSpec, huggingface_spec, named_tokenizer

@@ -13,18 +13,8 @@ from pathlib import Path
 
 from fastai_lmfast.checkpoint.core import Checkpoint
 from fastai_lmfast.checkpoint.foreign.pretrained import is_pretrained, is_sequence_classifier
-from fastai_lmfast.checkpoint.run import (
-    CALL_STAGES,
-    LM,
-    ROW_KEYS,
-    TRAINED_KEYS,
-    Run,
-    finished_classifier,
-    latest_stage,
-    parts_of,
-    run_summary,
-)
-from fastai_lmfast.checkpoint.sources import CHECKPOINT, SUPERSEDED, numbered, superseded_runs
+from fastai_lmfast.checkpoint.run import Run, checkpoints_in, finished_classifier, key_files, latest_stage, run_summary
+from fastai_lmfast.checkpoint.sources import CHECKPOINT, numbered
 from fastai_lmfast.common.arguments import option
 from fastai_lmfast.common.files import MANIFEST, StrPath, drafted
 from fastai_lmfast.common.report import as_text
@@ -44,14 +34,6 @@ def _open(path: StrPath) -> TokenStore | Checkpoint:
         is_checkpoint = json.loads((folder / MANIFEST).read_bytes())["format"] == CHECKPOINT.name
     return Checkpoint.open(folder) if is_checkpoint else TokenStore.open(folder)
 
-
-def _checkpoints_in(run: Path) -> list[Path]:
-    "Every checkpoint of a run and of its stages. Opening the run itself would skip a damaged one."
-    if (run / MANIFEST).exists():
-        return []
-    parts = [part for root in (run, *superseded_runs(run)) for stage in CALL_STAGES for part in parts_of(root / stage)]
-    return [*filter(Path.is_dir, parts), *numbered(run / SUPERSEDED)]
-
 # %% ../nbs/saved.ipynb #8f6fc9e3
 def describe_saved(path: StrPath) -> str:
     "A summary of a store, a checkpoint, a run or a `save_pretrained` folder."
@@ -65,13 +47,13 @@ def describe_saved(path: StrPath) -> str:
 def verify_saved(path: StrPath) -> list[Path]:
     "Check every byte of a store, a checkpoint or a run, and return what was checked. Damage raises an error."
     run, checked = Path(path).expanduser(), []
-    for opened in map(_open, _checkpoints_in(run) or [run]):
+    for opened in map(_open, checkpoints_in(run) or [run]):
         opened.verify()
         if isinstance(opened, Checkpoint):
             opened.verify_base()
         checked.append(opened.path or run)
-    for file in run / TRAINED_KEYS, run / ROW_KEYS, run / LM / TRAINED_KEYS:
-        if file.is_file() and load_array(file) is None:
+    for file in key_files(run):
+        if load_array(file) is None:
             raise CheckpointError(f"{file} is damaged. Restore it from a copy, or remove it.")
     return checked
 

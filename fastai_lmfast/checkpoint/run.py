@@ -184,6 +184,18 @@ def latest_stage(path: StrPath) -> Path:
     return stages[0] if stages and not numbered(folder) else folder
 
 
+def checkpoints_in(run: Path) -> list[Path]:
+    "Every checkpoint of a run and of its stages. Opening the run itself would skip a damaged one."
+    if (run / MANIFEST).exists():
+        return []
+    parts = [part for root in (run, *superseded_runs(run)) for stage in CALL_STAGES for part in parts_of(root / stage)]
+    return [*filter(Path.is_dir, parts), *numbered(run / SUPERSEDED)]
+
+
+def key_files(run: Path) -> list[Path]:
+    return [file for file in (run / TRAINED_KEYS, run / ROW_KEYS, run / LM / TRAINED_KEYS) if file.is_file()]
+
+
 def finished_classifier(path: Path) -> Checkpoint:
     "The checkpoint that `path` stands for. A run of `train_classifier` must have finished."
     if not ((path / LM).is_dir() or (path / TUNING).is_dir() or numbered(path)):

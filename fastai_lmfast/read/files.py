@@ -27,15 +27,7 @@ from fastai_lmfast.common.arrays import digest_of
 from fastai_lmfast.common.files import StrPath
 from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import SourceError, import_extra, without_credentials
-from fastai_lmfast.read.columns import (
-    Column,
-    choose_columns,
-    joined_text,
-    loose,
-    one_text_a_record,
-    record_rows,
-    with_dotted,
-)
+from fastai_lmfast.read.columns import choose_columns, joined_text, loose, one_text_a_record, record_rows, with_dotted
 from fastai_lmfast.read.cutting import CUTTERS, between_markers, lines_of, split_at
 from fastai_lmfast.read.decoding import CHUNK_BYTES, check_growth, chunks_of, text_of
 from fastai_lmfast.read.delimited import delimited_table
@@ -273,7 +265,7 @@ class Files(Source):
                 cells |= {name: without_half_pairs(cell) for name, cell in cells.items() if isinstance(cell, str)}
             yield Row(origin, text, cells, names)
 
-    def raw_records(self, keys: Sequence[Column]) -> Iterator[tuple[int, Any]]:
+    def raw_records(self, keys: Sequence[str]) -> Iterator[tuple[int, Any]]:
         "Each record of the tables, with its origin, and no cell taken for text. A record has one of `keys`."
         reading = replace(self.reading, columns=self.reading.columns or [0])
         for i, (file, kind) in enumerate(zip(self.files, self.formats)):

@@ -21,7 +21,6 @@ from fastai_lmfast.common.report import counted
 from fastai_lmfast.errors import SourceError, without_credentials
 from fastai_lmfast.read.columns import (
     Cells,
-    Column,
     choose_columns,
     is_conversation,
     join_rows,
@@ -119,7 +118,7 @@ class Items(Source):
             text = joined_text(texts, self.reading.mark_fields, f"{self.name}, row", number)
             yield Row(number, text if text.isascii() else self.repaired(text, number), cells, text_names)
 
-    def raw_records(self, keys: Sequence[Column]) -> Iterator[tuple[int, Any]]:
+    def raw_records(self, keys: Sequence[str]) -> Iterator[tuple[int, Any]]:
         "Each row or item as it is, with its origin."
         records = self._items.to_dict("records") if is_frame(self._items) else self._items
         for self._at, record in enumerate(records):

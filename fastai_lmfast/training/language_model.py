@@ -7,9 +7,6 @@ __all__ = ['train_language_model']
 
 # %% ../../nbs/training/language_model.ipynb #a4fb7749
 from fastai_lmfast.errors import require_fastai
-from fastai_lmfast.read.conversations import ChatOptions, has_layout
-from fastai_lmfast.store.chat_build import build_conversations
-from fastai_lmfast.training.options import FOR_CHATS
 
 require_fastai(2)
 
@@ -40,7 +37,7 @@ from fastai_lmfast.data.lm_dataloaders import FastLMDataLoaders
 from fastai_lmfast.errors import SourceError
 from fastai_lmfast.pretrained.causal import context_of
 from fastai_lmfast.read.columns import Column, TextCol, is_conversation, loose
-from fastai_lmfast.read.conversations import Conversations
+from fastai_lmfast.read.conversations import ChatOptions, Conversations, has_layout
 from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.given_splits import rows_marked_valid
 from fastai_lmfast.read.items import Items, locations_in, open_source
@@ -48,20 +45,14 @@ from fastai_lmfast.read.json_values import plain
 from fastai_lmfast.read.reading import Reading, reading_of
 from fastai_lmfast.settings import get_settings
 from fastai_lmfast.store.build import Built, build, build_alike, given_store
+from fastai_lmfast.store.chat_build import build_conversations
 from fastai_lmfast.store.core import TokenStore
 from fastai_lmfast.store.options import MAX_VOCAB, MIN_FREQ, BuildOptions, build_options, spec_and_options
 from fastai_lmfast.store.splitting import check_has_valid, random_split
 from fastai_lmfast.text.rules import Rule
 from fastai_lmfast.text.spec import TokenizerSpec
 from fastai_lmfast.training.fitting import fitting, fraction_callbacks, training_call
-from fastai_lmfast.training.options import (
-    CHAT_DEFAULTS,
-    DEFAULTS,
-    FOR_VOCAB,
-    LSTM_SIZES,
-    TRANSFORMER_DEFAULTS,
-    TrainOptions,
-)
+from fastai_lmfast.training.options import FOR_CHATS, FOR_VOCAB, LSTM_SIZES, TRANSFORMER_DEFAULTS, TrainOptions
 from fastai_lmfast.training.run_folder import RunFolder, run_folder
 from fastai_lmfast.training.start import Start
 
@@ -282,8 +273,7 @@ def train_language_model(
             options.refuse(["too_long"], "is for conversations, and this is plain text. Leave it out.")
         elif start.kind != "causal":
             raise ValueError(f"Conversations need a Hugging Face model. Give one as {option('model')}.")
-        for_plain_text = TRANSFORMER_DEFAULTS if start.kind == "causal" else DEFAULTS
-        options = options.with_defaults(CHAT_DEFAULTS if is_chat else for_plain_text)
+        options = options.with_defaults(start.kind == "causal", is_chat)
         for line in as_text({"store": str(store.path), **store.summary()}).splitlines():
             notice(line)
         train, valid = split_articles(store, start, options) if given_valid is None else (store, given_valid)

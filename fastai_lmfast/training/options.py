@@ -171,8 +171,9 @@ class TrainOptions:
         if given := self.given(*names):
             raise ValueError(f"{option(given[0])} {reason}")
 
-    def with_defaults(self, defaults: Mapping[str, Any] = DEFAULTS) -> Any:
-        "These options, with `defaults` for those that weren't given."
+    def with_defaults(self, is_transformer: bool = False, is_chat: bool = False) -> Any:
+        "These options, with the defaults of such a model for those that weren't given."
+        defaults = CHAT_DEFAULTS if is_chat else TRANSFORMER_DEFAULTS if is_transformer else DEFAULTS
         if self.epochs == 0:
             raise ValueError(
                 f"{option('epochs', 0)} fits a head on a pretrained encoder. Any other {option('model')} needs one "
