@@ -196,7 +196,8 @@ class BatchLoader(HasCursor, TfmdDL):
 
     def _replaced(self, *names: str) -> dict[str, Any]:
         "Those of the methods `names` that an argument, an assignment or the user's subclass has replaced."
-        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("fastai_lmfast."))
+        kinds = (kind for kind in type(self).__mro__ if issubclass(kind, BatchLoader))
+        ours = next((kind for kind in kinds if kind.__module__.startswith("fastai_lmfast.")), BatchLoader)
         methods = {name: getattr(self, name) for name in names}
         return {name: f for name, f in methods.items() if getattr(f, "__func__", None) is not getattr(ours, name)}
 
