@@ -207,7 +207,7 @@ class LabelledRows:
 
     @property
     def has_label(self) -> Array:
-        return np.asarray(self.frame.has_label, bool)
+        return np.array(self.frame.has_label, bool)  # a copy, since torch warns of pandas' read-only views
 
     def keep(self, mask: Array) -> None:
         self.frame, self.index = self.frame[mask].reset_index(drop=True), self.index[mask]
