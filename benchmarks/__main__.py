@@ -29,15 +29,11 @@ NAMES = [
     "gpu_step",
     "perplexity",
     "build",
-    "classifier",
     "loader",
-    "stores",
     "huggingface",
-    "fraction",
     "checkpoint",
     "collate",
     "fastai1",
-    "quality",
 ]
 
 

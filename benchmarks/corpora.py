@@ -48,12 +48,12 @@ def banking(part="train"):
     return pd.read_csv(real(f"banking77/{part}.csv")).set_axis(["text", "label"], axis=1).sample(frac=1, random_state=0)
 
 
-def imdb_tree(n=25_000, repeats=1):
-    "The first `n` reviews as files in `train` and `test`, by label. Each is `repeats` times as long."
-    if not (root := SCRATCH / f"imdb-{n}-{repeats}").exists():
+def imdb_tree(n=25_000):
+    "The first `n` reviews as files in `train` and `test`, by label."
+    if not (root := SCRATCH / f"imdb-{n}").exists():
         for i, (review, label) in enumerate(imdb().values[:n]):
             (folder := root / ("test" if i % 2 else "train") / str(label)).mkdir(parents=True, exist_ok=True)
-            (folder / f"{i}.txt").write_text(" ".join([review] * repeats), encoding="utf-8")
+            (folder / f"{i}.txt").write_text(review, encoding="utf-8")
     return root
 
 

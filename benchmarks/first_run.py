@@ -26,7 +26,7 @@ who, path, start = *sys.argv[1:], time.perf_counter()
 PREPARE = """
 if who == "ours":
     from fastai_lmfast import FastTextDataLoaders as TextDataLoaders
-dls = TextDataLoaders.from_folder(path, is_lm=True, valid_pct=0.1, seed=0, bs=4 if "-10-" in path else 64)
+dls = TextDataLoaders.from_folder(path, is_lm=True, valid_pct=0.1, seed=0, bs=4 if path.endswith("-10") else 64)
 labelled = TextDataLoaders.from_folder(path, valid="test", text_vocab=dls.vocab, bs=dls.bs)
 dls.one_batch(), labelled.one_batch()
 print("\\n", time.perf_counter() - start)

@@ -1,11 +1,16 @@
-"""The default classifier on long texts"""
+"""A classifier on long texts"""
 
 from benchmarks import corpora
 from benchmarks.labels import PRECISION, scores_of, scores_table
 
 METHOD = f"As above, on IMDB, and scored on 1,000 other reviews. Fine-tuning is in {PRECISION}.\n"
+E5 = "--model", "intfloat/e5-small-v2", "--epochs", "0"
 
 
 def report():
     imdb = corpora.imdb()
-    return [METHOD, scores_table({f"IMDB, {n:,} reviews": scores_of(imdb[:n], imdb[-1000:]) for n in (200, 1000)})]
+    found = {
+        "1,000 reviews, with the default encoder": scores_of(imdb[:1000], imdb[-1000:]),
+        "The same with e5-small-v2 and `--epochs 0`": scores_of(imdb[:1000], imdb[-1000:], *E5),
+    }
+    return [METHOD, scores_table(found)]

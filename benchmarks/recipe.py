@@ -92,8 +92,8 @@ def report():
         phases[whole] = sum(phases.values())
     check(
         at_least("Accuracy", scores["Accuracy on the new reviews"], 0.905, percent),
-        at_most("The whole job", ours[whole], 300, duration),
-        *(at_least(name, stock[name] / ours[name], {whole: 10, FITS[1]: 2.2}.get(name, 1)) for name in ours),
+        at_most("The whole job", ours[whole], 190, duration),
+        *(at_least(name, stock[name] / ours[name], {whole: 14, FITS[1]: 2.2}.get(name, 1)) for name in ours),
     )
 
     def score(name, value):

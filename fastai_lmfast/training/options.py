@@ -25,8 +25,8 @@ from fastai_lmfast.store.options import build_options
 # The defaults of an AWD-LSTM, and those that differ for a transformer on plain text or on conversations.
 DEFAULTS: dict[str, Any] = {"epochs": 5, "bs": 16, "seq_len": 48, "valid_pct": 0.1}
 DEFAULTS |= {"emb_sz": 96, "n_hid": 192, "n_layers": 2, "classifier_epochs": 6, "classifier_lr": 0.02}
-TRANSFORMER_DEFAULTS = DEFAULTS | {"epochs": 3, "bs": 4, "seq_len": 256}
-CHAT_DEFAULTS = TRANSFORMER_DEFAULTS | {"bs": 2, "seq_len": None}
+TRANSFORMER_DEFAULTS: dict[str, Any] = DEFAULTS | {"epochs": 3, "bs": 4, "seq_len": 256}
+CHAT_DEFAULTS: dict[str, Any] = TRANSFORMER_DEFAULTS | {"bs": 2, "seq_len": None}
 
 LSTM_SIZES = "emb_sz", "n_hid", "n_layers"
 FOR_CHATS = "prompt_col", "answer_col", "system_col", "train_on", "template_kwargs", "too_long"

@@ -307,7 +307,7 @@ def test_texts_that_a_vocabulary_was_counted_on_are_not_tokenised_again(n_new, m
     with use_settings(cache_dir="other"):
         expected = build_store(some, vocab=vocab)
     if not n_new:
-        monkeypatch.setattr("fastai_lmfast.store.tokenize._Prepare", None)
+        monkeypatch.setattr("fastai_lmfast.store.tokenize._Tokenize", None)
     assert build_store(some, vocab=vocab).identity == expected.identity
     with use_settings(cache_dir="other"):  # where the vocabulary was given, and never counted
         assert articles_of(build_store(some[1:], vocab=vocab)) == articles_of(expected)[1:]
