@@ -99,7 +99,7 @@ def test_a_lora_run_resumes_exactly_and_holds_its_base_once(capsys):
     resumed = fit(SaveCheckpoint("run", monitor="valid_loss"))
     torch.testing.assert_close(resumed.model.state_dict(), fit().model.state_dict(), atol=0, rtol=0)
     (base,) = Path("run").glob("base-*")
-    for folder in set(Path("run").iterdir()) - {base}:
+    for folder in set(Path("run").glob("[!.]*")) - {base}:  # on Windows a hidden folder may wait to be removed
         assert all("lora_" in name for name in Checkpoint.open(folder / "weights.safetensors").weights)
     assert set(Checkpoint.open(Checkpoint.open("run").to_bytes()).weights) == set(resumed.model.state_dict())
     resumed.save_pretrained("adapter")

@@ -66,6 +66,7 @@ class Server(BaseHTTPRequestHandler):
 
 
 def test_http(monkeypatch):
+    pytest.importorskip("aiohttp")
     monkeypatch.setattr("fastai_lmfast.read.listing.STALL_SECONDS", 1)
     with ThreadingHTTPServer(("127.0.0.1", 0), Server) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

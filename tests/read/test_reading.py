@@ -176,7 +176,7 @@ def test_wikitext(data):
     for name in "valid.txt", "test.txt":
         articles = list(read_articles(path := data / "wikitext-2" / name))
         assert len(articles) == 60
-        assert "".join(articles) == path.read_text()
+        assert "".join(articles) == path.read_text("utf-8")
 
 
 def test_auto_leaves_an_ordinary_file_whole():

@@ -48,6 +48,7 @@ def test_no_record_or_listing_holds_text(lmfast):
 
 @pytest.mark.parametrize("url", ["http://me:secret@{}/{}", "http://{}/{}?token=abc.secret"])
 def test_credentials_go_nowhere(url, capsys):
+    pytest.importorskip("aiohttp")
     Path("a.txt").write_text("\n".join(sentences(20)))
     server = ThreadingHTTPServer(
         ("127.0.0.1", 0), type("Quiet", (SimpleHTTPRequestHandler,), {"log_message": lambda *_: None})

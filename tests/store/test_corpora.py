@@ -55,6 +55,7 @@ def server(tmp_path):
 
 
 def test_a_remote_file_is_fetched_once_a_build(server):
+    pytest.importorskip("aiohttp")
     url, fetched = server
     write_shards("shards")
     assert len(build_store(f"{url}/shards/1.jsonl.gz?download=1")) == 2
