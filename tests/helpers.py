@@ -1,6 +1,7 @@
 """What the tests of both fastais share."""
 
 import csv
+import ctypes
 import io
 import json
 import os
@@ -23,6 +24,7 @@ from fastai_lmfast import Checkpoint, LMFastError, TokenStore
 from fastai_lmfast.common.files import remove_folder
 
 TESTS = Path(__file__).parent
+IS_WINE = os.name == "nt" and hasattr(ctypes.cdll.ntdll, "wine_get_version")
 
 
 GOLDEN = TESTS / "golden"

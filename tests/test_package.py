@@ -1,6 +1,7 @@
 import ast
 import inspect
 import re
+import sys
 from configparser import ConfigParser
 from pathlib import Path
 
@@ -158,10 +159,9 @@ def test_a_missing_extra_names_its_install_command():
             except ImportError as e:
                 print(e)
     """
-    assert [line.split("`")[1] for line in run(script).splitlines()] == [
-        'pip install "pyarrow"',
-        'pip install "ray[train]"',
-    ]
+    parquet, ray = run(script).splitlines()
+    assert '`pip install "pyarrow"`' in parquet
+    assert ("needs Linux or macOS" if sys.platform == "win32" else '`pip install "ray[train]"`') in ray
 
 
 def test_the_other_lists_of_requirements_agree_with_setup_cfg():

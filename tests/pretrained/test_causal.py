@@ -175,6 +175,7 @@ def test_distilgpt2_goes_the_whole_way_round(tok):
 
 
 def test_gigatoken_gives_the_same_ids_and_is_dropped_if_not(tok, monkeypatch):
+    pytest.importorskip("gigatoken")
     texts = [f"{text} {hard}" for text, hard in zip(sentences(5000), cycle(HARD))]
     expected = [[*ids, tok.eos_token_id] for ids in tok(texts).input_ids]
     assert spec_of(tok).engine(is_small=False)._fast

@@ -6,7 +6,7 @@ from functools import partial
 import fastai.text.all as fa
 import pytest
 import torch
-from helpers import random_store, run
+from helpers import IS_WINE, random_store, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from learners import GPU, STAND_IN, TINY, Crash, CrashAt, classifier, frame, lm, weights
@@ -309,6 +309,7 @@ deeds = st.tuples(
 )
 
 
+@pytest.mark.skipif(IS_WINE, reason="Wine crashes after torch has raised a few errors from C++, as some draws make it")
 @settings(max_examples=70)
 @given(st.lists(deeds, min_size=1, max_size=2), st.booleans())
 def test_whatever_a_callback_does_gives_the_plain_result_or_names_faststep(drawn, in_validation):

@@ -103,7 +103,8 @@ def test_200_broken_off_epochs_leak_nothing(mode):
             if thread.name == "QueueFeederThread":  # loky's, which closes its pipe as it ends
                 thread.join(10)
         gc.collect()
-        return psutil.Process().num_fds(), psutil.Process().memory_info().rss
+        process = psutil.Process()
+        return process.num_handles() if psutil.WINDOWS else process.num_fds(), process.memory_info().rss
 
     (fds, memory), (fds_after, memory_after) = usage(10), usage(200 if mode == "threads" else 25)
     assert (running(), fds_after <= fds) == ([], True)

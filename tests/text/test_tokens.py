@@ -146,7 +146,7 @@ def test_source_code_markdown_and_html(lang):
     )
     files = [file for pattern in patterns for file in sorted(packages.glob(pattern))]
     assert len(files) > 50
-    assert_same_tokens([file.read_text() for file in files], lang)
+    assert_same_tokens([file.read_text("utf-8") for file in files], lang)
 
 
 def test_a_large_and_a_small_build_agree_whatever_the_workers():
@@ -257,6 +257,7 @@ def test_changed_fastai_defaults_are_followed(monkeypatch, start_method):
 
 
 def test_sentencepiece_is_trained_once_and_saved():
+    pytest.importorskip("sentencepiece")
     texts, tok = sentences(300), fa.SentencePieceTokenizer(vocab_sz=60)
     store = build_store(iter(texts), tok=tok)
     assert_same_store(store, texts, fa.TokenizeWithRules(tok))
