@@ -44,7 +44,7 @@ def both(method, *args, **kwargs):
 
 def write_tree(df, root="tree"):
     for i, (text, label) in enumerate(zip(df.text, df.label)):
-        Path(root, "test" if i % 4 == 0 else "train", str(label), f"{i}.txt").mk_write(text)
+        Path(root, "test" if i % 4 == 0 else "train", str(label), f"{i}.txt").mk_write(text, encoding="utf-8")
     return Path(root)
 
 
