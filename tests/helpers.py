@@ -13,6 +13,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from importlib import import_module
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from hypothesis import strategies as st
 
 from fastai_lmfast import Checkpoint, LMFastError, TokenStore
 from fastai_lmfast.common.files import remove_folder
+
+zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
 TESTS = Path(__file__).parent
 IS_WINE = os.name == "nt" and hasattr(ctypes.cdll.ntdll, "wine_get_version")

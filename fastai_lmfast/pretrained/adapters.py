@@ -149,8 +149,7 @@ def merged(model: Any) -> Any:
         # A copy, or merging into one of a tied pair would change both.
         layer_under.weight = nn.Parameter(layer_under.weight.detach().clone())
     if _is_wrapped(model):
-        model = model.merge_and_unload()
-        return _untied_if_apart(model)
+        return _untied_if_apart(_without_adapters(model.merge_and_unload()))  # peft 0.18 leaves its config behind
     for layer in model.modules():
         if hasattr(layer, "merge") and hasattr(layer, "base_layer"):
             layer.merge()

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import transformers
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
 from learners import weights
 from tiny import DF, chat_tok, llama, save_bert
 
@@ -39,7 +39,9 @@ def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", url := f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in constants, file_download:  # before version 1, the client has a copy in the second
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(hf_api.api, "endpoint", url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield Hub
@@ -50,9 +52,10 @@ def test_the_clients_own_timeout_decides_and_a_hub_that_answers_is_asked_once(hu
     hub.delay = 0.5
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
     assert loading_options("some/model")["local_files_only"]
+    hub.n_requests = 0  # some versions of the client try several times
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 60)
     assert [loading_options(name)["local_files_only"] for name in ("some/model", "other/model")] == [False, False]
-    assert hub.n_requests == 2
+    assert hub.n_requests == 1
 
 
 def test_a_gated_model_says_to_log_in(hub):

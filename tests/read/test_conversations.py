@@ -54,13 +54,15 @@ words = words.map(lambda parts: "a" + "".join(parts))
 def test_every_layout_in_every_format_gives_the_same_ids_and_mask(system, exchanges, value):
     records = layouts(system, [content for pair in exchanges for content in pair], value)
     expected = rows(records[:1], TOOLS)
-    assert expected[0][0] == TOOLS.apply_chat_template(records[0]["messages"], records[0].get("tools")).input_ids
+    rendered = TOOLS.apply_chat_template(records[0]["messages"], records[0].get("tools"), return_dict=True)
+    assert expected[0][0] == rendered.input_ids
     for record in records:
         df = pd.DataFrame([record])
         df.to_json("t.json", orient="records")
         df.to_parquet("t.parquet")
         df.to_csv("python.csv", index=False)
-        df.map(lambda cell: cell if isinstance(cell, str) else json.dumps(cell)).to_csv("json.csv", index=False)
+        cells = {name: cell if isinstance(cell, str) else json.dumps(cell) for name, cell in record.items()}
+        pd.DataFrame([cells]).to_csv("json.csv", index=False)
         for source in "t.json", "t.parquet", "python.csv", "json.csv", pd.read_parquet("t.parquet"):
             assert rows(source, TOOLS) == expected, (source, texts(source, TOOLS))
 

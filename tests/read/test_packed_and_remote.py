@@ -5,22 +5,17 @@ import gzip
 import json
 import lzma
 import struct
-import sys
 import threading
 import time
 import warnings
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib import import_module
 from pathlib import Path
 
 import pytest
-from helpers import TESTS, articles_of, sentences
+from helpers import TESTS, articles_of, sentences, zstd
 from transformers import AutoTokenizer
 
 from fastai_lmfast import SourceError, build_store, read_articles
-
-zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
-
 
 FAULTS = TESTS / "faults"
 

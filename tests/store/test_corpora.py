@@ -1,6 +1,9 @@
 """Shards, URLs, growing, mixing, and other tools' token files."""
 
+import bz2
+import gzip
 import json
+import lzma
 import os
 import pickle
 import struct
@@ -14,22 +17,23 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
-from helpers import articles_of, flip, posix_only, random_store, sentences
+from helpers import articles_of, flip, posix_only, random_store, sentences, zstd
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastai_lmfast import FastLMDataLoaders, LMFastError, SourceError, TokenStore, build_store, read_articles
 
-CODECS = {"": None, ".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd"}
+PACKERS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstd.compress}
 
 
 TEXTS = sentences(10)
 
 
 def write_shards(folder):
-    for i, (ending, codec) in enumerate(CODECS.items()):
-        with fsspec.open(f"{folder}/{i}.jsonl{ending}", "wt", compression=codec, auto_mkdir=True) as file:
-            file.writelines(json.dumps({"text": text}) + "\n" for text in TEXTS[2 * i : 2 * i + 2])
+    for i, (ending, pack) in enumerate(PACKERS.items()):
+        lines = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS[2 * i : 2 * i + 2])
+        with fsspec.open(f"{folder}/{i}.jsonl{ending}", "wb", auto_mkdir=True) as file:
+            file.write(pack(lines.encode()))
 
 
 def test_shards_by_folder_glob_and_url(tmp_path):
@@ -66,11 +70,10 @@ def test_a_remote_file_is_fetched_once_a_build(server):
         build_store(f"{url}/gone.txt")
 
 
-@pytest.mark.parametrize("codec", ["gzip", "bz2", "xz", "zstd"])
-def test_every_codec_has_the_limit_on_growth(codec, monkeypatch):
+@pytest.mark.parametrize("ending", [".gz", ".bz2", ".xz", ".zst"])
+def test_every_codec_has_the_limit_on_growth(ending, monkeypatch):
     monkeypatch.setattr("fastai_lmfast.read.decoding.FREE_GROWTH", 10**6)
-    with fsspec.open("t.txt", "wb", compression=codec) as file:
-        file.write(b"a\n" * 10**7)
+    Path("t.txt").write_bytes(PACKERS[ending](b"a\n" * 10**7))
     with pytest.raises(SourceError, match="unpacks to more than"):
         list(read_articles("t.txt"))
 
