@@ -16,7 +16,7 @@ from torch import nn
 
 from fastai_lmfast.common.devices import without_autocast
 from fastai_lmfast.step.embedding import kept_gradient
-from fastai_lmfast.step.products import add_product, blocks, linear_into, matmul
+from fastai_lmfast.step.products import add_product, blocks, linear, linear_into, matmul
 from fastai_lmfast.step.threads import memory_of, share_rows
 
 # %% ../../nbs/step/loss.ipynb #33a39593
@@ -198,7 +198,7 @@ class Sample(NamedTuple):
         if (n_tokens := int(is_target.sum()) + n) >= len(weight) or not len(targets):
             return None
         probes = hidden[torch.randint(len(hidden), [N_PROBES], device=hidden.device)].to(weight.dtype)
-        expected = F.linear(probes, weight, bias).softmax(1, dtype=torch.promote_types(weight.dtype, torch.float32))
+        expected = linear(probes, weight, bias).softmax(1, dtype=torch.promote_types(weight.dtype, torch.float32))
         # The root gives more of the draws to tokens that are likely only in rows which weren't probed.
         weights = expected.mean(0).sqrt_().clamp_(min=1e-12).masked_fill_(is_target, torch.inf)
         priorities, tokens = (weights / (1 - torch.rand_like(weights))).topk(n_tokens + 1)
