@@ -38,7 +38,8 @@ HAS_BFLOAT16 = has_bfloat16(torch.device("cpu"))
 METHOD = f"""\
 A real `Learner` on IMDB reviews through our loader, on one core at 32×72. The small AWD-LSTM has 96 wide embeddings
 and two layers of 192; the default one is fastai's. Negatives are {NEGATIVES:,}. A time is the median step after the
-first, each in a process of its own. Memory is the growth of the peak resident size during the fit, so it counts
+first, each in a process of its own. Each epoch is long enough to use the compiled kernels, which one of under some
+ten seconds does without. Memory is the growth of the peak resident size during the fit, so it counts
 gradients and the optimizer's state, and not the weights. The share of the peak is the time that the step's matrix
 products would take at the speed of one large product in its precision, over the step's time.
 """
@@ -122,7 +123,7 @@ def operations(learn, x, y, negatives):
 def on_cpu(n_tokens, model, n_steps, kind):
     torch.set_num_threads(1)
     if "classifier" in model:  # reviews of one length, so that each step is the same work
-        reviews = corpora.imdb()[:5000]
+        reviews = corpora.imdb()[:10_000]
         reviews = reviews.assign(text=reviews.text.str.split().str[:100].str.join(" "))
         dls = FastTextDataLoaders.from_df(reviews, text_vocab=corpora.imdb_vocab()[:n_tokens], bs=32, device="cpu")
         config = fa.awd_lstm_clas_config | (SMALL if "small" in model else {})
