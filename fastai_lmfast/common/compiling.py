@@ -9,7 +9,6 @@ __all__ = []
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -103,9 +102,7 @@ def compiled_in_place(function: _F) -> _F:
 
 def is_cached(loop: Any) -> bool:
     "Whether a `compiled` loop can start without the compiler."
-    source = Path(loop.py_func.__code__.co_filename)
-    saved = Path(loop.stats.cache_path).glob(f"{source.stem}.{loop.__name__}-*.nbi") if loop.stats.cache_path else ()
-    return bool(loop.signatures) or any(index.stat().st_mtime >= source.stat().st_mtime for index in saved)
+    return bool(loop.signatures or (loop.stats.cache_path and loop._cache._cache_file._load_index()))
 
 # %% ../../nbs/common/compiling.ipynb #7e482f3e
 class Kernel:
