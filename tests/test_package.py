@@ -75,6 +75,8 @@ NOT_OURS |= {
     "_call_one",
     "_modules",
     "_cache",
+    "_cache_file",
+    "_load_index",
     "_asdict",
     "_call_queue",
     "_reader",
