@@ -1,8 +1,11 @@
 """Conversations are read whole in every layout and format."""
 
+import io
 import json
 
 import pandas as pd
+import pyarrow.json
+import pyarrow.parquet
 import pytest
 from chats import CASES, TOK, answers, loaders, rows, texts, turns, under, with_masks
 from hypothesis import given, settings
@@ -59,7 +62,8 @@ def test_every_layout_in_every_format_gives_the_same_ids_and_mask(system, exchan
     for record in records:
         df = pd.DataFrame([record])
         df.to_json("t.json", orient="records")
-        df.to_parquet("t.parquet")
+        # pyarrow 15 sorts a dict's keys as it writes them, unless it is given their order by its JSON reader.
+        pyarrow.parquet.write_table(pyarrow.json.read_json(io.BytesIO(json.dumps(record).encode())), "t.parquet")
         df.to_csv("python.csv", index=False)
         cells = {name: cell if isinstance(cell, str) else json.dumps(cell) for name, cell in record.items()}
         pd.DataFrame([cells]).to_csv("json.csv", index=False)
