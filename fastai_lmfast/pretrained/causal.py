@@ -34,9 +34,8 @@ def load_causal_model(name: StrPath, revision: str | None = None, halves: Sequen
     if (folder := Path(name).expanduser()).is_dir() and "adapter" in Checkpoint.open(folder).meta:
         return load_adapter(folder, partial(load_causal_model, halves=halves))  # opening it names a missing shard, too
     model = loading.load_pretrained("AutoModelForCausalLM", name, revision, halves)
-    model.hub_revision = loading.cached_commit(
-        os.fspath(name), revision
-    )  # now, since the cache's `main` may move later
+    # It is looked up now, since the cache's `main` may move later.
+    model.hub_revision = loading.cached_commit(os.fspath(name), revision)
     return model
 
 

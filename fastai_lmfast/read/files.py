@@ -32,7 +32,7 @@ from fastai_lmfast.read.cutting import CUTTERS, between_markers, lines_of, split
 from fastai_lmfast.read.decoding import CHUNK_BYTES, check_growth, chunks_of, text_of
 from fastai_lmfast.read.delimited import delimited_table
 from fastai_lmfast.read.json_values import json_records
-from fastai_lmfast.read.listing import TABLES, Fetcher, File, check_formats, ending, text_files
+from fastai_lmfast.read.listing import TABLES, TEXT_HINT, Fetcher, File, check_formats, ending, text_files
 from fastai_lmfast.read.notes import END_OF_TEXT, FILE_SHIFT, WHOLE_FILE, Note, Records
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source, without_half_pairs
@@ -194,8 +194,7 @@ def _status(path: str) -> tuple[int, ...]:
             raise SourceError(f"{path} is {kind}. Fix or remove the link.") from None
         if isinstance(e, PermissionError):
             raise SourceError(f"Can't read {path}: {e.strerror}.") from None
-        hint = for_python(" If that is a text, give a DataFrame, or for a language model a list of str.")
-        raise SourceError(f"There is no file or folder {path[:200]}.{hint}") from None
+        raise SourceError(f"There is no file or folder {path[:200]}.{for_python(TEXT_HINT)}") from None
     if not S_ISREG(stat.st_mode):
         raise SourceError(f"{path} is not an ordinary file. Save it to one, or pass its texts as an iterable.")
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino

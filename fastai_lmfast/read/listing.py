@@ -157,6 +157,7 @@ def reaching(url: str) -> Iterator[None]:
 
 # %% ../../nbs/read/listing.ipynb #02ecfb2b
 STALL_SECONDS = 300
+TEXT_HINT = " If that is a text, give a DataFrame, or for a language model a list of str."
 
 
 def _http_options() -> dict[str, Any]:
@@ -223,8 +224,7 @@ def list_files(given: StrPath, list_folder: Callable[[str, list[str]], list[str]
         files = _matches(name, list_folder)
     if not files:
         shown = without_credentials(name)[:200]
-        hint = for_python(" If that is a text, give a DataFrame, or for a language model a list of str.")
-        raise SourceError(f"No file matches {shown}.{hint}")
+        raise SourceError(f"No file matches {shown}.{for_python(TEXT_HINT)}")
     return files
 
 

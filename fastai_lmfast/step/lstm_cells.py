@@ -46,10 +46,9 @@ def _cell_backward(
     from_above: Array,  # the output's gradient
     from_later: Array,  # the hidden state's
     dc: Array,  # It comes from the next step, and leaves for the one before
-    gates: Array,
+    gates: Array,  # They are overwritten with the gradient before the activations
     c: Array,
     new_c: Array,
-    grad_gates: Array,  # Gets the gradient before the activations. It may be `gates`
     grad_bias: Array,  # accumulates that gradient
     scratch: Array,
 ) -> None:
@@ -74,7 +73,7 @@ def _cell_backward(
         dc[j] *= load(f, j)
     for j in range(4 * n):
         grad_bias[j] += scratch[j]
-        store(grad_gates, j, scratch[j])
+        store(gates, j, scratch[j])
 
 # %% ../../nbs/step/lstm_cells.ipynb #54435fce
 def _narrow_forward(
@@ -120,7 +119,7 @@ def _narrow_backward(
         for row in range(start, stop):
             kept, c, new_c = gates[t, row], cells[t, row], cells[t + 1, row]
             total = grad_bias[row // ROWS]
-            _cell_backward(grad_outputs[row, t], sums[row], grad_c[row], kept, c, new_c, kept, total, scratch[start])
+            _cell_backward(grad_outputs[row, t], sums[row], grad_c[row], kept, c, new_c, total, scratch[start])
         multiply(sums, factors[t], panels, start, stop)
         for row in range(start, stop):
             copy_row(grad_x[row, t], sums[row, n:])
@@ -164,7 +163,7 @@ def _wide_backward(
 ) -> None:
     for row in range(start, stop):
         kept, c, new_c, total = gates[t, row], cells[t, row], cells[t + 1, row], grad_bias[row // ROWS]
-        _cell_backward(grad_outputs[row, t], grad_h[row], grad_c[row], kept, c, new_c, kept, total, scratch[start])
+        _cell_backward(grad_outputs[row, t], grad_h[row], grad_c[row], kept, c, new_c, total, scratch[start])
 
 
 wide_forward, wide_backward = compiled(_wide_forward, **OPTIONS), compiled(_wide_backward, **OPTIONS)

@@ -70,7 +70,7 @@ class Split(NamedTuple):
     n_moved: int = 0  # copies that were drawn for the other set
 
 
-_BLANK = text_keys([""])[0]
+BLANK_KEY = text_keys([""])[0]
 
 
 def random_split(
@@ -100,7 +100,7 @@ def random_split(
         return Split(order[n_valid:], order[:n_valid])
     is_valid = np.zeros(len(keys), bool)
     is_valid[order[:n_valid]] = True
-    moved = copies[(is_valid[copies] != is_valid[firsts]) & (keys[copies] != _BLANK)]
+    moved = copies[(is_valid[copies] != is_valid[firsts]) & (keys[copies] != BLANK_KEY)]
     is_valid[moved] ^= True
     is_drawn_valid = is_valid[order]
     return Split(order[~is_drawn_valid], order[is_drawn_valid], len(moved))

@@ -149,11 +149,7 @@ class Template:
         except Unreadable as e:
             error = e
         repair: Callable[[list[Turn]], list[Turn] | None]
-        for repair in (
-            developer_as_system,
-            with_call_ids,
-            system_in_next_turn,
-        ):
+        for repair in developer_as_system, with_call_ids, system_in_next_turn:
             # A template that refuses a system turn says so itself, and then the model wasn't trained to have one.
             if (repair is not system_in_next_turn or isinstance(error, Dropped)) and (repaired := repair(turns)):
                 try:

@@ -20,7 +20,7 @@ from fastai_lmfast.read.files import Files
 from fastai_lmfast.read.reading import Reading
 from fastai_lmfast.read.source import Source, Subset
 from fastai_lmfast.store.options import BuildOptions, build_options
-from fastai_lmfast.store.splitting import fastai1_draw, random_split, text_keys
+from fastai_lmfast.store.splitting import BLANK_KEY, fastai1_draw, random_split, text_keys
 from fastai_lmfast.text.fastai1_spec import with_ends
 from fastai_lmfast.text.spec import TokenizerSpec
 
@@ -53,7 +53,7 @@ def csv_splits(table: Source, valid_pct: float, seed: int | None) -> list[Source
     keys = text_keys(text if text.strip() else "" for _, text in table.records())
     deque(table, maxlen=0)  # reads every row, to collect the reader's warnings
     table.warn()
-    with_text = np.flatnonzero(keys != text_keys([""]))
+    with_text = np.flatnonzero(keys != BLANK_KEY)
     is_valid = np.isin(with_text, random_split(keys, valid_pct, seed, draw=fastai1_draw).valid)
     return [Subset(table, ~is_valid), Subset(table, is_valid)]
 
