@@ -39,6 +39,7 @@ def job(step, options):
         with phase("Preparing the language model's data"):
             dls = kind.from_folder(path, is_lm=True, valid_pct=0.1, seed=0, bs=bs, seq_len=80, **options)
         metrics = [fa.accuracy, fa.Perplexity()]
+        fa.set_seed(0)  # for the same initial weights, since stock's splitter reseeds torch and ours doesn't
         learn = fa.language_model_learner(dls, fa.AWD_LSTM, drop_mult=0.3, metrics=metrics, **shared)
         two_fits(learn.to_fp16(), "language model", 2e-3)
         scores["The language model's perplexity"] = f"{learn.recorder.values[-1][-1]:.0f}"
@@ -48,6 +49,7 @@ def job(step, options):
             generate(learn, "I liked it", 100) if is_ours else learn.predict("I liked it", 100, no_bar=True)
         with phase("Preparing the classifier's data"):
             dls = kind.from_folder(path, valid_pct=0.2, seed=0, text_vocab=dls.vocab, bs=bs, **options)
+        fa.set_seed(0)
         learn = fa.text_classifier_learner(dls, fa.AWD_LSTM, metrics=fa.accuracy, **shared)
         two_fits(learn.to_fp16().load_encoder("encoder"), "classifier", 2e-3)
         scores["The classifier's accuracy"] = percent(learn.recorder.values[-1][-1])
